@@ -114,3 +114,32 @@ def test_checks_refuse_illegal_programs():
         check(single(source, (r,), (), lookup(Table("t", [1, 2], Type.INT), x)))
     with pytest.raises(IllegalProgram, match="real"):
         check_lowered(single(source, (r,), (), const(1, Type.REAL)))
+
+
+def dense_program(weights, type, **limits):
+    outputs, terms = Axis("o", weights.shape[0]), Axis("i", weights.shape[1])
+    source = Input("x", (terms.size,), type, **limits)
+    operand = load(Load.of("x", source.shape, [terms]), type)
+    total = apply(Op.SUM, element(Table("w", weights, type), outputs, terms) * operand)
+    stage = Stage("y", (outputs,), (terms,), total, Layer("dense"))
+    return Program((source,), (stage,), (Output("y", stage.shape),))
+
+
+@pytest.mark.parametrize(("weight_bits", "input_bits"), [(7, 8), (15, 16), (24, 30), (50, 40)])
+def test_integer_sums_are_exact_at_every_width(weight_bits, input_bits):
+    rng, top = np.random.default_rng(0), 1 << input_bits
+    weights = rng.integers(0, 1 << weight_bits, (3, 5000)) * [[1], [-1], [1]]
+    x = rng.integers(0, top, (4, 5000))
+    program = dense_program(weights, Type.INT, low=np.array(0), high=np.array(top))
+    assert (
+        evaluate(program, [x])[0].tolist() == (x.astype(object) @ weights.T.astype(object)).tolist()
+    )
+
+
+def test_a_large_float_sum_keeps_its_order():
+    rng = np.random.default_rng(0)
+    weights, x = (rng.normal(size=shape).astype("f4") for shape in [(70, 1003), (300, 1003)])
+    expected = np.zeros((300, 70), "f4")
+    for term in range(1003):
+        expected += x[:, term, None] * weights[:, term]
+    np.testing.assert_array_equal(evaluate(dense_program(weights, Type.FLOAT32), [x])[0], expected)

@@ -49,6 +49,28 @@ def constant(value: int | float, type: Type) -> Array:
     return integers(value) if type is Type.INT else np.asarray(value, type.dtype)
 
 
+def compute_all(nodes: Sequence[Expr], known: dict[Expr, Array]) -> dict[Expr, Array]:
+    """Add the values of `nodes`, which come after their arguments, to those that are known.
+
+    Bounds on the integers are carried from node to node. While they fit 64 bits, no array is
+    searched for its largest element, which would take longer than the arithmetic.
+    """
+    bounds: dict[Expr, int] = {}
+    for node in nodes:
+        args = [known[arg] for arg in node.args]
+        if node.args[-1].type is Type.INT and (largest := _LARGEST_RESULT.get(node.op)):
+            for arg, values in zip(node.args, args, strict=True):
+                if arg not in bounds:
+                    bounds[arg] = _INT64_LIMIT if values.dtype.hasobject else magnitude(values)
+            sizes = [bounds[arg] for arg in node.args]
+            if max(*sizes, bound := largest(*sizes)) < _INT64_LIMIT:
+                bounds[node] = bound
+                known[node] = np.asarray(_EXACT_OPERATIONS[node.op](*args))
+                continue
+        known[node] = compute(node, args)
+    return known
+
+
 def compute(node: Expr, args: Sequence[Array]) -> Array:
     """The value of a node that is neither a leaf nor a reduction."""
     if node.op is Op.LOOKUP:
@@ -60,7 +82,7 @@ def compute(node: Expr, args: Sequence[Array]) -> Array:
 
 def operate(op: Op, type: Type, *args: Array) -> Array:
     """One operation with a result of the given type."""
-    if type is Type.INT and op in _LARGEST_RESULT:
+    if type is Type.INT and op in _GROWING:
         largest = _LARGEST_RESULT[op](*map(magnitude, args))
         args = tuple(roomy(arg, largest) for arg in args)
     if type.is_wide or (op is Op.TO_FLOAT and args[0].dtype == object and type is not Type.REAL):
@@ -76,7 +98,7 @@ def operate(op: Op, type: Type, *args: Array) -> Array:
             return args[0].astype(type.dtype)
         if op is Op.FROM_BITS:
             return args[0].astype(f"u{type.dtype.itemsize}").view(type.dtype)
-        result = _OPERATIONS[op](*args)
+        result = (_EXACT_OPERATIONS if type is Type.REAL else _OPERATIONS)[op](*args)
     return integers(result) if type is Type.INT or op in COMPARISONS else np.asarray(result)
 
 
@@ -113,7 +135,8 @@ def _sigmoid(values: Array) -> object:
     return np.where(values < 0, small, 1) / (1 + small)
 
 
-_LARGEST_RESULT: dict[Op, Callable[..., int]] = {
+# Bounds on the magnitude of an integer result, from bounds on those of its arguments.
+_GROWING: dict[Op, Callable[..., int]] = {
     Op.ADD: lambda a, b: a + b,
     Op.SUB: lambda a, b: a + b,
     Op.MUL: lambda a, b: a * b,
@@ -121,6 +144,7 @@ _LARGEST_RESULT: dict[Op, Callable[..., int]] = {
     Op.ABS: lambda a: a,
     Op.SHL: lambda a, count: a << min(count, 64),
 }
+_LARGEST_RESULT = _GROWING | {Op.SHR: lambda a, count: a, Op.MIN: max, Op.MAX: max}
 
 _OPERATIONS: dict[Op, Callable[..., object]] = {
     Op.ADD: np.add,
@@ -159,3 +183,7 @@ _OPERATIONS: dict[Op, Callable[..., object]] = {
     Op.ATAN: np.arctan,
     Op.TO_BITS: _to_bits,
 }
+
+# These are several times quicker. They differ only in which of two zeros they give, which is no
+# matter outside the IEEE formats.
+_EXACT_OPERATIONS = _OPERATIONS | {Op.MIN: np.minimum, Op.MAX: np.maximum}

@@ -5,23 +5,29 @@ Arrays here start with a batch dimension: a value of shape `s` is held as `(rows
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import lru_cache
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from .affine import extent
-from .arithmetic import compute, constant, integers, magnitude, operate, roomy
+from .arithmetic import compute_all, constant, integers, magnitude, operate, roomy
+from .contraction import contract
 from .domain import gather, positions
 from .expr import REDUCTIONS, Expr, Op, is_reduction, walk
 from .load import Table
 from .program import Input, Program, Scan, Stage
-from .types import Array, Type
+from .types import Array, Shape, Type
 
 Observer = Callable[[str, Array], None]
 
 _CHUNK_ELEMENTS = 1 << 21  # of temporaries: large enough for BLAS, small enough for the cache
 _PASS_ELEMENTS = 1 << 24  # of the values that one pass over the program keeps
+_SMALL_LOAD = 512  # elements; up to here, a table of positions is quicker to apply than a view
+_WORTH_NUMBA = 1 << 24  # products in one call, for which an ordered float sum repays the import
 
 
 def evaluate(
@@ -63,22 +69,72 @@ def all_values(
 
 def evaluate_stage(stage: Stage, values: Mapping[str, Array], rows: int) -> Array:
     """One stage on a batch of the values that it reads."""
-    read = [extent(node.axes) for node in stage.loads]
-    parts = []
-    for part in _chunks(rows, _CHUNK_ELEMENTS // max(math.prod(stage.shape), 1, *read)):
-        chunk = {name: values[name][part] for name in stage.reads}
+    plan, parts = _plan(stage), []
+    for part in _chunks(rows, plan.rows_at_once):
+        chunk = {name: values[name][part] for name in plan.reads}
         result = node_values(stage, chunk)[stage.value]
         result = result.reshape(result.shape[: 1 + len(stage.axes)])
-        parts.append(np.broadcast_to(result, (len(range(rows)[part]), *stage.shape)))
+        shape = (len(range(rows)[part]), *plan.shape)
+        parts.append(result if result.shape == shape else np.broadcast_to(result, shape))
     return np.concatenate(parts)
 
 
 def node_values(stage: Stage, values: Mapping[str, Array]) -> dict[Expr, Array]:
     """The stage's leaves and its nodes outside reductions, each over `(rows, *stage.domain)`."""
-    known = {node: leaf_values(node, stage, values) for node in walk(stage.value) if not node.args}
+    plan = _plan(stage)
+    known = dict(plan.constants)
+    for node, places in plan.loads.items():
+        if places is None:
+            known[node] = leaf_values(node, stage, values)
+        else:
+            source = values[str(node.load.source)]
+            known[node] = source.reshape(len(source), -1).take(places, 1)
     for node in stage.reductions:
-        known[node] = _reduce(node, stage, known)
-    return _complete(stage.value, known)
+        known[node] = _reduce(node, stage, known, plan.terms[node])
+    return compute_all(plan.finish, known)
+
+
+class _Plan:
+    """What evaluating a stage takes apart from its data, so that a stream works it out once."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.shape, self.reads = stage.shape, stage.reads
+        widest = max(math.prod(stage.shape), 1, *(extent(node.axes) for node in stage.loads))
+        self.rows_at_once = _CHUNK_ELEMENTS // widest
+        leaves = [node for node in walk(stage.value) if not node.args and not node.reads_value]
+        self.constants = {node: leaf_values(node, stage, {}) for node in leaves}
+        self.loads = {node: _places(node, stage) for node in stage.loads}
+        self.terms = {node: _Term(node) for node in stage.reductions}
+        outside = walk(stage.value, stop=is_reduction)
+        self.finish = [node for node in outside if node.args and not is_reduction(node)]
+
+
+class _Term:
+    """What a reduction runs over: the two factors of a sum of products, or else one expression."""
+
+    def __init__(self, reduction: Expr) -> None:
+        term = reduction.args[0]
+        self.is_product = reduction.op is Op.SUM and term.op is Op.MUL
+        self.factors = term.args if self.is_product else (term,)
+        self.leaves = [[n for n in walk(factor) if not n.args] for factor in self.factors]
+        self.nodes = [node for node in walk(*self.factors) if node.args]
+
+
+_plans: WeakKeyDictionary[Stage, _Plan] = WeakKeyDictionary()
+
+
+def _plan(stage: Stage) -> _Plan:
+    if (plan := _plans.get(stage)) is None:
+        plan = _plans[stage] = _Plan(stage)
+    return plan
+
+
+def _places(node: Expr, stage: Stage) -> Array | None:
+    """Return the position that a small, unpadded load reads at each point."""
+    size = math.prod(node.load.view)
+    if node.load.overhangs or max(size, extent(node.axes)) > _SMALL_LOAD:
+        return None
+    return np.array(gather(node.load, np.arange(size)[None], stage.domain)[0])
 
 
 def _admit(source: Input, array: Array) -> Array:
@@ -120,43 +176,44 @@ def leaf_values(node: Expr, stage: Stage, values: Mapping[str, Array]) -> Array:
     return gather(node.load, data, stage.domain)
 
 
-def _complete(root: Expr, known: dict[Expr, Array]) -> dict[Expr, Array]:
-    for node in walk(root, stop=is_reduction):
-        if node not in known:
-            known[node] = compute(node, [known[arg] for arg in node.args])
-    return known
-
-
-def _reduce(node: Expr, stage: Stage, known: Mapping[Expr, Array]) -> Array:
-    """Step through the leading reduction axes, and take the others at once where order is free."""
-    term, first = node.args[0], 1 + len(stage.axes)
-    leaves = {leaf: known[leaf] for leaf in walk(term) if not leaf.args}
-    sizes = [axis.size for axis in stage.reduce_axes]
+def _reduce(node: Expr, stage: Stage, known: Mapping[Expr, Array], term: _Term) -> Array:
+    """Step through the leading reduction axes, and take the others at once where that is exact."""
+    first, sizes = 1 + len(stage.axes), [axis.size for axis in stage.reduce_axes]
+    leaves = {leaf: known[leaf] for group in term.leaves for leaf in group}
+    shapes = [_broadcast(*(leaves[leaf].shape for leaf in group)) for group in term.leaves]
     stepped = len(sizes)
-    contracts = node.op is Op.SUM and term.op is Op.MUL
     if node.op is Op.SUM and node.type in (Type.REAL, Type.INT):
-        shapes = [
-            np.broadcast_shapes(*(leaves[leaf].shape for leaf in walk(factor) if not leaf.args))
-            for factor in (term.args if contracts else [term])
-        ]
         while stepped and all(
             math.prod(shape[:first] + shape[first + stepped - 1 :]) <= 4 * _CHUNK_ELEMENTS
             for shape in shapes
         ):
             stepped -= 1
+    elif term.is_product and not node.type.is_wide:
+        # The order of a float sum matters, so it is one matrix product or none.
+        fits = all(math.prod(shape) <= 16 * _CHUNK_ELEMENTS for shape in shapes)
+        if fits and math.prod(_broadcast(*shapes)) >= _WORTH_NUMBA:
+            stepped = 0
     at_once = {first + d: sizes[d] for d in range(stepped, len(sizes))}
 
-    total = constant(0, node.type) if node.op is Op.SUM else None
-    for point in np.ndindex(*sizes[:stepped]):
+    total = constant(0, node.type) if node.op is Op.SUM and not at_once else None
+    for point in itertools.product(*map(range, sizes[:stepped])):
         here = {leaf: at_point(array, first, point) for leaf, array in leaves.items()}
-        if contracts and at_once:
-            left, right = (_complete(factor, here)[factor] for factor in term.args)
-            part = _contract(left, right, at_once, node.type)
+        here = compute_all(term.nodes, here)
+        factors = [here[factor] for factor in term.factors]
+        if not term.is_product:
+            part = _sum(factors[0], at_once, node.type)
+        elif at_once:
+            part = contract(factors[0], factors[1], at_once, node.type)
         else:
-            part = _sum(_complete(term, here)[term], at_once, node.type)
+            part = operate(Op.MUL, node.type, *factors)
         total = part if total is None else operate(REDUCTIONS[node.op], node.type, total, part)
     assert total is not None
     return total
+
+
+@lru_cache(1024)
+def _broadcast(*shapes: Shape) -> Shape:
+    return np.broadcast_shapes(*shapes)
 
 
 def at_point(array: Array, first: int, point: tuple[int, ...]) -> Array:
@@ -179,37 +236,3 @@ def _sum(array: Array, dimensions: Mapping[int, int], type: Type) -> Array:
         array = roomy(array, magnitude(array) * math.prod(dimensions.values()))
     with np.errstate(all="ignore"):
         return np.asarray(_spread(array, dimensions).sum(tuple(dimensions), keepdims=True))
-
-
-def _contract(left: Array, right: Array, summed: Mapping[int, int], type: Type) -> Array:
-    """The sum of `left * right` over some dimensions, as a batch of matrix products."""
-    kept = [d for d in range(left.ndim) if d not in summed]
-    shared = [d for d in kept if left.shape[d] == right.shape[d]]
-    own = [[d for d in kept if d not in shared and x.shape[d] != 1] for x in (left, right)]
-    shape = np.broadcast_shapes(left.shape, right.shape)
-    dtype: np.dtype[np.generic] = np.dtype(np.float64)
-    if type is Type.INT:
-        largest = _span(left) * _span(right) * math.prod(summed.values())
-        dtype = np.dtype("f4" if largest <= 1 << 24 else "f8" if largest <= 1 << 53 else "O")
-
-    def matrices(array: Array, mine: list[int], theirs: list[int]) -> Array:
-        moved = _spread(array, summed).transpose(shared + mine + theirs + list(summed))
-        counts = [math.prod(shape[d] for d in group) for group in (shared, mine)]
-        return moved.astype(dtype, order="C").reshape(*counts, math.prod(summed.values()))
-
-    with np.errstate(all="ignore"):
-        product = matrices(left, own[0], own[1]) @ matrices(right, own[1], own[0]).swapaxes(1, 2)
-    order = shared + own[0] + own[1]
-    product = product.reshape([shape[d] for d in order] + [1] * len(summed))
-    product = product.transpose(np.argsort(order + list(summed)))
-    return integers(product) if type is Type.INT else product
-
-
-def _span(array: Array) -> int:
-    """The largest magnitude in a window view, found on the smaller array behind it."""
-    base: object = array
-    while getattr(base, "base", None) is not None:
-        base = base.base  # type: ignore[attr-defined]
-    if isinstance(base, np.ndarray) and base.dtype == array.dtype and base.size < array.size:
-        return magnitude(base)
-    return magnitude(array)
