@@ -12,6 +12,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 import fpgaexpr as fx
+from fpgaexpr.accuracy.wording import share
 from fpgaexpr.cli.display import show_step
 from fpgaexpr.progress import shown_by
 from fpgaexpr.table import table
@@ -46,7 +47,10 @@ def main(out):
     program = fx.trace(train(seen, seen_labels), torch.tensor(seen[:1]))
 
     print("Compiling", flush=True)
-    hardware = fx.compile(program, "verilog", samples=seen, agreement=0.99, name="digits")
+    hardware = fx.compile(
+        program, "verilog", samples=seen, labels=seen_labels, agreement=0.99, name="digits"
+    )
+    print(f"\n{hardware}\n")
     designs = {
         "formula": fx.compile(program, "formula", samples=seen, name="digits"),
         "c": hardware.retarget("c"),
@@ -58,21 +62,20 @@ def main(out):
     for target, design in designs.items():
         print(f"Verifying {out / target}", flush=True)
         design.write(out / target)
-        result = fx.Design.read(out / target).verify(unseen)
-        accuracy = (design(unseen).argmax(axis=1) == unseen_labels).mean()
+        result = fx.Design.read(out / target).verify(unseen, labels=unseen_labels)
+        correct = (design(unseen).argmax(axis=1) == unseen_labels).sum()
         rows.append(
             (
                 target,
                 design.manifest["number"],
                 "yes" if result.exact else "NO",
-                result.max_error,
-                f"{result.agreement:.1%}",
-                f"{accuracy:.1%}",
+                share(result.agreement * len(unseen), len(unseen)),
+                share(correct, len(unseen)),
                 cost(design.manifest),
             )
         )
     print(f"\nOn {len(unseen)} unseen images, against the float model:\n")
-    print(table(("target", "number", "exact", "max error", "agreement", "accuracy", "cost"), rows))
+    print(table(("target", "number", "exact", "agreement", "accuracy", "cost"), rows))
     print(f"\nC, HLS and Verilog give the same bits. Open {out / 'verilog' / 'report.html'}")
 
 

@@ -17,7 +17,9 @@ class Options:
     agreement: float | None = None
     tolerance: float | None = None
     max_drop: float | None = None
+    threshold: float | None = None  # a score decides by `score > threshold`
     keep_weights: bool = False  # only round the trained weights, and never retune them
+    keep_samples: bool = False  # let the output folder hold rows of the user's samples
     interval: int | None = None
     lanes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # layer, axis, lanes
     dsp: tuple[int, int] = (27, 18)  # the widths of a hard multiplier's ports
@@ -33,6 +35,11 @@ class Options:
     @property
     def hardware(self) -> bool:
         return self.target in ("verilog", "hls")
+
+    @property
+    def decides(self) -> bool:
+        """Whether a goal speaks of classes."""
+        return self.agreement is not None or self.max_drop is not None
 
     @property
     def compresses(self) -> bool:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 import icarus
 import numpy as np
 import onnx
+import promise
 import torch
 from end_to_end import as_tuple
 from hls_builds import quick_build
@@ -24,11 +25,9 @@ from onnxruntime.quantization import quantize_static
 from random_networks import Dice, Network, Recipe, random_recipe
 
 import fpgaexpr as fx
-from fpgaexpr.api.accuracy import accuracy
 from fpgaexpr.api.execution import expected_outputs, run_folder
 from fpgaexpr.api.vectors import hard_inputs, joined
 from fpgaexpr.api.verify import differing
-from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.options import CPUS
 from fpgaexpr.tools import emulator, native, verilator
 
@@ -217,44 +216,26 @@ def hold_to_source(recipe, program, inputs):
 
 
 def hold_to_goal(design, program, samples, unseen, case):
-    """With room for the chance in a few hundred rows."""
-    options, got, exact = design.compiled.options, flat(design(*unseen)), flat(program(*unseen))
-    if options.agreement:
-        share = agreement(design, unseen)
-        assert share >= 0.92, f"{share:.1%} of unseen rows keep their class"
-    elif options.number == "int8":  # it promises nothing, but a fault is worse than this
-        for ours, y in zip(got, exact, strict=True):
-            error, spread = np.abs(ours - y).mean(), np.ptp(y) + 0.01 * np.abs(y).max()
-            steps = np.array_equal(y, np.rint(y)) or not np.ptp(y)  # a class may well tip
-            most = 0.2 if case.data == "units" else 0.04  # there, a byte spans features 200x apart
-            assert steps or error <= most * spread + 1e-9, f"the mean error is {error / spread:.1%}"
-    else:
-        pairs = zip(got, exact, flat(program(*samples)), strict=True)
-        quantised = "qdq" in case.front_end
-        within = [
-            np.abs(ours - y).max(1) <= allowance(options, seen, quantised)
-            for ours, y, seen in pairs
-        ]
-        share = np.mean(np.all(within, axis=0))
-        assert share >= (0.97 if options.number == "fixed" else 0.8), f"{share:.1%} are within"
-
-
-def allowance(options, outputs, quantised):
-    spread, size = np.ptp(outputs), np.abs(outputs).max()
-    if options.number == "fixed":
-        return (options.tolerance or 0.01 * (spread or size or 1)) + 1e-9
-    # A quantised model has exact ties, which any rounding can tip by a whole step.
-    finer = {} if quantised else {"float64": 1e-9, "float32": 1e-3}
-    return finer.get(options.number, 0.01) * (spread + 0.02 * size) + 1e-9
-
-
-def agreement(design, inputs):
-    model = design.compiled.model
-    rows = [x.reshape(-1, *source.shape) for x, source in zip(inputs, model.inputs, strict=True)]
-    got = design.compiled.decode(
-        expected_outputs(design.compiled.lowered, design.compiled.encode(rows))
-    )
-    return accuracy(model, got, evaluate(model, rows))[1]
+    """The promise, by the tests' own arithmetic, with room for the chance in a few hundred rows."""
+    options = design.compiled.options
+    if case.arithmetic.get("samples", samples) is None:  # the spreads are then those of the range
+        rng, (low, high) = np.random.default_rng(1), case.arithmetic["input_range"]
+        samples = tuple(rng.uniform(low, high, x.shape) for x in samples)
+    results = (as_tuple(y) for y in (design(*unseen), program(*unseen), program(*samples)))
+    for index, (got, exact, seen) in enumerate(zip(*results, strict=True)):
+        output = promise.Output(got, exact, seen, design.compiled.goal.columns[index].layout)
+        if options.agreement and index == 0:
+            rule = design.compiled.goal.decisions[0]
+            promise.require_agreement(rule.classes(got), rule.classes(exact), options.agreement)
+        elif options.tolerance:
+            output.require_within(options.tolerance)
+        elif options.number == "fixed":
+            output.require_within()
+        elif "float" in options.number and "qdq" not in case.front_end:
+            # Not so a quantised model: it has exact ties, which any rounding can tip by a step.
+            output.require_within({"float64": 1e-9, "float32": 1e-3}[options.number] * output.size)
+        else:
+            output.require_floor()
 
 
 def hold_to_bits(design, inputs):

@@ -1,6 +1,7 @@
 """Takes a torch model through the public API, and measures the result against torch."""
 
 import numpy as np
+import promise
 import torch
 from torch.utils._pytree import tree_leaves
 
@@ -46,15 +47,14 @@ class Trial:
         return fx.compile(self.program, target="verilog", samples=self.inputs(2000, 2), **options)
 
     def share_within_goal(self, design):
-        """Of unseen rows, those with every output within 1% of its spread over the samples."""
-        spreads = map(np.ptp, as_tuple(self.program(*self.inputs(2000, 2))))
-        unseen = self.inputs(2000, 3)
-        results = as_tuple(design(*unseen)), as_tuple(self.program(*unseen)), spreads
-        within = [
-            np.abs(got - y).reshape(2000, -1).max(axis=1) <= 0.01 * spread + 1e-12
-            for got, y, spread in zip(*results, strict=True)
+        """Of unseen rows, those with every column within 1% of its spread over the samples."""
+        unseen, columns = self.inputs(2000, 3), design.compiled.goal.columns
+        results = design(*unseen), self.program(*unseen), self.program(*self.inputs(2000, 2))
+        misses = [
+            promise.Output(got, exact, seen, each.layout).misses()
+            for got, exact, seen, each in zip(*map(as_tuple, results), columns, strict=False)
         ]
-        return float(np.mean(np.all(within, axis=0)))
+        return float(1 - np.any(misses, axis=0).mean())
 
     def is_exact(self, design):
         inputs = self.inputs(30, 4)

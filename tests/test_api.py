@@ -107,7 +107,9 @@ def test_a_source_that_cannot_run_is_reported_as_unchecked():
         raise ReferenceUnavailable("no runtime")
 
     program = fx.Program(replace(fx.load("net.onnx").traced, reference=reference))
-    assert "NOT checked against the source model: no runtime" in repr(fx.compile(program, "c"))
+    assert "Warning: The trace was not checked against the source model: no runtime" in repr(
+        fx.compile(program, "c")
+    )
 
 
 def test_parallel_branches_share_a_level():

@@ -105,7 +105,7 @@ def test_lanes_and_labels_reach_the_design():
         "compile net.onnx --target verilog --samples x.npy --labels labels.csv --max-drop 2 "
         "--lanes hidden:o=3,i=2 -o out"
     )
-    assert "accuracy drop" in out
+    assert "Accuracy of the float model" in out
     stages = json.loads(Path("out/manifest.json").read_text())["stages"]
     assert stages["hidden_out"]["multipliers"] == 6
 

@@ -1,5 +1,7 @@
 """A quick share of the fuzzing in benchmarks/fuzz_networks.py, and every case that has failed."""
 
+import re
+
 import pytest
 from differential import Case, random_case, shrunk, try_case
 from random_networks import Recipe, Step
@@ -64,27 +66,46 @@ FOUND = {
         "pool 8988 deconvolve 7315 recur 2373 softmax 6947",
         {"verilog": {}, "hls": {"interval": 4}},
         ending="class",
-        number="fixed",
-        agreement=0.95,
-        keep_weights=True,
+        number="int8",
     ),
 }
 
 
-def demand(outcome, checks):
+# The refusals that a sound random network may meet, by the check that meets them.
+EXPECTED = {
+    "arithmetic": "the model's decision is .* on all 400 samples|no output depends on",
+    "verilog": "too large to simulate|no output depends on",
+    "hls": "no output depends on",
+}
+
+
+def demand(outcome, targets):
+    """Every target must give the bits, unless the refusal is one that is expected."""
     for error in outcome.faults.values():
         raise error
-    assert set(outcome.passed) >= checks, outcome.refusals
+    for check, error in outcome.refusals.items():
+        assert re.search(EXPECTED.get(check, "$^"), error.message), f"{check} refused: {error}"
+    if "arithmetic" not in outcome.refusals:
+        assert {*outcome.passed, *outcome.refusals} == {"trace", "arithmetic", *targets}
 
 
 @pytest.mark.parametrize("seed", range(1000, 1024))
 def test_a_random_network_gives_the_same_bits_everywhere(seed):
-    demand(try_case(random_case(seed)), {"trace"})
+    drawn = random_case(seed)
+    demand(try_case(drawn), drawn.targets)
+
+
+def test_a_refusal_that_is_not_expected_fails():
+    unmeetable = case([(5,)], "linear 1", {"c": {}}, number="int8", tolerance=1e-9)
+    with pytest.raises(AssertionError, match="arithmetic refused"):
+        demand(try_case(unmeetable), unmeetable.targets)
 
 
 @pytest.mark.parametrize("name", FOUND)
 def test_a_fault_that_was_found_stays_mended(name):
-    demand(try_case(FOUND[name]), FOUND[name].targets.keys())
+    outcome = try_case(FOUND[name])
+    assert not outcome.refusals
+    demand(outcome, FOUND[name].targets)
 
 
 def test_a_planted_fault_is_found_and_shrunk(monkeypatch):

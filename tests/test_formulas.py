@@ -138,7 +138,7 @@ def test_networks_read_back_as_torch_computes_them(name, syntax, tmp_path):
 def test_a_fixed_point_design_retargets_to_formulas(syntax, tmp_path):
     design = fx.compile(fx.load(saved(mlp(), tmp_path / "m.onnx")), "c", number="int8", samples=X)
     design.retarget("formula", syntax=syntax).write(tmp_path / "f")
-    assert fx.Design.read(tmp_path / "f").verify(50 * X).exact
+    np.testing.assert_array_equal(fx.Design.read(tmp_path / "f").simulate(50 * X), design(50 * X))
     np.testing.assert_array_equal(fx.load(tmp_path / "f")(X), design(X))
 
 

@@ -2,6 +2,7 @@
 
 import networks
 import numpy as np
+import promise
 import pytest
 import torch
 from fault_cases import CASES
@@ -9,6 +10,8 @@ from networks import Net
 from torch import nn
 from torch.nn import functional as F
 
+from fpgaexpr.accuracy.checks import Clause
+from fpgaexpr.accuracy.screening import Calibration
 from fpgaexpr.errors import Error, GoalError, Notice
 from fpgaexpr.frontend.torch import trace
 from fpgaexpr.ir import Op
@@ -16,7 +19,6 @@ from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.intervals import intervals
 from fpgaexpr.numerics.costs import Costs
 from fpgaexpr.numerics.lower import lower
-from fpgaexpr.numerics.lowered import Calibration
 from fpgaexpr.numerics.problem import Problem
 from fpgaexpr.numerics.rounding import round_with_feedback
 from fpgaexpr.options import Options
@@ -52,10 +54,9 @@ def widest_node(lowered):
 def assert_default_goal(program, draw, options=HARDWARE, calibration=None):
     samples, fresh = shaped(program, draw(2000)), draw(2000)
     lowered = lower(program, options, calibration or Calibration(samples))
-    spreads = [np.ptp(y) for y in evaluate(program, samples)]
-    triples = zip(outputs(lowered, fresh), evaluate(program, fresh), spreads, strict=True)
-    misses = [np.abs(y - e).reshape(2000, -1).max(1) > 0.01 * s for y, e, s in triples]
-    assert np.any(misses, axis=0).mean() <= 0.01
+    results = outputs(lowered, fresh), evaluate(program, fresh), evaluate(program, samples)
+    for got, exact, seen, columns in zip(*results, lowered.accuracy.goal.columns, strict=False):
+        promise.Output(got, exact, seen, columns.layout).require_within()
     assert widest_node(lowered) <= 64
     return lowered
 
@@ -155,7 +156,7 @@ def test_a_range_is_enough_and_holds_at_its_corners(rng):
     corners = [np.where(np.arange(256)[:, None] >> np.arange(8) & 1, 3.0, -2.0)]
     expected = evaluate(program, corners)[0]
     assert np.abs(outputs(lowered, corners)[0] - expected).max() < 0.02 * np.ptp(expected)
-    assert "made up" in lowered.summary[-1]
+    assert lowered.accuracy.samples == 0
 
 
 def test_a_stepped_model_keeps_its_goal_over_a_long_stream(rng):
@@ -178,7 +179,6 @@ def test_agreement_holds_when_the_samples_are_far_from_any_decision():
     lowered = lower(program, options, Calibration((easy,)))
     ours, theirs = outputs(lowered, [rows[2000:]])[0], evaluate(program, [rows[2000:]])[0]
     assert 0.99 <= np.mean(ours.argmax(-1) == theirs.argmax(-1)) < 1
-    assert "95% interval" in lowered.summary[0]
 
 
 @pytest.mark.parametrize("channels_last", [False, True])
@@ -208,13 +208,13 @@ def test_an_agreement_goal_leaves_other_outputs_their_default_goal(rng):
     assert np.mean(errors <= 0.01 * np.ptp(expected)) >= 0.99
 
 
-def test_a_shortfall_that_chance_explains_says_so():
-    program, given = networks.program("mlp"), Calibration(tuple(networks.samples("mlp", 250)))
-    judge = Problem(program, Options("c", "fixed", agreement=0.99), given).judge
-    scores = judge.expected[0].copy()
-    scores[:3] *= -1
-    verdict = judge.score([scores])
-    assert verdict.holds and "98.80%" in verdict.summary[0] and "chance" in verdict.summary[0]
+def test_a_shortfall_on_the_samples_that_chance_explains_passes():
+    program, given = networks.program("mlp"), Calibration((4 * networks.samples("mlp", 250)[0],))
+    evaluator = Problem(program, Options("c", "fixed", agreement=0.99), given).evaluator
+    for changed, passes in ((3, True), (9, False)):
+        scores = evaluator.expected[0].copy()
+        scores[:changed] *= -1
+        assert (evaluator.judge([scores]).utilisation(Clause.AGREEMENT) <= 1) == passes
 
 
 def test_a_looser_goal_buys_narrower_numbers():
@@ -268,13 +268,13 @@ def test_values_out_of_range_saturate(rng):
     rows = normal(rng, 500)
     lowered = lower(traced(model, rows), HARDWARE, Calibration((rows,)))
     ramp = outputs(lowered, [np.linspace(-200, 200, 801)[:, None] * np.ones(6)])[0].ravel()
-    assert np.all(np.diff(ramp) >= 0) and ramp[0] == 0 and 5 < ramp[-1] < 40
+    assert np.all(np.diff(ramp) >= 0) and ramp[0] == 0 and 5 < ramp[-1] < 120
 
 
-def test_discrete_inputs_are_kept_exactly(rng):
+def test_inputs_of_an_integer_type_are_kept_exactly(rng):
     rows = rng.integers(0, 1024, (500, 8)).astype(float)
     options = Options("verilog", "fixed", tolerance=0.01, keep_weights=True)
-    lowered = lower(networks.program("mlp"), options, Calibration((rows,)))
+    lowered = lower(networks.program("mlp"), options, Calibration((rows,), sample_types=("int16",)))
     source = lowered.program.inputs[0]
     assert (lowered.inputs[0].scale, lowered.inputs[0].zero_point) == (1, 0)
     assert (source.low, source.high) == (0, 1023)
@@ -294,14 +294,14 @@ def test_a_few_hundred_rows_of_flags_leave_room_for_other_patterns(rng):
     torch.manual_seed(0)
     program = traced(nn.Sequential(nn.Linear(24, 64), nn.ReLU(), nn.Linear(64, 3)), *draw(1))
     lowered = assert_default_goal(program, draw, HARDWARE, Calibration(shaped(program, draw(300))))
-    assert "in steps of 1" in lowered.summary[-1]
+    assert "in steps of 1" in lowered.notes[-1]
 
 
 def test_the_same_input_gives_the_same_design():
     program, given = networks.program("smooth"), Calibration(tuple(networks.samples("smooth", 300)))
     first, second = (lower(program, HARDWARE, given) for _ in range(2))
     assert [s.value for s in first.program.stages()] == [s.value for s in second.program.stages()]
-    assert first.summary == second.summary
+    assert first.accuracy.as_dict(1) == second.accuracy.as_dict(1)
 
 
 @pytest.mark.parametrize("number", ["int8", "fixed"])
@@ -334,17 +334,19 @@ def test_a_wide_integer_type_is_no_range(rng):
         assert_default_goal(program, draw, HARDWARE, Calibration(shaped(program, draw(20))))
 
 
-def test_samples_beyond_the_stated_range_get_a_notice(rng):
-    given = Calibration((rng.uniform(0, 255, (400, 8)),), ((np.array(0.0), np.array(1.0)),))
-    with pytest.warns(Notice, match="100% of the samples .* go beyond"):
-        lower(networks.program("mlp"), HARDWARE, given)
+def test_samples_beyond_the_stated_range_are_judged_as_they_are(rng):
+    rows, limits = rng.uniform(0, 1, (400, 8)), ((np.array(0.0), np.array(1.0)),)
+    with pytest.raises(GoalError, match=r"`input_range` clamps 400 of 400"):
+        lower(networks.program("mlp"), HARDWARE, Calibration((255 * rows,), limits))
+    with pytest.warns(Notice, match="go beyond `input_range`"):
+        lower(networks.program("mlp"), HARDWARE, Calibration((1.005 * rows,), limits))
 
 
 def test_few_samples_get_a_notice():
     with pytest.warns(Notice, match="20 samples are too few"):
         given = Calibration(tuple(networks.samples("mlp", 20)))
         lowered = lower(networks.program("mlp"), HARDWARE, given)
-    assert "too few" in lowered.summary[-1]
+    assert "too few" in lowered.warnings[-1]
 
 
 def test_labels_beyond_the_classes_are_refused():

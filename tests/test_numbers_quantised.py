@@ -7,10 +7,10 @@ from onnx import TensorProto, helper, numpy_helper
 from product import onnx_model, saved
 from test_numbers import outputs
 
+from fpgaexpr.accuracy.screening import Calibration
 from fpgaexpr.frontend.onnx import load
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.numerics.lower import lower
-from fpgaexpr.numerics.lowered import Calibration
 from fpgaexpr.options import Options
 from fpgaexpr.passes.simplify import simplify
 

@@ -44,6 +44,20 @@ def test_a_design_of_each_format_opens(version):
     assert design.retarget("c").verify().exact
 
 
+def test_a_design_of_format_1_says_that_it_holds_samples_and_no_goal(tmp_path):
+    design = fx.Design.read(Path(__file__).parent / "formats" / "design1").retarget("c")
+    design.write(tmp_path / "out")
+    readme = (tmp_path / "out/README.md").read_text()
+    assert "stored no goal" in readme and "some rows of the samples" in readme
+    assert fx.Design.read(tmp_path / "out").verify(50 * X).clamped_inputs > 0
+
+
+def test_a_design_of_format_2_keeps_its_goal():
+    design = fx.Design.read(Path(__file__).parent / "formats" / "design2").retarget("c")
+    with pytest.raises(fx.GoalError, match="misses its goal"):
+        design.verify(50 * X)
+
+
 @pytest.mark.parametrize(
     ("document", "message"),
     [

@@ -4,10 +4,10 @@ import torch
 from torch import nn
 
 import fpgaexpr as fx
+from fpgaexpr.accuracy.screening import Calibration
 from fpgaexpr.frontend.torch import trace
 from fpgaexpr.ir.check import check_lowered
 from fpgaexpr.ir.evaluate import evaluate
-from fpgaexpr.numerics.lowered import Calibration
 from fpgaexpr.numerics.problem import Problem
 from fpgaexpr.numerics.search import search
 from fpgaexpr.numerics.tuning import tune
@@ -74,7 +74,7 @@ def build(name, rows=600, labels=False, scale=1.0, shift=0.0, **goal):
         scores = model(x[:rows]).numpy()
     program = simplify(trace(model, (x[:1],)).program)
     truth = (scores + np.random.default_rng(0).gumbel(size=scores.shape) * scores.std()).argmax(1)
-    calibration = Calibration((x[:rows, None].numpy(),), None, truth if labels else None)
+    calibration = Calibration((x[:rows, None].numpy(),), None, truth[:, None] if labels else None)
     return model, Problem(program, Options("verilog", "fixed", **goal), calibration), x[rows:]
 
 
@@ -98,7 +98,7 @@ def classes(y):
 def test_derivatives_match_torch(name):
     model, problem, x = build(name, agreement=0.99)
     x = x[:20].requires_grad_()
-    network = Network(problem.structure, problem.inputs.samples)
+    network = Network(problem.structure, problem.evaluator.population.samples)
     parameters, y = network.trained(), model(x)
     directions = torch.randn_like(y)
     (y * directions).sum().backward()
@@ -112,7 +112,7 @@ def test_derivatives_match_torch(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_agreement_holds_on_unseen_rows_in_fewer_luts(name):
     model, problem, x = build(name, agreement=0.98)
-    start = search(problem)
+    _, start = search(problem)
     tuned = tune(problem, start)
     check_lowered(tuned.lowered.program)
     assert "retuned" in tuned.choices.notes[0]
@@ -123,7 +123,7 @@ def test_agreement_holds_on_unseen_rows_in_fewer_luts(name):
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
 def test_tolerance_holds_on_unseen_rows(name):
     model, problem, x = build(name, tolerance=0.05)
-    start = search(problem)
+    _, start = search(problem)
     tuned = tune(problem, start)
     errors = np.abs(outputs(tuned.lowered, x) - model(x).detach().numpy()).max(1)
     assert np.mean(errors <= 0.05) >= 0.99
@@ -134,14 +134,14 @@ def test_a_loose_accuracy_goal_is_cheaper_than_agreement():
     problems = [
         build("mlp", 2000, True, **goal)[1] for goal in ({"max_drop": 2}, {"agreement": 0.99})
     ]
-    loose, strict = (tune(problem, search(problem)) for problem in problems)
-    assert loose.verdict.holds
+    loose, strict = (tune(problem, search(problem)[1]) for problem in problems)
+    assert loose.result.passes
     assert luts(loose.lowered) < 0.8 * luts(strict.lowered)
 
 
 def test_inputs_in_very_different_units():
     model, problem, x = build("mlp", scale=np.logspace(-1, 4, 8), shift=500.0, agreement=0.98)
-    start = search(problem)
+    _, start = search(problem)
     tuned = tune(problem, start)
     assert "retuned" in tuned.choices.notes[0]
     assert np.mean(outputs(tuned.lowered, x).argmax(1) == model(x).argmax(1).numpy()) >= 0.98
@@ -149,14 +149,14 @@ def test_inputs_in_very_different_units():
 
 def test_the_result_is_repeatable():
     _, problem, _ = build("mlp", agreement=0.98)
-    start = search(problem)
+    _, start = search(problem)
     first, second = (tune(problem, start).lowered.program.tables() for _ in range(2))
     assert first == second
 
 
 def test_few_samples_leave_the_weights_alone():
-    _, problem, _ = build("mlp", 50, agreement=0.9)
-    start = search(problem)
+    _, problem, _ = build("mlp", 80, agreement=0.9)
+    _, start = search(problem)
     kept = tune(problem, start)
     assert kept.lowered is start.lowered
     assert "at least 100 samples" in kept.choices.notes[-1]
@@ -164,7 +164,7 @@ def test_few_samples_leave_the_weights_alone():
 
 def test_a_goal_beyond_the_fit_keeps_the_plain_design():
     _, problem, _ = build("mlp", tolerance=1e-6)
-    start = search(problem)
+    _, start = search(problem)
     kept = tune(problem, start)
     assert kept.lowered is start.lowered
     assert "no tuned design met the goal" in kept.choices.notes[-1]
@@ -175,22 +175,22 @@ def test_every_target_gives_the_tuned_bits(name):
     model, _, x = build(name, agreement=0.98)
     program = fx.trace(model, x[:1])
     design = fx.compile(program, target="verilog", samples=x[:400], agreement=0.95)
-    assert any("retuned" in line for line in design.summary)
+    assert "retuned" in repr(design)
     rows = torch.cat([x[400:600], 50 * x[600:700]])
     expected = design(rows)
     for target in (design, design.retarget("c"), design.retarget("hls")):
         np.testing.assert_array_equal(target.simulate(rows), expected)
 
 
-def test_an_input_that_the_samples_hold_still_is_kept_or_reported():
+def test_an_input_that_the_samples_hold_still_is_kept():
     model, _, x = build("mlp", agreement=0.98)
     program, still = fx.trace(model, x[:1]), x[:400] * (torch.arange(8) > 0)
     design = fx.compile(program, "verilog", samples=still, agreement=0.95)
-    assert any("ignores 1 of its elements" in line for line in design.summary)
-    assert np.min(design.manifest["inputs"][0]["scale"]) > 1e-3
+    assert "retuned" in repr(design) and "hold 1 of the 8 elements" in repr(design)
+    assert np.mean(design(x[400:]).argmax(1) == program(x[400:]).argmax(1)) >= 0.92
 
     design = fx.compile(program, "verilog", samples=still, agreement=0.95, input_range=(-6, 6))
-    assert any("retuned" in line for line in design.summary)
+    assert "retuned" in repr(design)
     port = {key: np.array(value) for key, value in design.manifest["inputs"][0].items()}
     assert np.all(port["scale"] * (port["max"] - port["zero_point"]) > 5.8)
     assert np.mean(design(x[400:]).argmax(1) == program(x[400:]).argmax(1)) >= 0.95
@@ -202,7 +202,7 @@ def test_inputs_with_long_tails_are_tuned_too():
     x = rng.standard_t(4, (20_000, 8))
     program = fx.trace(lambda x: np.maximum(x @ first, 0) @ second, x[:1])
     design = fx.compile(program, "verilog", samples=x[:400], agreement=0.99)
-    assert any("retuned" in line for line in design.summary)
+    assert "retuned" in repr(design)
     assert np.mean(design(x[400:]).argmax(1) == program(x[400:]).argmax(1)) >= 0.99
 
 
@@ -210,7 +210,7 @@ def test_keep_weights_turns_tuning_off():
     model, _, x = build("mlp", agreement=0.98)
     options = {"target": "verilog", "samples": x[:400], "agreement": 0.95, "keep_weights": True}
     design = fx.compile(fx.trace(model, x[:1]), **options)
-    assert not any("retuned" in line for line in design.summary)
+    assert "retuned" not in repr(design)
 
 
 @pytest.mark.parametrize("goal", [{}, {"agreement": 0.98}])
@@ -221,7 +221,7 @@ def test_a_model_that_ends_in_an_argmax_is_tuned(goal):
         fx.compile(program, "verilog", samples=x[:600], keep_weights=keep, **goal)
         for keep in (False, True)
     )
-    assert any("retuned" in line for line in tuned.summary)
+    assert "retuned" in repr(tuned)
     assert np.mean(tuned(x[600:]) == model(x[600:]).argmax(1).numpy()) >= goal.get(
         "agreement", 0.99
     )

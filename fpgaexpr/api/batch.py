@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..ir import Array, Input, Program, Shape, Type
+from ..ir import Array, Input, Op, Program, Shape, Type
+from ..ir.expr import walk
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +35,14 @@ class Batch:
             raise Error(f"the inputs have different numbers of rows: {counts}")
         return Batch(batches, all(array.shape == source.shape for source, array in pairs))
 
+    @staticmethod
+    def for_program(program: Program, given: Sequence[object], what: str = "input") -> Batch:
+        """As `of`, and refuse the integers that the program could only cut short."""
+        batch = Batch.of(program.inputs, given, what)
+        for source, rows in zip(program.inputs, batch.arrays, strict=True):
+            require_integer_room(program, source, rows, f"{what} {label(source)!r}")
+        return batch
+
     def shaped(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
         """Outputs in the form that the inputs came in."""
         return tuple(y[0, ...] if self.single else stacked(y) for y in outputs)
@@ -42,6 +51,29 @@ class Batch:
         """What a call returns: an array, or a tuple of several."""
         shaped = self.shaped(outputs)
         return shaped[0] if len(shaped) == 1 else shaped
+
+
+def integer_limits(program: Program, source: Input) -> tuple[Array, Array] | None:
+    """Return the limits of an input that has an integer type in the source model."""
+    if source.low is not None and source.high is not None:
+        return source.low, source.high
+    for node in walk(*(stage.value for stage in program.stages() if source.name in stage.reads)):
+        if node.op is Op.TO_INT and node.args[0].op is Op.ROUND:
+            operand = node.args[0].args[0]
+            if operand.reads_value and operand.load.source == source.name:
+                return np.array(node.limits[0]), np.array(node.limits[1])
+    return None
+
+
+def require_integer_room(program: Program, source: Input, values: Array, what: str) -> None:
+    """Integers are computed in 32 bits, whatever type the source model gives them."""
+    word = np.iinfo(np.int32)
+    if source.type is Type.INT or not (values.min() < word.min or values.max() > word.max):
+        return
+    if (limits := integer_limits(program, source)) is not None and limits[1] == word.max:
+        help = "subtract an offset before the model, or give the model a float64 input"
+        beyond = np.atleast_1d((values < word.min) | (values > word.max))
+        refuse(beyond, what, "beyond the 32 bits in which integers are computed", help)
 
 
 def label(source: Input) -> str:
@@ -78,7 +110,8 @@ def as_array(value: Any, what: str) -> Array:
     """Real numbers from an array, a tensor or nested lists."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
-        value = value.double() if value.is_floating_point() else value
+        if value.is_floating_point() and value.element_size() < 4:  # NumPy has no bfloat16
+            value = value.float()
     try:
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
@@ -88,11 +121,13 @@ def as_array(value: Any, what: str) -> Array:
     return array
 
 
-def refuse(faulty: Array, what: str, fault: str, help: str | None = None) -> None:
-    """Name the first element of a batch that is marked as faulty."""
+def refuse(faulty: Array, what: str, fault: str, help: str | None = None, first: int = 0) -> None:
+    """Name the first element of a batch that is marked as faulty. Its rows count from `first`."""
     if faulty.any():
         row, column = np.argwhere(faulty.reshape(len(faulty), -1))[0]
-        raise Error(f"{what} is {fault} at row {row}, element {column} (counted from 0)", help)
+        raise Error(
+            f"{what} is {fault} at row {first + row}, element {column} (counted from 0)", help
+        )
 
 
 def _row_shape(shape: Shape) -> Shape:

@@ -4,44 +4,97 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from ..accuracy.evaluator import FEWEST_SAMPLES
+from ..accuracy.screening import Calibration
+from ..accuracy.synthetic import synthetic_rows
 from ..errors import Error
 from ..ir import Array, Input, Program, Type
-from ..numerics.lowered import Calibration
 from ..options import Options
-from .batch import Batch, as_array, label, refuse
+from .batch import Batch, as_array, integer_limits, label, refuse, require_integer_room
 from .vectors import affordable_rows
 
 _TYPICAL_ELEMENTS = 1 << 16
 _PERIOD = 2039  # larger random inputs repeat after this prime, so that they compress on disk
+# More samples than this change no figure, and would fill the memory as float64.
+_MOST_SAMPLES, _MOST_ELEMENTS = 200_000, 1 << 25
+_CHECKED_ELEMENTS = 1 << 24  # at a time
 
 
 def calibration(
     program: Program, options: Options, samples: Any, input_range: Any, labels: Any
 ) -> Calibration:
-    rows = None if samples is None else checked_samples(program.inputs, samples)
     if options.max_drop is not None and labels is None:
         raise Error("max_drop needs the samples' labels", help="give labels as well")
-    if labels is not None and rows is None:
+    if labels is not None and samples is None:
         raise Error("labels were given without samples", help="give the samples that they label")
-    return Calibration(
-        rows,
-        None if input_range is None else _ranges(program.inputs, input_range),
-        None if labels is None or rows is None else _labels(labels, len(rows[0])),
+    ranges = None if input_range is None else _ranges(program.inputs, input_range)
+    for source, ends in zip(program.inputs, ranges or (), strict=False):
+        for end in ends:
+            require_integer_room(program, source, end, f"the range of {label(source)!r}")
+    if samples is None:
+        return Calibration(input_range=ranges)
+    rows = checked_samples(program, samples)
+    count, size = len(rows[0]), sum(x[0].size for x in rows)
+    truth = None if labels is None else checked_labels(labels, count)
+    data = Calibration(rows, ranges, truth, tuple(x.dtype.name for x in rows))
+    most = int(np.clip(_MOST_ELEMENTS // size, FEWEST_SAMPLES + 2, _MOST_SAMPLES))
+    if count > most:
+        chosen = np.random.default_rng(0).choice(count, most, replace=False, shuffle=False)
+        data = data.take(np.arange(most) if program.states else np.sort(chosen))
+    pairs = zip(program.inputs, data.samples or (), strict=True)
+    return replace(data, samples=tuple(_computable(source, x) for source, x in pairs))
+
+
+def _computable(source: Input, rows: Array) -> Array:
+    """Return the rows in the program's own type. Many stay float32, which holds them exactly."""
+    if source.type is Type.REAL and rows.size > _MOST_ELEMENTS and np.can_cast(rows.dtype, "f4"):
+        return np.asarray(rows, np.float32)
+    return np.asarray(rows, source.type.dtype)
+
+
+def checked_samples(program: Program, samples: Any) -> tuple[Array, ...]:
+    """Return a batch for each input, in the type that it came in, and without a copy."""
+    several = isinstance(samples, tuple) or (isinstance(samples, list) and len(program.inputs) > 1)
+    given = samples if several else [samples]
+    arrays = Batch.for_program(program, given, "the sample array for").arrays
+    for source, rows in zip(program.inputs, arrays, strict=True):
+        what, at_once = f"the sample array for {label(source)!r}", _CHECKED_ELEMENTS // rows[0].size
+        for start in range(0, len(rows), at_once + 1):
+            faulty = ~np.isfinite(rows[start : start + at_once + 1])
+            refuse(faulty, what, "NaN or infinite", "leave that row out, or fill it in", start)
+    return arrays
+
+
+def checked_labels(given: object, rows: int) -> Array:
+    """Return `(rows, labels)`. A sample has several if its model makes several decisions."""
+    labels = as_array(given, "labels")
+    if labels.size != rows and labels.shape[:1] != (rows,):
+        raise Error(
+            f"labels has shape {labels.shape}, and there are {rows:,} samples",
+            help="give one class number for each sample",
+        )
+    labels = labels.reshape(rows, -1).astype(np.float64)
+    is_faulty = ~np.isfinite(labels) | (labels != np.rint(labels)) | (labels < 0)
+    refuse(is_faulty, "labels", "no class", "give one class number for each sample")
+    return labels.astype(np.int64)
+
+
+def shipped_rows(
+    program: Program, data: Calibration, typical: Sequence[Array]
+) -> tuple[Array, ...]:
+    """Return as many rows as `typical` has, which give away none of the samples."""
+    if data.samples is None:
+        return tuple(typical)
+    pairs = enumerate(zip(program.inputs, data.samples, strict=True))
+    return tuple(
+        synthetic_rows(x, len(typical[0]), seed).astype(source.type.dtype)
+        for seed, (source, x) in pairs
     )
-
-
-def checked_samples(inputs: Sequence[Input], samples: Any) -> tuple[Array, ...]:
-    several = isinstance(samples, tuple) or (isinstance(samples, list) and len(inputs) > 1)
-    arrays = Batch.of(inputs, samples if several else [samples], "the sample array for").arrays
-    for source, rows in zip(inputs, arrays, strict=True):
-        what = f"the sample array for {label(source)!r}"
-        refuse(~np.isfinite(rows), what, "NaN or infinite", "leave that row out, or fill it in")
-    pairs = zip(inputs, arrays, strict=True)
-    return tuple(x.astype(source.type.dtype, copy=False) for source, x in pairs)
 
 
 def typical_rows(
@@ -54,18 +107,18 @@ def typical_rows(
         return tuple(x[::stride][:rows].copy() for x in given.samples)
     rng, batches = np.random.default_rng(0), []
     for index, source in enumerate(program.inputs):
-        low, high = np.array(-1), np.array(1)
+        low, high, limits = np.array(-1), np.array(1), integer_limits(program, source)
         if given.input_range is not None:
             low, high = given.input_range[index]
         elif example is not None and np.ptp(example[index].astype(np.float64)) > 0:
             low, high = example[index].min().astype(float), example[index].max().astype(float)
-        elif source.low is not None and source.high is not None:
-            low, high = np.maximum(source.low, -128), np.minimum(source.high, 127)
+        elif limits is not None and np.max(limits[1] - limits[0]) < 1 << 16:
+            low, high = np.maximum(limits[0], -128), np.minimum(limits[1], 255)
         shape = (rows, *source.shape)
         count = math.prod(shape) if math.prod(shape) <= _TYPICAL_ELEMENTS else _PERIOD
         values = low + (high - low) * np.resize(rng.random(count), shape)
-        if source.type is Type.INT:
-            values = np.clip(np.rint(values), source.low, source.high)
+        if limits is not None:
+            values = np.clip(np.rint(values), *limits)
         batches.append(values.astype(source.type.dtype))
     return tuple(batches)
 
@@ -91,15 +144,3 @@ def _range(source: Input, *bounds: object) -> tuple[Array, Array]:
     if not (np.isfinite(high - low).all() and np.all(low <= high) and np.any(low < high)):
         raise Error(f"{what} must be finite, with its low end below its high end")
     return low, high
-
-
-def _labels(given: object, rows: int) -> Array:
-    labels = as_array(given, "labels")
-    if labels.size != rows:
-        raise Error(
-            f"labels has shape {labels.shape}, and there are {rows:,} samples",
-            help="give one class number for each sample",
-        )
-    labels = labels.reshape(rows).astype(np.float64)
-    refuse(~np.isfinite(labels) | (labels != np.rint(labels)) | (labels < 0), "labels", "no class")
-    return labels.astype(np.int64)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -9,50 +10,50 @@ from typing import Any
 from threadpoolctl import threadpool_limits
 
 from .. import ir
+from ..accuracy.screening import Calibration
+from ..errors import Notice
 from ..numerics.lower import lower
-from ..numerics.lowered import Calibration
 from ..options import Options
 from ..passes.unrolling import unrolls
 from ..progress import step
-from .accuracy import judge_floats
+from .calibration import shipped_rows
 from .compiled import Compiled
 from .design import Design
-from .job import Job
+from .job import Data, Job
 from .onboard import lower_for_board
 from .program import Program
-from .settings import checked_options
+from .settings import checked_options, split_data
+from .source_check import TraceCheck
 
 
-def compile(
-    program: Program,
-    target: str | None = None,
-    *,
-    samples: Any = None,
-    input_range: Any = None,
-    labels: Any = None,
-    **options: Any,
-) -> Design:
+def compile(program: Program, target: str | None = None, **options: Any) -> Design:
     """Choose the arithmetic and generate the code for `formula`, `c`, `hls` or `verilog`.
 
     `samples` are typical inputs, as arrays or a file's path, and `input_range` their bounds;
-    integer formats need one of the two. The other options are `number`, the goals `agreement`,
-    `tolerance` and `max_drop` (with `labels`), `keep_weights`, `stateful`, `board` and `name`; for
-    hardware `interval`, `lanes`, `dsp` and `lut_inputs`; for C `cpu` and `ram`; and for formulas
-    `syntax` and `closed`.
+    integer formats need one of the two. `columns`, `label_column`, `header` and `pixel_range` say
+    how to read that file. The other options are `number`, the goals `agreement`, `tolerance` and
+    `max_drop` (with `labels`), `threshold`, `keep_weights`, `keep_samples`, `stateful`, `board` and
+    `name`; for hardware `interval`, `lanes`, `dsp` and `lut_inputs`; for C `cpu` and `ram`; and for
+    formulas `syntax` and `closed`.
     """
+    data, options = split_data(options)
     checked = checked_options(target, options)
-    job = Job.of(program, checked, samples, input_range, labels)
-    if checked.interval == 1 and checked.number == "fixed":
-        _check_unrolling(job.model, checked, job.data)
-    model, data, notes = job.model, job.data, job.check_trace()
-    with step(f"Choosing the {checked.number} arithmetic"), _one_thread(checked):
-        chosen = lower_for_board(model, checked, lambda options: lower(model, options, data))
-        compiled = Compiled(model, *chosen, job.typical)
-        notes += compiled.lowered.summary
-        if checked.number in ("float32", "float64"):
-            notes.append(judge_floats(compiled, made_up=data.samples is None))
-    lowered = replace(compiled.lowered, summary=tuple(notes))
-    return Design.generate(replace(compiled, lowered=lowered))
+    job = Job.of(program, checked, Data(**data))
+    return compile_job(job, checked, job.check_trace())
+
+
+def compile_job(job: Job, options: Options, trace: TraceCheck) -> Design:
+    model, data = job.model, job.data
+    if options.interval == 1 and options.number == "fixed":
+        _check_unrolling(model, options, data)
+    with step(f"Choosing the {options.number} arithmetic"), _one_thread(options):
+        lowered, chosen = lower_for_board(model, options, lambda each: lower(model, each, data))
+    lowered = replace(
+        lowered, notes=(*trace.notes, *lowered.notes), warnings=(*trace.warnings, *lowered.warnings)
+    )
+    rows = job.typical if options.keep_samples else shipped_rows(model, data, job.typical)
+    typical = None if data.samples is None else job.typical
+    return Design.generate(Compiled(model, lowered, chosen, rows), typical)
 
 
 def _one_thread(options: Options) -> AbstractContextManager[object]:
@@ -70,4 +71,5 @@ def _check_unrolling(model: ir.Program, options: Options, data: Calibration) -> 
 
     quick = Options(options.target, "int8", interval=1)
     if not model.states and not unrolls(model, quick):
-        build_hardware(lower(model, quick, data).program, quick)
+        with warnings.catch_warnings(action="ignore", category=Notice):  # the real run gives them
+            build_hardware(lower(model, quick, data).program, quick)

@@ -12,6 +12,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ..accuracy.wording import method
 from ..backend import project
 from ..backend.emitted import Emitted
 from ..backend.folder import write_folder
@@ -19,8 +20,10 @@ from ..errors import Error
 from ..ir import Array, storage
 from ..passes.stateful import run_steps
 from ..progress import step
+from ..report.summary import Summary
 from . import onboard
 from .batch import Batch, as_steps
+from .calibration import checked_labels
 from .compiled import STORED, Compiled
 from .execution import run_folder
 from .settings import ARITHMETIC, DATA, carried_over, checked_options
@@ -38,15 +41,18 @@ class Design:
     are at that moment. With `stateful`, the rows of a batch are consecutive steps.
     """
 
-    def __init__(self, compiled: Compiled, folder: Path | None = None) -> None:
+    def __init__(
+        self, compiled: Compiled, folder: Path | None = None, typical: Sequence[Array] | None = None
+    ) -> None:
         self.compiled = compiled
+        self._typical = typical  # a few of the user's samples, for the report; they are not stored
         self._folder = folder
         self._states: Sequence[Array] | None = None
 
     @staticmethod
-    def generate(compiled: Compiled) -> Design:
+    def generate(compiled: Compiled, typical: Sequence[Array] | None = None) -> Design:
         """A design whose code exists, so that whatever its target refuses has been refused."""
-        design = Design(onboard.fitted(compiled))
+        design = Design(onboard.fitted(compiled), None, typical)
         design.emitted  # noqa: B018
         return design
 
@@ -88,17 +94,23 @@ class Design:
                 return onboard.run_on_port(manifest, self.compiled.options, port, stored)
             return run_folder(folder, manifest, stored).outputs
 
-    def verify(self, *inputs: object, port: onboard.Port | None = None) -> Verification:
-        """Demand this design's exact bits from the generated code, on the inputs (or else on some
-        of the samples) and on extreme ones. Raises `VerificationError` if they differ. With a
-        serial `port`, it demands them of the board there."""
+    def verify(
+        self, *inputs: object, labels: object = None, port: onboard.Port | None = None
+    ) -> Verification:
+        """Demand this design's exact bits from the generated code, on the inputs (or else on the
+        stored ones) and on extreme ones. Raises `VerificationError` if they differ, and `GoalError`
+        if the inputs, with their `labels` if any, show that the design misses its goal. With a
+        serial `port`, it demands the bits of the board there."""
         if len(inputs) == 1 and isinstance(inputs[0], tuple):
             inputs = inputs[0]
-        samples = self._batch(inputs, True).arrays if inputs else self.compiled.samples
+        if labels is not None and not inputs:
+            raise Error("labels were given without inputs", help="give the inputs that they label")
+        rows = self._batch(inputs, True).arrays if inputs else None
+        truth = None if rows is None or labels is None else checked_labels(labels, len(rows[0]))
         with self.on_disk() as folder:
             if port is not None:
-                return verify_on_port(folder, self.compiled, samples if inputs else None, port)
-            return verify(folder, self.compiled, samples)
+                return verify_on_port(folder, self.compiled, rows, truth, port)
+            return verify(folder, self.compiled, rows, truth)
 
     def build(self, *, part: str | None = None, clock_mhz: float | None = None) -> Built:
         """Make the board's bitstream or firmware, in `build/` of the folder that this design was
@@ -122,7 +134,7 @@ class Design:
             )
         kept = carried_over(self.compiled.options, target, options.get("board") is not None)
         checked = checked_options(target, kept | options)
-        return Design.generate(replace(self.compiled, options=checked))
+        return Design.generate(replace(self.compiled, options=checked), self._typical)
 
     def write(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write to a new or empty folder, or over an earlier output. Files that were added there
@@ -130,7 +142,12 @@ class Design:
         with step(f"Writing {folder}"):
             files: dict[str, str | bytes] = {
                 **self._code(),
-                "README.md": project.readme(self.manifest, self.emitted.usage, self.summary),
+                "README.md": project.readme(
+                    self.manifest,
+                    self.emitted.usage,
+                    repr(self),
+                    self.compiled.options.keep_samples,
+                ),
                 "report.html": self.report(),
                 STORED: storage.dumps(self.compiled),
             }
@@ -141,9 +158,12 @@ class Design:
         from ..report.measure import measure
         from ..report.pages import design_page
 
-        compiled, samples = self.compiled, self.compiled.samples
-        measured = measure(compiled.model, compiled.lowered, samples, compiled.encode(samples))
-        return design_page(compiled.model, self.manifest, self.summary, measured)
+        compiled, rows = self.compiled, self._typical or self.compiled.samples
+        lowered, is_real = compiled.lowered, self._typical or compiled.options.keep_samples
+        measured = measure(compiled.model, lowered, rows, compiled.encode(rows))
+        notes = [*(method(lowered.accuracy) if lowered.accuracy else ()), *lowered.notes]
+        kind = "typical" if is_real else "synthetic"
+        return design_page(compiled.model, self.manifest, self.summary, notes, measured, kind)
 
     @cached_property
     def emitted(self) -> Emitted:
@@ -161,20 +181,18 @@ class Design:
         return project.manifest(self.compiled.lowered, self.compiled.options, self.emitted)
 
     @property
-    def summary(self) -> tuple[str, ...]:
-        """Lines on accuracy and cost."""
-        return (*self.compiled.lowered.summary, *self.emitted.summary)
+    def summary(self) -> Summary:
+        """The verdict, the figures of accuracy and cost, and the warnings."""
+        return Summary.of(self.compiled.lowered, self.compiled.options, self.emitted)
 
     def __repr__(self) -> str:
-        options = self.compiled.options
-        title = f"{options.name}: {options.target}, {options.number}"
-        return "\n".join([title, *(f"  {line}" for line in self.summary)])
+        return str(self.summary)
 
     def _batch(self, inputs: Sequence[object], several_sequences: bool = False) -> Batch:
         model = self.compiled.model
         if model.states:
             inputs = as_steps(model.inputs, inputs, several_sequences)
-        return Batch.of(model.inputs, inputs)
+        return Batch.for_program(model, inputs)
 
     def _code(self) -> dict[str, str | bytes]:
         manifest = project.manifest(self.compiled.lowered, self.compiled.options, self.emitted)

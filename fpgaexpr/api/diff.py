@@ -10,11 +10,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from .. import ir
+from ..accuracy.decisions import Decision
+from ..accuracy.metrics import absolute_errors
+from ..accuracy.promise import describe
 from ..errors import Error
 from ..ir import Array, Layer, Shape
-from ..numerics.goal import class_axis
 from ..passes.stateful import run_steps
-from .accuracy import decisions, errors
 from .design import Design
 from .execution import run_folder
 from .program import Program, load
@@ -66,13 +67,14 @@ def compare(
     model = max(model_of(a), model_of(b), key=_detail)
     shapes = [output.shape for output in model.outputs]
     ours, theirs = (_regrouped(_outputs(s, inputs), shapes, "outputs") for s in (a, b))
-    distances = _side_by_side(list(map(errors, ours, theirs)))
+    distances = _side_by_side(list(map(absolute_errors, ours, theirs)))
     size = _magnitude(_side_by_side(ours))
     if tolerance is None:
         numbers = {s.compiled.options.number for s in (a, b) if isinstance(s, Design)}
         precise = numbers <= {"float64", "float80", "float128"}
         tolerance = size * (_SHARE_IN_FLOAT64 if precise else _SHARE_OTHERWISE)
-    before, after = decisions(ours[0], theirs[0], class_axis(model))
+    rule = _decision_rule(a, b, model, inputs, ours)
+    before, after = (rule.outcomes(outputs[0]) for outputs in (ours, theirs))
     changed = tuple(
         (int(at[0]), int(before[*at]), int(after[*at])) for at in np.argwhere(before != after)
     )
@@ -83,6 +85,19 @@ def compare(
         rows = [x[: worst[0] + 1] if stateful else x[worst] for x in inputs]
         layer = _first_layer(a, b, rows, min(tolerance, largest / 2) / (size or 1))
     return Difference(len(distances), largest, tolerance, changed, layer)
+
+
+def _decision_rule(
+    a: Subject, b: Subject, model: ir.Program, inputs: Sequence[Array], outputs: Sequence[Array]
+) -> Decision:
+    """Return the rule that a design has stored, or else the one that the outputs suggest."""
+    for subject in (a, b):
+        if isinstance(subject, Design) and subject.compiled.lowered.accuracy is not None:
+            rule = subject.compiled.goal.decisions[0]
+            if rule.shape == model.outputs[0].shape:
+                return rule
+    rows = _regrouped(inputs, [source.shape for source in model.inputs], "inputs")
+    return describe(model, rows, outputs).decisions[0]
 
 
 def _detail(model: ir.Program) -> tuple[int, int]:
@@ -149,7 +164,7 @@ def _first_layer(a: Subject, b: Subject, inputs: Sequence[Array], share: float) 
     def agree(x: Array, y: Array) -> bool:
         shown = ~(np.ma.getmaskarray(x) | np.ma.getmaskarray(y))  # hardware omits dead elements
         x, y = (np.ma.getdata(values)[shown] for values in (x, y))
-        return bool(errors(x, y).max(initial=0) <= share * _magnitude(x))
+        return bool(absolute_errors(x, y).max(initial=0) <= share * _magnitude(x))
 
     # Gathered formulas have names and orders of their own, so any value of the same size may
     # stand for one of ours, and a layer is found wanting only after the last that agrees.

@@ -16,23 +16,22 @@ from typing import Any
 
 import numpy as np
 
-from .. import __version__, ir
+from .. import __version__
+from ..accuracy.promise import describe
 from ..backend.folder import untouched_files, write_folder
 from ..errors import Error, GoalError, Notice
-from ..frontend.traced import Traced
 from ..ir import storage
-from ..numerics.lowered import Calibration
 from ..options import Options
 from ..passes.stateful import run_steps
 from ..passes.unrolling import unrolls
 from ..progress import step
 from ..report.pages import render
-from .accuracy import accuracy
-from .compile import compile
+from .compile import compile_job
 from .design import Design
-from .job import Job
+from .job import Data, Job
 from .program import Program
-from .settings import checked_options
+from .settings import checked_options, split_data
+from .source_check import TraceCheck
 
 SWEPT = ("number", "agreement", "tolerance", "max_drop", "interval", "cpu", "ram")
 # Less is better in each. The first that a target has is the cost that the plots are drawn over.
@@ -52,9 +51,7 @@ FIGURES = {
 _RESULTS = "points.json"
 _NUMBERS = {"c": ["int8", "int16", "float32"], "formula": ["float32", "float64"]}  # by default
 _LANES = (256, 32, 4)  # roughly, at the intervals that are tried by default
-_TOLERANCES = (0.01, 0.04)  # of the outputs' spread, if no goal is given
-
-_Task = tuple[ir.Program, Calibration]
+_TOLERANCES = (0.01, 0.04)  # of the narrowest column's spread, if no goal is given
 
 
 @dataclass(frozen=True)
@@ -74,9 +71,6 @@ def explore(
     folder: str | os.PathLike[str],
     *,
     executor: Executor | None = None,
-    samples: Any = None,
-    input_range: Any = None,
-    labels: Any = None,
     command: str = "fpgaexpr compile MODEL",
     **options: Any,
 ) -> list[Point]:
@@ -85,14 +79,14 @@ def explore(
     Each result goes into `folder` at once, beside a report, and is not computed again. `command`
     is how each point's command line starts.
     """
-    folder = Path(folder)
+    folder, (data, options) = Path(folder), split_data(options)
     given = {
         key: os.fspath(value) if isinstance(value, os.PathLike) else value
         for key, value in options.items()
         if value is not None
     }
     first = checked_options(target, next(_combinations(given), {}))
-    target, job = first.target, Job.of(program, first, samples, input_range, labels)
+    target, job = first.target, Job.of(program, first, Data(**data))
     sweep = list(_combinations(_default_sweep(job, first, given) | given))
     if not sweep:
         raise Error("an option was given as an empty list")
@@ -100,8 +94,9 @@ def explore(
         checked_options(target, chosen)
     job.check_trace()
 
-    task = job.traced.program, job.data  # without the source model, which may not travel
-    identity = hashlib.sha256(storage.dumps((*task, target, __version__))).hexdigest()
+    task = replace(job, traced=replace(job.traced, reference=None))  # which may not travel
+    subject = job.traced.program, job.data, target, __version__
+    identity = hashlib.sha256(storage.dumps(subject)).hexdigest()
     results = _earlier_results(folder, identity)
     waiting = {_key(chosen): chosen for chosen in sweep if _key(chosen) not in results}
 
@@ -151,7 +146,8 @@ def _default_sweep(job: Job, options: Options, given: Mapping[str, Any]) -> dict
     sweep: dict[str, Any] = {}
     work = job.model.multiply_accumulates
     if not given.keys() & {"number", "agreement", "tolerance", "max_drop"}:
-        spread = min(float(np.ptp(y)) for y in run_steps(job.model, job.typical)[0]) or 1
+        goal = describe(job.model, job.typical, run_steps(job.model, job.typical)[0])
+        spread = min(float(columns.spread.min()) for columns in goal.columns)
         sweep["tolerance"] = [float(f"{share * spread:.2g}") for share in _TOLERANCES]
     folded = {work // lanes for lanes in _LANES} - {0, 1}
     small = unrolls(job.model, replace(options, interval=None))
@@ -184,7 +180,7 @@ def _earlier_results(folder: Path, identity: str) -> dict[str, Any]:
 
 
 def _evaluations(
-    executor: Executor | None, task: _Task, target: str, waiting: Mapping[str, Mapping[str, Any]]
+    executor: Executor | None, task: Job, target: str, waiting: Mapping[str, Mapping[str, Any]]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
     if executor is None:
         for count, (key, options) in enumerate(waiting.items(), 1):
@@ -200,19 +196,18 @@ def _evaluations(
             future.cancel()
 
 
-def _evaluate(task: _Task, target: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    model, data = task
+def _evaluate(job: Job, target: str, options: Mapping[str, Any]) -> dict[str, Any]:
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):
-            design = compile(Program(Traced(model)), target, **vars(data), **options)
+            design = compile_job(job, checked_options(target, options), TraceCheck())
     except GoalError as error:
         return {"refusal": error.message}
-    compiled = design.compiled
-    rows = [x[:2000] for x in data.samples or compiled.samples]
-    stored, _ = run_steps(compiled.lowered.program, compiled.encode(rows))
-    exact, _ = run_steps(compiled.model, rows)
-    max_error, agreement = accuracy(compiled.model, compiled.decode(stored), exact)
-    found = design.manifest | {"max_error": max_error, "disagreement": 100 * (1 - agreement)}
+    assert design.compiled.lowered.accuracy is not None
+    metrics = design.compiled.lowered.accuracy.on_samples
+    found = design.manifest | {
+        "max_error": metrics.largest_error,
+        "disagreement": 100 * (1 - metrics.agreement),
+    }
     found |= _emulated_speed(design)
     return {"figures": {key: found[key] for key in FIGURES if key in found}}
 

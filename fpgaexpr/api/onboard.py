@@ -83,7 +83,7 @@ def with_board(emitted: Emitted, compiled: Compiled) -> Emitted:
     return replace(
         emitted,
         manifest={**emitted.manifest, "predicted": used, "available": dict(board.resources)},
-        summary=(*emitted.summary, f"on {board.name}, by estimate: {room.usage(used, board)}"),
+        cost=(*emitted.cost, (f"On {board.name}", f"{room.usage(used, board)}, by estimate")),
     )
 
 

@@ -8,6 +8,9 @@ from functools import partial
 import mpmath
 import numpy as np
 
+from ..accuracy.decisions import Decision
+from ..accuracy.metrics import absolute_errors
+from ..accuracy.promise import describe
 from ..errors import Error
 from ..ir import Array, Op, Program, Type, wide
 from ..ir.arithmetic import Emulation, emulating, operate
@@ -17,10 +20,8 @@ from ..ir.types import FORMATS, Format
 from ..ir.unroll import scalar_operations
 from ..numerics.floats import lower_floats
 from ..numerics.floats.lower import retyped
-from ..numerics.goal import class_axis
 from ..progress import step
 from ..table import table
-from .accuracy import decisions, errors
 
 _REFERENCE = Format(240, 1 << 20)
 _NARROW = ("bfloat16", "float16")
@@ -42,6 +43,7 @@ def precision_table(program: Program, inputs: Sequence[Array] | None = None) -> 
     with step("Evaluating the references"):
         quick = evaluate(program, many)
         exact = _emulated(program, few, _precisely) if work <= _SLOWEST_ROW else None
+    rule = describe(program, many, quick).decisions[0]
     rows: list[list[object]] = []
     for name, format in FORMATS.items():
         given, reference = (many, quick) if name in _FAST else (few, exact)
@@ -49,7 +51,7 @@ def precision_table(program: Program, inputs: Sequence[Array] | None = None) -> 
         try:
             if reference is not None:
                 with step(f"Evaluating in {name}"):
-                    row[2:] = _measure(program, _outputs(program, given, name), reference)
+                    row[2:] = _measure(rule, _outputs(program, given, name), reference)
         except Error as error:
             notes.append(f"{name}: {error.message}")
         rows.append(row)
@@ -70,17 +72,15 @@ def _outputs(program: Program, inputs: Sequence[Array], name: str) -> Sequence[A
     return list(map(narrow, _emulated(program, list(map(narrow, inputs)), operation)))
 
 
-def _measure(
-    program: Program, outputs: Sequence[Array], reference: Sequence[Array]
-) -> list[object]:
+def _measure(rule: Decision, outputs: Sequence[Array], reference: Sequence[Array]) -> list[object]:
     largest = 0.0
     for got, exact in zip(outputs, reference, strict=True):
         # mpmath rounds a difference only after it has taken it exactly.
         finite = np.isfinite(got.astype(float)) & np.isfinite(exact.astype(float))
-        distance = errors(got, exact)
+        distance = absolute_errors(got, exact)
         distance[finite] = np.abs((got[finite] - exact[finite]).astype(float))
         largest = max(largest, float(distance.max()))
-    ours, theirs = decisions(outputs[0], reference[0], class_axis(program))
+    ours, theirs = rule.outcomes(outputs[0]), rule.outcomes(reference[0])
     return [len(ours), largest, int(np.sum(ours != theirs))]
 
 

@@ -33,7 +33,7 @@ class Program:
 
     def __call__(self, *inputs: object) -> Any:
         """Evaluate one sample or a batch in float64."""
-        batch = Batch.of(self.ir.inputs, inputs)
+        batch = Batch.for_program(self.ir, inputs)
         return batch.result(evaluate(self.ir, batch.arrays))
 
     def graph(self) -> nx.DiGraph[str]:

@@ -14,8 +14,11 @@ from ..boards import board as boards
 from ..errors import Error
 from ..options import CPUS, DEFAULT_NUMBER, NUMBERS, SYNTAXES, TARGETS, Options
 
-ARITHMETIC = ("number", "agreement", "tolerance", "max_drop", "keep_weights", "stateful")
-DATA = ("samples", "input_range", "labels")
+ARITHMETIC = (
+    *("number", "agreement", "tolerance", "max_drop", "threshold"),
+    *("keep_weights", "keep_samples", "stateful"),
+)
+DATA = ("samples", "input_range", "labels", "columns", "label_column", "header", "pixel_range")
 _HARDWARE = ("verilog", "hls")
 _OF_A_BOARD = ("board", "interval", "dsp", "lut_inputs", "cpu", "ram")
 _ONLY_FOR = {
@@ -29,6 +32,12 @@ _ONLY_FOR = {
     "syntax": ("formula",),
     "closed": ("formula",),
 }
+
+
+def split_data(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the options that give data, and the others."""
+    data = {key: value for key, value in options.items() if key in DATA}
+    return data, {key: value for key, value in options.items() if key not in DATA}
 
 
 def checked_options(target: object, given: Mapping[str, object]) -> Options:
@@ -157,7 +166,9 @@ _CHECKS: dict[str, _Check] = {
     "agreement": _real(lambda share: 0 < share <= 1, "a share above 0 and up to 1, such as 0.99"),
     "tolerance": _real(lambda error: 0 < error < math.inf, "an absolute error above 0"),
     "max_drop": _real(lambda points: 0 <= points <= 100, "percentage points, from 0 to 100"),
+    "threshold": _real(math.isfinite, "a number"),
     "keep_weights": _flag,
+    "keep_samples": _flag,
     "interval": _count,
     "lanes": _lanes,
     "dsp": _dsp,

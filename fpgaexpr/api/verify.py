@@ -5,21 +5,24 @@ from __future__ import annotations
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from ..accuracy.record import figures
+from ..accuracy.wording import table_rows
 from ..backend import project
 from ..errors import Error, Notice, VerificationError
 from ..ir import Array, Program
 from ..passes.stateful import run_steps
 from ..progress import step
+from ..table import table
 from . import onboard
-from .accuracy import accuracy
 from .compiled import STORED, Compiled
 from .execution import expected_outputs, run_folder
+from .promise import Saturation, measure, require_promise
 from .vectors import affordable_rows, hard_inputs, joined
 
 if TYPE_CHECKING:
@@ -42,6 +45,10 @@ class Verification:
     agreement: float  # on the first output
     hard_inputs: int  # extreme and out-of-range rows, which were exact too
     measured: Mapping[str, int]  # by the simulator or the emulator
+    clamped_inputs: int  # rows in which an input lay beyond the design's limits
+    saturated_outputs: int  # rows in which the model's output lay beyond the design's ceiling
+    accuracy: Mapping[str, Any] = field(repr=False)  # by column and by class, as in the manifest
+    findings: str = field(repr=False)  # the same in words
     emulation: Emulation | None = None  # of a microcontroller
     device: str | None = None  # the serial port, or what stood in for the board
     device_rows: int = 0
@@ -56,7 +63,8 @@ class Verification:
 
     def as_dict(self) -> dict[str, Any]:
         """What `verify --json` prints."""
-        keys = ("exact", "samples", "max_error", "agreement", "hard_inputs")
+        keys: tuple[str, ...] = ("exact", "samples", "max_error", "agreement", "hard_inputs")
+        keys += ("clamped_inputs", "saturated_outputs", "accuracy")
         entries = {key: getattr(self, key) for key in keys} | dict(self.measured)
         if self.emulation is not None:
             entries["layers"] = list(map(asdict, self.emulation.layers))
@@ -65,30 +73,77 @@ class Verification:
         return entries
 
     def __str__(self) -> str:
-        lines = [
-            f"exact on {self.samples:,} samples and {self.hard_inputs:,} extreme inputs",
-            f"against the float model: largest error {self.max_error:.3g}, "
-            f"agreement {self.agreement:.2%}",
-        ]
+        lines = []
         if self.emulation is not None:
-            lines.append(f"exact in the emulator too, on {len(self.emulation.outputs[0])} rows:")
+            lines.append(
+                f"It is exact in the emulator too, on {len(self.emulation.outputs[0])} rows:"
+            )
             lines.append(str(self.emulation))
         elif self.measured:
-            figures = (f"{k.replace('_', ' ')} {v:,}" for k, v in self.measured.items())
-            lines.append(f"measured: {', '.join(figures)}")
+            counts = (f"{k.replace('_', ' ')} {v:,}" for k, v in self.measured.items())
+            lines.append(f"Measured: {', '.join(counts)}.")
         if self.device is not None:
-            lines.append(f"exact over the serial link to {self.device}, on {self.device_rows} rows")
-        return "\n".join(lines)
+            lines.append(
+                f"It is exact over the serial link to {self.device}, on {self.device_rows} rows."
+            )
+        return "\n\n".join([self.findings, *(["\n".join(lines)] if lines else [])])
 
 
-def verify(folder: Path, compiled: Compiled, samples: Sequence[Array]) -> Verification:
+def _judged(
+    compiled: Compiled,
+    inputs: Sequence[Array],
+    stored: Sequence[Array],
+    labels: Array | None,
+    is_given: bool,
+    hard: int,
+) -> Verification:
+    """Measure the exact outputs against the model. On given inputs, they must keep the promise."""
+    rows, goal = len(inputs[0]), compiled.goal
+    with step("Running the model"):
+        expected, _ = run_steps(compiled.model, inputs)
+    got = compiled.decode([y[:rows] for y in stored])
+    metrics, saturation = (
+        measure(compiled, got, expected, labels),
+        Saturation.of(compiled, inputs, expected),
+    )
+    if labels is not None and not any(counts.labels for counts in metrics.classes):
+        raise Error("the labels do not fit the model's decisions", "give a class for each decision")
+    kind = "given" if is_given else "stored" if compiled.options.keep_samples else "synthetic"
+    parts = [f"The code is exact on {rows:,} {kind} inputs and {hard:,} extreme ones."]
+    if is_given:
+        require_promise(compiled, metrics, saturation)
+        if compiled.lowered.accuracy is not None:
+            parts[0] += " They show no miss of the goal."
+        found = table_rows(goal, {kind: metrics}, len(got))
+        parts.append(table(("Accuracy", "Measured", "Goal"), found))
+        if any(encoding.is_integer for encoding in compiled.lowered.inputs):
+            parts.append(str(saturation))
+    else:
+        parts[0] += " Give inputs of your own to check the goal too."
+    return Verification(
+        True,
+        rows,
+        metrics.largest_error,
+        metrics.agreement,
+        hard,
+        {},
+        saturation.clamped_inputs,
+        saturation.saturated_outputs,
+        figures(goal, metrics, len(got)),
+        "\n\n".join(parts),
+    )
+
+
+def verify(
+    folder: Path, compiled: Compiled, given: Sequence[Array] | None, labels: Array | None
+) -> Verification:
     manifest, lowered = checked_manifest(folder, compiled), compiled.lowered
+    samples = given or compiled.samples
     rows = len(samples[0])
     hard = min(_HARD_ROWS, max(4, _HARD_WORK // max(compiled.model.multiply_accumulates, 1)))
     inputs = joined(compiled.encode(samples), hard_inputs(compiled, hard))
     with step("Evaluating the design"):
         expected = expected_outputs(lowered, inputs)
-        exact, _ = run_steps(compiled.model, samples)
 
     run = run_folder(folder, manifest, inputs)
     if any(differing(*pair).any() for pair in zip(run.outputs, expected, strict=True)):
@@ -109,36 +164,43 @@ def verify(folder: Path, compiled: Compiled, samples: Sequence[Array]) -> Verifi
     emulation = None
     if compiled.options.cpu != "host":
         emulation = _emulate(folder, manifest, compiled, inputs, rows)
-    measured = run.measured if emulation is None else emulation.measured
-    real = compiled.decode([y[:rows] for y in run.outputs])
-    max_error, agreement = accuracy(compiled.model, real, exact)
-    verified = Verification(True, rows, max_error, agreement, hard, measured, emulation)
-    mixed = [x[_turns(rows, hard)] for x in inputs]
-    if (stood_in := onboard.run_on_stand_in(folder, manifest, compiled.options, mixed)) is None:
-        return verified
-    return _exact_on(*stood_in, verified, compiled, mixed)
+    mixed, device_rows = [x[_turns(rows, hard)] for x in inputs], 0
+    device, outputs = onboard.run_on_stand_in(folder, manifest, compiled.options, mixed) or (
+        None,
+        (),
+    )
+    if device is not None:
+        device_rows = _exact_on(device, outputs, compiled, mixed)
+    return replace(
+        _judged(compiled, samples, run.outputs, labels, given is not None, hard),
+        measured=run.measured if emulation is None else emulation.measured,
+        emulation=emulation,
+        device=device,
+        device_rows=device_rows,
+    )
 
 
 def verify_on_port(
-    folder: Path, compiled: Compiled, samples: Sequence[Array] | None, port: onboard.Port
+    folder: Path,
+    compiled: Compiled,
+    given: Sequence[Array] | None,
+    labels: Array | None,
+    port: onboard.Port,
 ) -> Verification:
     """Of the board alone: nothing is built or simulated."""
     hard = affordable_rows(compiled.model, _SERIAL_ROWS, _SERIAL_ELEMENTS)
-    samples = [x[:hard] for x in compiled.samples] if samples is None else samples
-    inputs, rows = joined(compiled.encode(samples), hard_inputs(compiled, hard)), len(samples[0])
+    samples = given or [x[:hard] for x in compiled.samples]
+    inputs = joined(compiled.encode(samples), hard_inputs(compiled, hard))
     got = onboard.run_on_port(checked_manifest(folder, compiled), compiled.options, port, inputs)
-    exact, _ = run_steps(compiled.model, samples)
-    errors = accuracy(compiled.model, compiled.decode([y[:rows] for y in got]), exact)
-    return _exact_on(str(port), got, Verification(True, rows, *errors, hard, {}), compiled, inputs)
+    device_rows = _exact_on(str(port), got, compiled, inputs)
+    verified = _judged(compiled, samples, got, labels, given is not None, hard)
+    return replace(verified, device=str(port), device_rows=device_rows)
 
 
 def _exact_on(
-    device: str,
-    outputs: Sequence[Array],
-    verified: Verification,
-    compiled: Compiled,
-    inputs: Sequence[Array],
-) -> Verification:
+    device: str, outputs: Sequence[Array], compiled: Compiled, inputs: Sequence[Array]
+) -> int:
+    """Demand the design's bits of a device, and return the number of rows that it ran."""
     rows = len(outputs[0])
     pairs = zip(
         outputs, expected_outputs(compiled.lowered, [x[:rows] for x in inputs]), strict=True
@@ -150,7 +212,7 @@ def _exact_on(
             f"first on row {wrong.argmax()}",
             help="undo any edit, or compile the model again; then build and flash it",
         )
-    return replace(verified, device=device, device_rows=rows)
+    return rows
 
 
 def _turns(typical: int, hard: int) -> Array:

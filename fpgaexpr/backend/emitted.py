@@ -24,4 +24,5 @@ class Emitted:
     sources: tuple[str, ...]
     manifest: Mapping[str, Any] = field(default_factory=dict)  # the target's own keys
     usage: str = ""  # Markdown for the folder's README
-    summary: tuple[str, ...] = ()  # lines on cost
+    cost: tuple[tuple[str, str], ...] = ()  # the summary's rows: what, and how much
+    warnings: tuple[str, ...] = ()

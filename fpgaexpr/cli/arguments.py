@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import csv
 import re
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -45,9 +47,10 @@ def parser() -> ArgumentParser:
     run.add_argument("-o", "--output", required=True, type=Path, help=".npy, .npz or .csv")
     run.add_argument("--port", help="run DIR's design on the board at this serial port")
 
-    verify = command("verify", "build and run a folder's code, and demand the design's exact bits")
+    verify = command("verify", "run a folder's code, and demand its exact bits and its accuracy")
     verify.add_argument("folder", type=Path, metavar="DIR")
     _inputs(verify, required=False)
+    _labels(verify.add_argument)
     verify.add_argument("--json", action="store_true", help="print the result as JSON")
     verify.add_argument("--port", help="demand them of the board at this serial port instead")
 
@@ -87,12 +90,33 @@ def _model(command: ArgumentParser, title: str = "MODEL", help: str = _MODEL) ->
 def _inputs(command: ArgumentParser, required: bool, flag: str = "--inputs") -> None:
     command.add_argument(flag, required=required, type=Path, metavar="FILE", help=_SAMPLES)
     command.add_argument(
+        "--columns",
+        type=_names,
+        metavar="A,B,...",
+        help="a table's input columns, by title or by number from 1; 2-5 is a range",
+    )
+    command.add_argument(
+        "--header",
+        action=BooleanOptionalAction,
+        help="whether a table's first row of numbers is a header, where that is unclear",
+    )
+    command.add_argument(
         "--pixel-range",
         nargs=2,
         type=float,
         metavar=("LO", "HI"),
         help="what black and white become in a folder of images (default: 0 1)",
     )
+
+
+def _labels(add: Callable[..., object]) -> None:
+    add("--labels", type=Path, metavar="FILE", help="the class of each sample")
+    add("--label-column", type=_names, metavar="NAME", help="instead, their column in the table")
+
+
+def _names(text: str) -> list[str]:
+    """Split as a line of CSV, so that a title in quotes may hold a comma."""
+    return next(csv.reader([text]), [])
 
 
 def _compile_options(command: ArgumentParser, swept: str | None = None) -> None:
@@ -117,6 +141,7 @@ def _compile_options(command: ArgumentParser, swept: str | None = None) -> None:
         metavar=("LO", "HI"),
         help="instead of samples; once for all inputs, or once for each",
     )
+    add("--keep-samples", action="store_true", default=None, help="let DIR hold some of them")
     add("--board", help="one that `fpgaexpr boards` lists, or your own .toml file")
     add("--stateful", action="store_true", default=None, help="one step of a recurrent model")
 
@@ -126,7 +151,8 @@ def _compile_options(command: ArgumentParser, swept: str | None = None) -> None:
         "--tolerance", type=float, metavar="ERROR", **many, help="of every output, 99%% of the time"
     )
     add("--max-drop", type=float, metavar="POINTS", **many, help="of accuracy; needs --labels")
-    add("--labels", type=Path, metavar="FILE", help="the class of each sample")
+    _labels(add)
+    add("--threshold", type=float, metavar="SCORE", help="a score decides by being above this")
     add("--keep-weights", action="store_true", default=None, help="round them, never retune them")
 
     add = command.add_argument_group("verilog and hls").add_argument

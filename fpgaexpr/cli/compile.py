@@ -9,11 +9,11 @@ from typing import Any
 
 from ..api.compile import compile
 from ..api.program import Program
+from ..api.settings import DATA
 from ..backend.folder import untouched_files
 from ..errors import Error
 from ..options import Options
-from ..samples import read_samples
-from .sources import open_model, open_samples
+from .sources import open_model
 
 
 def main(args: Namespace) -> None:
@@ -22,14 +22,15 @@ def main(args: Namespace) -> None:
     design = compile(program, **compile_options(args, program))
     design.write(args.output, force=args.force)
     print(design)
-    print(f"Written. Check it with: fpgaexpr verify {shlex.quote(str(args.output))}")
+    print(f"\nWritten. Check it with: fpgaexpr verify {shlex.quote(str(args.output))}")
 
 
 def compile_options(args: Namespace, program: Program) -> dict[str, Any]:
-    """The arguments of `fpgaexpr.compile`, with the files read."""
+    """The arguments of `fpgaexpr.compile`, with the files still to be read."""
     options: dict[str, Any] = {
         field.name: getattr(args, field.name, None) for field in fields(Options)
     }
+    options |= {key: getattr(args, key) for key in DATA}
     if ranges := args.input_range:
         if len(ranges) not in (1, count := len(program.ir.inputs)):
             raise Error(
@@ -41,8 +42,4 @@ def compile_options(args: Namespace, program: Program) -> dict[str, Any]:
         options["lanes"] = {}
         for layer, axes in args.lanes:
             options["lanes"].setdefault(layer, {}).update(axes)
-    if args.samples:
-        options["samples"] = open_samples(args.samples, program.ir, args)
-    if args.labels:
-        (options["labels"],) = read_samples(args.labels, {"labels": ()})
     return options

@@ -40,6 +40,11 @@ def _command(args: Namespace) -> str:
                 f"--{key.replace('_', '-')}",
                 *(value if isinstance(value, list) else [value]),
             ]
+    for flag, names in (("--columns", args.columns), ("--label-column", args.label_column)):
+        if names:
+            words += [flag, ",".join(f'"{name}"' if "," in name else name for name in names)]
+    if args.header is not None:
+        words.append("--header" if args.header else "--no-header")
     for limits in args.input_range or ():
         words += ["--input-range", *limits]
     return shlex.join(map(str, words))

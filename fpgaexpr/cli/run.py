@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import sys
 from argparse import Namespace
+from collections.abc import Sequence
 
 import numpy as np
 
 from ..api.design import Design
 from ..api.diff import model_of
+from ..api.promise import Saturation
 from ..errors import Error
 from ..ir import Array, Type, wide
 from ..ir.names import Namer
@@ -30,6 +33,7 @@ def main(args: Namespace) -> None:
     if isinstance(subject, Design):
         stored = subject.run_stored(batch.arrays, args.port)
         outputs = subject.compiled.decode(stored)
+        _report_saturation(subject, batch.arrays)
         if is_text(args.output):
             outputs = tuple(map(_all_digits, subject.compiled.lowered.outputs, stored, outputs))
     else:
@@ -38,6 +42,13 @@ def main(args: Namespace) -> None:
     names = [namer.fresh(output.label or output.source) for output in model.outputs]
     results = dict(zip(names, batch.shaped(outputs), strict=True))
     write_results(args.output, results, len(batch.arrays[0]))
+
+
+def _report_saturation(design: Design, inputs: Sequence[Array]) -> None:
+    compiled = design.compiled
+    if any(encoding.is_integer for encoding in compiled.lowered.inputs):
+        expected, _ = run_steps(compiled.model, inputs)
+        print(Saturation.of(compiled, inputs, expected), file=sys.stderr)
 
 
 def _all_digits(encoding: Encoding, stored: Array, real: Array) -> Array:

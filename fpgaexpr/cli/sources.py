@@ -16,7 +16,7 @@ from ..api.compiled import STORED
 from ..api.design import Design
 from ..api.program import Program, load, trace
 from ..errors import Error
-from ..samples import read_samples
+from ..samples import Reading, read_samples
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".h5", ".keras", ".tflite", ".py")
 
@@ -40,14 +40,21 @@ def open_model_or_design(name: str, trust: bool) -> Program | Design:
     return Design.read(name) if Path(name, STORED).exists() else open_model(name, trust)
 
 
+def reading_of(args: Namespace) -> Reading:
+    label_column = getattr(args, "label_column", None)
+    return Reading.of(args.columns, label_column, args.header, args.pixel_range)
+
+
 def open_samples(path: Path, program: ir.Program, args: Namespace) -> tuple[ir.Array, ...]:
-    return read_samples(path, shapes(program), args.pixel_range)
+    return read_samples(path, shapes(program), reading_of(args))
 
 
 def open_batch(program: ir.Program, args: Namespace) -> Batch:
     """The file that `--inputs` names."""
     arrays = open_samples(args.inputs, program, args)
-    return Batch.of(program.inputs, as_steps(program.inputs, arrays) if program.states else arrays)
+    return Batch.for_program(
+        program, as_steps(program.inputs, arrays) if program.states else arrays
+    )
 
 
 def _from_script(script: Path, function: str) -> Program:

@@ -20,3 +20,4 @@ class Traced:
     program: Program
     reference: Reference | None = None  # the user's own model; formulas are their own source
     example: tuple[Array, ...] | None = None  # the inputs that it was traced on, if any
+    epsilon: float = 0.0  # the relative rounding error of the source model's own arithmetic

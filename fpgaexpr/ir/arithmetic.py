@@ -144,7 +144,12 @@ _GROWING: dict[Op, Callable[..., int]] = {
     Op.ABS: lambda a: a,
     Op.SHL: lambda a, count: a << min(count, 64),
 }
-_LARGEST_RESULT = _GROWING | {Op.SHR: lambda a, count: a, Op.MIN: max, Op.MAX: max}
+_LARGEST_RESULT: dict[Op, Callable[..., int]] = {
+    **_GROWING,
+    Op.SHR: lambda a, count: a,
+    Op.MIN: max,
+    Op.MAX: max,
+}
 
 _OPERATIONS: dict[Op, Callable[..., object]] = {
     Op.ADD: np.add,
@@ -186,4 +191,8 @@ _OPERATIONS: dict[Op, Callable[..., object]] = {
 
 # These are several times quicker. They differ only in which of two zeros they give, which is no
 # matter outside the IEEE formats.
-_EXACT_OPERATIONS = _OPERATIONS | {Op.MIN: np.minimum, Op.MAX: np.maximum}
+_EXACT_OPERATIONS: dict[Op, Callable[..., object]] = {
+    **_OPERATIONS,
+    Op.MIN: np.minimum,
+    Op.MAX: np.maximum,
+}

@@ -8,6 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from weakref import WeakKeyDictionary
 
@@ -26,6 +27,8 @@ Observer = Callable[[str, Array], None]
 
 _CHUNK_ELEMENTS = 1 << 21  # of temporaries: large enough for BLAS, small enough for the cache
 _PASS_ELEMENTS = 1 << 24  # of the values that one pass over the program keeps
+_WORTH_THREADS = 1 << 32  # multiply-accumulates
+_THREADS = 2  # each holds a pass's values, so more would soon fill the memory
 _SMALL_LOAD = 512  # elements; up to here, a table of positions is quicker to apply than a view
 _WORTH_NUMBA = 1 << 24  # products in one call, for which an ordered float sum repays the import
 
@@ -40,13 +43,21 @@ def evaluate(
     rows = len(sources[0])
     size = sum(signature.size for signature in program.values.values())
     shapes = [o.shape for o in program.outputs] + [s.input.shape for s in program.states]
-    passes = []
-    for part in _chunks(rows, _PASS_ELEMENTS // size):
+
+    def one_pass(part: slice) -> list[Array]:
         values = all_values(program, [source[part] for source in sources], observe)
-        passes.append([values[name] for name in program.sinks])
+        return [values[name] for name in program.sinks]
+
+    parts = list(_chunks(rows, _PASS_ELEMENTS // size))
+    is_heavy = len(parts) > 1 and rows * program.multiply_accumulates >= _WORTH_THREADS
+    if is_heavy and observe is None and not any(v.type.is_wide for v in program.values.values()):
+        with ThreadPoolExecutor(_THREADS) as pool:  # NumPy works without the interpreter's lock
+            passes = list(pool.map(one_pass, parts))
+    else:
+        passes = list(map(one_pass, parts))
     return tuple(
-        np.concatenate(parts).reshape(rows, *shape)
-        for parts, shape in zip(zip(*passes, strict=True), shapes, strict=True)
+        np.concatenate(pieces).reshape(rows, *shape)
+        for pieces, shape in zip(zip(*passes, strict=True), shapes, strict=True)
     )
 
 

@@ -23,7 +23,7 @@ def ordered_product(left: Array, right: Array) -> Array:
     return total
 
 
-@numba.njit(cache=True)
+@numba.njit(cache=True, nogil=True)
 def _block_product(left: Array, right: Array) -> Array:
     rows, terms = left.shape
     total = np.zeros((rows, right.shape[1]), left.dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import io
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from .load import Indirect, Load, Table
 from .program import Input, Layer, Output, Program, Scan, Stage, State
 from .types import Array, Type
 
-FORMAT = 1
+FORMAT = 2
 
 _RECORDS = (Affine, Axis, Indirect, Input, Layer, Load, Output, Program, Scan, Stage, State)
 
@@ -34,17 +34,25 @@ def dumps(value: object) -> bytes:
     return buffer.getvalue()
 
 
-def load(path: Path, records: Iterable[type] = ()) -> Any:
-    """What `dumps` stored. `records` are the dataclasses that it may hold, beside the IR's."""
+def load(
+    path: Path,
+    records: Iterable[type] = (),
+    migrations: Mapping[int, Mapping[str, Callable[..., object]]] | None = None,
+) -> Any:
+    """Return what `dumps` stored. `records` are the dataclasses that it may hold, beside the IR's.
+    `migrations` has, for an earlier format, the functions that build records from their fields."""
+    builders = {record.__name__: record for record in (*_RECORDS, *records)}
     try:
         with np.load(path) as archive:
             document = json.loads(archive["document"].tobytes())
-            if document["format"] != FORMAT:
+            if document["format"] not in range(1, FORMAT + 1):
                 raise Error(
-                    f"{path} has format {document['format']}, and this fpgaexpr reads {FORMAT}",
+                    f"{path} has format {document['format']}, and the latest known is {FORMAT}",
                     help="upgrade fpgaexpr, or compile the model again",
                 )
-            reader = _Reader(archive, (*_RECORDS, *records))
+            reader = _Reader(
+                archive, {**builders, **(migrations or {}).get(document["format"], {})}
+            )
             for entry in document["shared"]:
                 reader.shared.append(reader.decode(entry))
             return reader.decode(document["root"])
@@ -102,10 +110,12 @@ class _Writer:
 
 
 class _Reader:
-    def __init__(self, archive: Mapping[str, Array], records: Iterable[type]) -> None:
+    def __init__(
+        self, archive: Mapping[str, Array], records: Mapping[str, Callable[..., object]]
+    ) -> None:
         self.shared: list[Any] = []
         self._archive = archive
-        self._records = {record.__name__: record for record in records}
+        self._records = records
 
     def decode(self, entry: Any) -> Any:
         if not isinstance(entry, list):

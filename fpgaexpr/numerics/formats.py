@@ -27,27 +27,34 @@ class Formats:
         self._known: dict[tuple[str, bool], tuple[Array, Array]] = {}
 
     def exact_bits(self, name: str) -> int | None:
-        """The width at which an input loses nothing, if there is one."""
+        """Return the width at which an input loses nothing, if its grid is declared."""
+        source = self._inputs.sources.get(name)
+        return self._grid_bits(name) if source is not None and source.is_declared else None
+
+    def _grid_bits(self, name: str) -> int | None:
         if (grid := self._grid(name)) is None:
             return None
         low, high = self._limits(name, 8)
         return max(round(float(high.max() - low.min()) / grid).bit_length(), 1)
 
     def choose(self, name: str, bits: int) -> Format:
+        if name in self._inputs.own_formats:
+            return self._inputs.own_formats[name]
         source = self._inputs.sources.get(name)
-        if source is not None and source.format is not None:
-            return source.format
         low, high = self._limits(name, bits)
-        grid, exact = self._grid(name), self.exact_bits(name)
+        grid, exact = self._grid(name), self._grid_bits(name)
         if grid is not None and exact is not None and exact <= bits:
-            # A processor's byte has room to spare for inputs that fall between the levels.
-            spare = 0 if self._options.hardware else max(min(bits, 15) - exact, 0)
+            # The levels stay exact, and spare bits resolve the inputs that fall between them.
+            if self.exact_bits(name) is not None and self._options.hardware:
+                spare = 0
+            else:
+                spare = max(bits - (bits > 8 and not self._options.hardware) - exact, 0)
             step = grid / 2**spare
             first, last = round(low.min() / step), round(high.max() / step)
             zero = 0 if first >= 0 and last.bit_length() <= exact + spare else -first
             return Format.of(step, zero, first + zero, last + zero)
         format = self._spanning(name, low, high, bits)
-        if source is None or not source.stated:
+        if source is None or not source.is_bounded:
             return format
         first = np.maximum(np.floor(low / format.step + 1e-6) + format.zero, format.low)
         last = np.minimum(np.ceil(high / format.step - 1e-6) + format.zero, format.high)
@@ -80,7 +87,8 @@ class Formats:
         written = stage is None or bool(structure.sums[name] or sole_variable(stage.value))
         absorbed = written and len(structure.sums_over(name)) == len(structure.reads(name))
         byte = bits == 8 and (not self._options.hardware or self._options.number == "int8")
-        return compact(least if absorbed or byte else np.exp2(np.ceil(np.log2(least) - 1e-9)))
+        is_free = (absorbed or byte) and not structure.is_discretised(name)
+        return compact(least if is_free else np.exp2(np.ceil(np.log2(least) - 1e-9)))
 
     def _grid(self, name: str) -> float | None:
         """The spacing of an input whose values are all multiples of it."""

@@ -1,133 +1,209 @@
-"""What is known about a model's inputs, and rows that are like the ones it will meet."""
+"""What is known about each input of a model: its range, its grid, and what never moves."""
 
 from __future__ import annotations
 
-import math
-import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 
-from ..errors import Error, Notice
-from ..ir import Array, Input, Op, Stage, Type
+from ..accuracy.evaluator import Evaluator
+from ..accuracy.metrics import absolute_errors
+from ..accuracy.rows import FEW_SAMPLES, NOISE, Source, spread_over
+from ..accuracy.screening import Calibration
+from ..accuracy.streams import pick_rows, run_streams
+from ..accuracy.wording import share
+from ..errors import Error
+from ..ir import Array, Input, Op, Program, Stage, Type
 from .choices import Format
-from .expressions import constant_value, is_constant, peel, ranked
-from .lowered import Calibration
+from .expressions import compact, constant_value, is_constant, peel, ranked
 from .structure import Price, Structure
 from .tails import Tails
 
-_NOISE = 0.3  # of the samples' own deviation
-_MOST_MIXED = 512  # samples in the noise of one group of rows
-_MIXED_ELEMENTS = 1 << 24
-_FEW = 24
-_MOST_BEYOND = 0.01  # of the samples, that a stated range may cut off without a notice
+_MOST_BEYOND = 0.01  # of the samples, that a stated range may cut off without a warning
 _MOST_LEVELS = 1 << 16
+_SIGN_STEP = 2.0**-60  # of an input that is compared with zero: every other value saturates
 _MADE_UP_ROWS = 2048
 _MADE_UP_WORK = 4e9
-
-
-@dataclass(frozen=True, eq=False)
-class Source:
-    """One input. `low` and `high` broadcast to its shape, and include room for unseen rows."""
-
-    samples: Array
-    low: Array
-    high: Array
-    grid: float | None = None  # the spacing of its values, where they are discrete
-    stated: bool = False  # whether the limits were given, and not estimated
-    format: Format | None = None  # that of the model's own quantiser
+_ALIKE = 0.25  # of an input's whole range, which half its channels span if they share their units
+_LARGEST_EFFECT = 10  # in spreads of an output, of a still channel over a range that it borrows
+_TRIED_CHANNELS = 2000
 
 
 class Inputs:
-    """The samples; or, where there are only limits, rows made up within them."""
+    """The `Source` of each input: its samples, or rows made up within its limits."""
 
-    def __init__(self, structure: Structure, calibration: Calibration, reach: float) -> None:
-        program = structure.program
-        self.made_up = calibration.samples is None
-        rows = int(np.clip(_MADE_UP_WORK / structure.work, 4, _MADE_UP_ROWS))
-        self.sources: dict[str, Source] = {}
-        for position, source in enumerate(program.inputs):
-            limits, format = _known_limits(structure, source)
-            bare = format is not None and format.high - format.low >= _MOST_LEVELS
-            if bare:  # a wide integer type says nothing about the values in it
-                limits = None
-            if calibration.input_range is not None and source.type is Type.REAL:
-                low, high = (np.asarray(x, np.float64) for x in calibration.input_range[position])
-                limits = ranked(low, len(source.shape)), ranked(high, len(source.shape))
-                if bare and format is not None:
-                    ends = format.encode(low.min()), format.encode(high.max())
-                    format = Format.of(format.step, format.zero, *ends)
-            if calibration.samples is not None:
-                samples = calibration.samples[position].reshape(-1, *source.shape)
-                grid = _grid(samples)
-            elif limits is not None:
-                samples, grid = _made_up(source, *limits, rows, position), None
-            else:
-                raise Error(
-                    f"an integer format needs the range of input {source.label or source.name!r}",
-                    help="give typical inputs as `samples`, or their bounds as `input_range`",
-                )
-            if source.type is Type.INT:
-                grid = 1.0
-            if limits is None:
-                channels = structure.channels(source.name, Price.MULTIPLIERS)
-                low, high = _estimated_limits(samples, channels, reach, grid)
-            else:
-                low, high = limits
-                if calibration.input_range is not None:
-                    _check_within(source, samples, low, high)
-                samples = np.clip(samples, low, high)
-            self.sources[source.name] = Source(samples, low, high, grid, limits is not None, format)
-        self.samples = tuple(source.samples for source in self.sources.values())
+    def __init__(
+        self,
+        structure: Structure,
+        calibration: Calibration,
+        reach: float,
+        flags: Mapping[str, Array],
+    ) -> None:
+        self._structure, self._data, self._reach = structure, calibration, reach
+        self.own_formats: dict[str, Format] = {}  # those of the model's own quantisers
+        self.warnings: list[str] = []
+        self.clamped = ""  # how many samples `input_range` cuts off, if any
+        self._can_borrow: dict[str, bool] = {}
+        self.sources = {
+            source.name: self._source(index, source, flags.get(source.name, np.array(False)))
+            for index, source in enumerate(structure.program.inputs)
+        }
+        self.notes = list(self._grid_notes())
 
-    def jitter(self, picked: Array, seed: int, noise: float = _NOISE) -> tuple[Array, ...]:
-        """Those samples plus noise that is correlated as they are, on their grid and in range."""
-        rng = np.random.default_rng(seed)
-        count, size = len(self.samples[0]), sum(x[0].size for x in self.samples)
-        noises: list[list[Array]] = [[] for _ in self.samples]
-        for group in np.array_split(picked, math.ceil(len(picked) / _MOST_MIXED)):
-            mixed = rng.permutation(count)[: min(_MOST_MIXED, max(_MIXED_ELEMENTS // size, 8))]
-            mixture = rng.standard_normal((len(group), len(mixed)), np.float32)
-            mixture -= mixture.mean(1, keepdims=True)
-            for parts, samples in zip(noises, self.samples, strict=True):
-                parts.append(np.tensordot(mixture / len(mixed) ** 0.5, samples[mixed], 1))
-        rows = []
-        for source, parts in zip(self.sources.values(), noises, strict=True):
-            start, shake = source.samples[picked], noise * np.concatenate(parts)
-            if count < _FEW:  # their covariance would leave most directions untried
-                size = noise * (source.high - source.low) / (4 + count) ** 0.5 / 2
-                shake += size * rng.standard_normal(shake.shape)
-            if source.grid is not None:
-                shake = _whole_steps(shake / source.grid, rng) * source.grid
-            # Turning back at a limit, where clipping would pile rows up on it.
-            moved = start + shake
-            crossed = (moved < source.low) & (start > source.low)
-            crossed |= (moved > source.high) & (start < source.high)
-            rows.append(np.clip(np.where(crossed, start - shake, moved), source.low, source.high))
-        return tuple(rows)
+    def _source(self, index: int, source: Input, flags: Array) -> Source:
+        data, label = self._data, source.label or source.name
+        limits, is_integer = self._limits(index, source)
+        if data.samples is not None:
+            samples = data.samples[index].reshape(-1, *source.shape)
+            is_integer |= bool(data.sample_types) and np.dtype(data.sample_types[index]).kind != "f"
+        elif limits is not None:
+            rows = int(np.clip(_MADE_UP_WORK / self._structure.work, 4, _MADE_UP_ROWS))
+            samples = spread_over(*limits, (rows, *source.shape), np.random.default_rng(index))
+        else:
+            raise Error(
+                f"an integer format needs the range of input {label!r}",
+                help="give typical inputs as `samples`, or their bounds as `input_range`",
+            )
+        is_integer |= bool(flags.all())
+        grid = 1.0 if is_integer else None if data.samples is None else _grid(samples)
+        channels = self._structure.channels(source.name, Price.MULTIPLIERS)
+        low, high = limits or _estimated_limits(samples, channels, self._reach, grid)
+        if limits is None and data.sample_types and data.sample_types[index] == "bool":
+            low, high = np.zeros_like(low), np.ones_like(high)
+        has_range = data.input_range is not None and source.type is Type.REAL
+        is_bounded = limits is not None or data.sample_types[index : index + 1] == ("bool",)
+        found = Source(samples, low, high, is_bounded, has_range, grid, is_integer, flags)
+        if flags.any() and limits is None:
+            found = replace(found, low=np.where(flags, 0, low), high=np.where(flags, 1, high))
+        if data.samples is None:
+            return replace(found, samples=found.admissible(samples))
+        if has_range:
+            self._note_clamped(label, found)
+        if limits is not None and np.any((samples < low) | (samples > high)):
+            found = replace(found, samples=np.clip(samples, low, high))
+        return self._with_still_channels(source.name, found, channels)
 
+    def _limits(self, index: int, source: Input) -> tuple[tuple[Array, Array] | None, bool]:
+        """Return the limits that are certain, and whether the model takes only whole numbers."""
+        limits, format = _known_limits(self._structure, source)
+        is_bare = format is not None and format.high - format.low >= _MOST_LEVELS
+        if is_bare:  # a wide integer type says nothing about the values in it
+            limits = None
+        if self._data.input_range is not None and source.type is Type.REAL:
+            low, high = (np.asarray(x, np.float64) for x in self._data.input_range[index])
+            limits = ranked(low, len(source.shape)), ranked(high, len(source.shape))
+            if is_bare and format is not None:
+                ends = format.encode(low.min()), format.encode(high.max())
+                format = Format.of(format.step, format.zero, *ends)
+        if format is not None:
+            self.own_formats[source.name] = format
+        return limits, source.type is Type.INT or (format is not None and bool(format.step == 1))
 
-def _check_within(source: Input, samples: Array, low: Array, high: Array) -> None:
-    slack = 1e-6 * (high - low)
-    beyond = (samples < low - slack) | (samples > high + slack)
-    share = beyond.reshape(len(samples), -1).any(1).mean()
-    if share > _MOST_BEYOND:
-        warnings.warn(
-            f"{share:.0%} of the samples for {source.label or source.name!r} go beyond "
-            f"`input_range` (they run from {samples.min():.4g} to {samples.max():.4g}); the design "
-            "clamps them, and its figures leave out the error of that",
-            Notice,
-            stacklevel=2,
+    def _note_clamped(self, label: str, source: Source) -> None:
+        samples, slack = source.samples, 1e-6 * (source.high - source.low)
+        beyond = (samples < source.low - slack) | (samples > source.high + slack)
+        count = beyond.reshape(len(samples), -1).any(1).sum()
+        if count:
+            self.clamped = f"{share(count, len(samples))} of the samples for {label!r}"
+        if count > _MOST_BEYOND * len(samples):
+            self.warnings.append(
+                f"{self.clamped} go beyond `input_range`, and the design clamps them. They run "
+                f"from {samples.min():.4g} to {samples.max():.4g}."
+            )
+
+    def _with_still_channels(self, name: str, source: Source, channels: tuple[int, ...]) -> Source:
+        """Number the channels that never move, and lend them the range of those that do."""
+        others = tuple(d for d in range(len(source.shape)) if d not in channels)
+        lows = source.samples.min(0).min(others, keepdims=True)
+        highs = source.samples.max(0).max(others, keepdims=True)
+        is_still = lows == highs
+        if source.is_bounded:
+            is_still &= np.any(
+                np.broadcast_to(source.low < source.high, source.shape), others, keepdims=True
+            )
+        if not is_still.any():
+            return source
+        numbers = np.where(is_still, np.arange(lows.size).reshape(lows.shape), -1)
+        source = replace(source, still=numbers)
+        unknown = (
+            is_still & ~source.flags.all(others, keepdims=True) if source.flags.ndim else is_still
+        )
+        if source.is_bounded or not unknown.any():
+            return source
+        # With very few samples most elements stand still, and only all together show a range.
+        pool = ~is_still if len(source.samples) >= FEW_SAMPLES else np.ones_like(is_still)
+        low, high = lows.min(where=pool, initial=np.inf), highs.max(where=pool, initial=-np.inf)
+        is_alike = low < high and (
+            pool.all() or np.median((highs - lows)[pool]) >= _ALIKE * (high - low)
+        )
+        self._can_borrow[name] = bool(is_alike and low <= lows.min() and highs.max() <= high)
+        if not self._can_borrow[name]:  # any range will do to find out whether it matters
+            low, high = lows - 1, highs + 1
+        elif source.grid is None:  # a flag among small readings still goes from 0 to 1
+            is_flag = unknown & np.isin(lows, (0, 1)) & (not pool.all())
+            low, high = (
+                np.where(is_flag, f(end, n), end)
+                for f, end, n in ((np.minimum, low, 0), (np.maximum, high, 1))
+            )
+        return replace(
+            source,
+            low=compact(np.where(unknown, np.minimum(source.low, low), source.low)),
+            high=compact(np.where(unknown, np.maximum(source.high, high), source.high)),
         )
 
+    def require_ranges(self, model: Program, evaluator: Evaluator) -> None:
+        """Ask for the range of a still channel that matters, if it has none that it can borrow."""
+        population, steps, names = evaluator.population, evaluator.steps, list(self.sources)
+        turns = population.still_channels[: 8 if model.states else _TRIED_CHANNELS]
+        if not self._can_borrow or not turns:
+            return
+        picked = pick_rows(population.count, max(len(turns), 8 * (steps == 1)) * steps, steps, 3)
+        rows = tuple(x[picked] for x in population.samples)
+        moved = population.moved(rows, steps, np.random.default_rng(3))
+        effects = np.zeros(len(picked))
+        results = (run_streams(model, batch, steps) for batch in (rows, moved))
+        for columns, before, after in zip(evaluator.goal.columns, *results, strict=False):
+            changes = absolute_errors(*map(columns.layout.arrange, (after, before)))
+            effects = np.maximum(effects, (changes / columns.spread).max((1, 2)))
+        for turn, effect in enumerate(effects.reshape(-1, steps).max(1)):
+            index, channel = turns[turn % len(turns)]
+            can_borrow = self._can_borrow.get(names[index])
+            if can_borrow is not None and effect > (_LARGEST_EFFECT if can_borrow else 0):
+                raise self._still_error(names[index], channel)
+        for name in filter(self._can_borrow.get, names):
+            source, label = self.sources[name], self._structure.layer(name).name
+            is_still = np.broadcast_to(source.still >= 0, source.shape)
+            low, high = (
+                np.broadcast_to(x, source.shape)[is_still] for x in (source.low, source.high)
+            )
+            # Elements on one grid, such as pixels, plainly share their range.
+            (self.warnings if source.grid is None else self.notes).append(
+                f"The samples hold {is_still.sum():,} of the {is_still.size:,} elements of "
+                f"{label!r} still, so those got the range of the others, {low.max():.3g} to "
+                f"{high.min():.3g}. If they can go beyond it, give `input_range`."
+            )
 
-def _whole_steps(steps: Array, rng: np.random.Generator) -> Array:
-    """Rounded. On a grid as coarse as that of flags, this would leave mere duplicates of the
-    samples; there each value moves with a chance in proportion to its noise."""
-    nearest = np.rint(steps)
-    if np.count_nonzero(nearest) >= np.minimum(np.abs(steps), 1).sum() / 2:
-        return np.asarray(nearest)
-    return np.asarray(np.floor(steps + rng.random(steps.shape)))
+    def _still_error(self, name: str, channel: int) -> Error:
+        source, label = self.sources[name], self._structure.layer(name).name
+        element = int(np.broadcast_to(source.still == channel, source.shape).argmax())
+        return Error(
+            f"element {element} (counted from 0) of input {label!r} is "
+            f"{source.samples[0].flat[element]:g} in every sample, so its range is unknown, and "
+            "the model's outputs depend on it",
+            help="add samples in which it moves, or give `input_range`, whose ends may be arrays",
+        )
+
+    def _grid_notes(self) -> Iterator[str]:
+        for name, source in self.sources.items():
+            label = self._structure.layer(name).name
+            if source.is_declared and name not in self.own_formats:
+                yield f"Input {label!r} has an integer type, so it is taken to be whole."
+            elif source.grid is not None and not source.is_declared:
+                yield (
+                    f"The samples of {label!r} move in steps of {source.grid:.3g}, and the design "
+                    "was judged between those too. Samples of an integer type declare their steps."
+                )
 
 
 def _is_sweep(samples: Array) -> bool:
@@ -164,13 +240,13 @@ def _estimated_limits(
     spreads = highs - lows
     moving = spreads[spreads > 1e-9 * np.abs(highs)]
     pixels = grid is not None and (high - low).item() < 512 * grid
-    contrast = 2 if len(samples) >= 4 * _FEW else 32
+    contrast = 2 if len(samples) >= 4 * FEW_SAMPLES else 32
     if not pixels and moving.size and (high - low).item() > contrast * moving.min():
         # A channel that seldom moves has not shown its range.
         others = tuple(d + 1 for d in range(samples.ndim - 1) if d not in channels)
         resting = (samples == np.median(samples, 0)).mean((0, *others), keepdims=True)[0] > 0.98
         # One that is skewed has a short tail on one side, which a little noise would cross.
-        noise = 2 * _NOISE * samples.std((0, *others), keepdims=True)[0] * (grid is None)
+        noise = 2 * NOISE * samples.std((0, *others), keepdims=True)[0] * (grid is None)
         room = np.where(resting, np.median(moving), noise)
         floor = np.where((lows >= 0) & ~resting, np.maximum(low, lows / 2), low)
         low, high = np.maximum(lows - room, floor), np.minimum(highs + room, high)
@@ -182,17 +258,11 @@ def _estimated_limits(
     ) * grid
 
 
-def _made_up(source: Input, low: Array, high: Array, rows: int, seed: int) -> Array:
-    """Uniform rows, then by turns corners of every density and nearly even levels."""
-    rng = np.random.default_rng(seed)
-    shares = rng.random((rows, *source.shape))
-    level = rng.random((rows,) + (1,) * len(source.shape))
-    corners, even = slice(rows // 2, None, 2), slice(rows // 2 + 1, None, 2)
-    shares[corners] = shares[corners] < level[corners]
-    shares[even] = level[even] + (shares[even] - level[even]) * rng.permutation(level[even]) ** 0.5
-    if source.type is Type.INT:
-        return np.asarray(np.rint(low + shares * (high - low)))
-    return np.asarray(low + shares * (high - low))
+def clamps_itself(model: Program, name: str) -> bool:
+    """Return whether only the model's own quantisers read an input, and so clamp it themselves."""
+    readers = [stage for stage in model.stages() if name in stage.reads]
+    grids = [_quantiser(stage) for stage in readers]
+    return all(g is not None and np.all(g.high - g.low < _MOST_LEVELS) for g in grids)
 
 
 def _known_limits(
@@ -207,6 +277,8 @@ def _known_limits(
         return None, None
     ends = [grid.decode(end) for grid in found for end in (grid.low, grid.high)]
     limits = np.array(min(end.min() for end in ends)), np.array(max(end.max() for end in ends))
+    if all(np.all(grid.step == _SIGN_STEP) for grid in found):
+        limits = np.array(-1.0), np.array(1.0)  # only the sign counts, so any size stands for all
     grid = found[0]
     zero = np.rint(grid.zero)
     single = all(x.size == 1 for x in (grid.step, zero, grid.low, grid.high))
@@ -231,7 +303,7 @@ def _quantiser(stage: Stage) -> Format | None:
         if inner.reads_value and is_constant(right) and np.all(gain > 0):
             threshold = (constant_value(stage, right) - offset) / gain
             if not threshold.any():
-                return Format.of(2.0**-60, 0, -1, 1)
+                return Format.of(_SIGN_STEP, 0, -1, 1)
             # Rounding changes level halfway, and the threshold itself counts as above.
             just_below = threshold - np.abs(threshold) * 2.0**-22
             return Format.of(2 * np.abs(just_below), threshold < 0, 0, 1)

@@ -7,18 +7,28 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..accuracy.evaluator import Evaluator
+from ..accuracy.streams import LONGEST_MEMORY, pick_rows, run_streams
 from ..ir import Array, Expr, Load, Op, Program, Scan, Stage, Type
 from ..ir.expr import is_reduction, load, replace_nodes, walk
-from .expressions import constant_value, function_values, is_constant, sole_variable, unclamp
-from .goal import pick_rows, run
-from .inputs import Inputs
-from .structure import MASKED, Price, Structure
+from ..passes.masks import MASKED
+from .expressions import (
+    constant_value,
+    function_values,
+    is_constant,
+    ranked,
+    sole_variable,
+    through,
+    unclamp,
+)
+from .structure import Price, Structure
 from .tails import Tails
 from .weighted import WeightedSum
 
 SAFE_REACH = 6.0  # see `Tails`
 _SAMPLE_WORK, _COPY_WORK = 3e10, 5e9
-_MOST_COPIES = 4096
+_FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_COPIES = 48, 50_000, 4096
+_FEWEST_EXTREMES = 16
 _STREAM = 1000
 _MOST_TERMS = 2048  # of a sum whose covariance is kept
 _PATCHES = 1 << 13
@@ -51,12 +61,16 @@ class Moments:
 class Observed:
     """`widening` multiplies ranges where the rows seen may be unlike real ones."""
 
-    def __init__(self, structure: Structure, inputs: Inputs, reach: float, widening: float) -> None:
-        self._structure, self._inputs = structure, inputs
+    def __init__(
+        self, structure: Structure, evaluator: Evaluator, reach: float, widening: float
+    ) -> None:
+        self._structure, population = structure, evaluator.population
+        self._input_limits = {n: population.limits(i) for i, n in enumerate(structure.inputs)}
         self.reach, self._widening = reach, widening
         self._names: dict[tuple[str, Expr], str] = {}
         self._tails: dict[str, Tails] = {}
-        self._masked = MASKED if any(map(_masks, structure.stages.values())) else np.inf
+        nodes = walk(*(stage.value for stage in structure.stages.values()))
+        self._mask_depth = _MASK_DEPTH * any(node.op in (Op.EXP, Op.SIGMOID) for node in nodes)
         self.moments: dict[Expr, Moments] = {}
         self._sums: dict[str, list[WeightedSum]] = defaultdict(list)
         for product in (s for sums in structure.sums.values() for s in sums):
@@ -65,20 +79,33 @@ class Observed:
                 self._sums[str(product.operand.load.source)].append(product)
 
         program = self._exposed(structure.program)
-        count = len(inputs.samples[0])
-        steps = min(count, _STREAM) if program.states else 1
-        plain = pick_rows(count, int(min(count, _SAMPLE_WORK / structure.work)), steps, 2)
-        copied = pick_rows(count, int(min(_MOST_COPIES, _COPY_WORK / structure.work)), steps, 2)
+        count, steps = population.count, evaluator.steps
+        if evaluator.goal.memory >= LONGEST_MEMORY:
+            steps //= 3  # so that a state that keeps growing saturates while it is being judged
+        elif program.states:
+            steps = max(steps, min(count, _STREAM))
+        wanted = min(
+            count, int(np.clip(_SAMPLE_WORK / structure.work, _FEWEST_SAMPLES, _MOST_SAMPLES))
+        )
+        copies = int(min(_MOST_COPIES, _COPY_WORK / structure.work))
+        plain, copied = (pick_rows(count, rows, steps, 2) for rows in (wanted, copies))
         self._rows = len(plain) + len(copied)
-        pairs = zip(inputs.samples, inputs.jitter(copied, 2), strict=True)
-        run(program, [np.concatenate([x[plain], copies]) for x, copies in pairs], steps, self._see)
+        pairs = zip(population.samples, population.copies(copied, 2), strict=True)
+        run_streams(program, [np.concatenate([x[plain], y]) for x, y in pairs], steps, self._see)
+        # Extreme rows widen the ranges, but weights are rounded to suit the typical ones.
+        self._sums.clear()
+        extremes = population.extremes(max(copies, _FEWEST_EXTREMES), steps, 2).values()
+        if extremes:
+            run_streams(
+                program, [*map(np.concatenate, zip(*extremes, strict=True))], steps, self._see
+            )
 
     def limits(
         self, name: str, channels: tuple[int, ...] | None = None, reach: float | None = None
     ) -> tuple[Array, Array]:
         """The range to cover for a value, along `channels` or else all that cost nothing."""
-        if name in self._inputs.sources:
-            return self._inputs.sources[name].low, self._inputs.sources[name].high
+        if name in self._input_limits:
+            return self._input_limits[name]
         if channels is None:
             free = name in self._structure.free
             channels = self._structure.channels(name, Price.FREE) if free else ()
@@ -99,6 +126,27 @@ class Observed:
         """A range that any real node of a stage will hardly ever leave."""
         low, high = self._range(stage, node, (), SAFE_REACH)
         return float(low.min()), float(high.max())
+
+    def sizes(self, stage: Stage, node: Expr, channels: tuple[int, ...]) -> Array:
+        """Return the largest magnitude of a node, over the stage's domain, with one for each
+        position along `channels` where those are known apart."""
+        rank = len(stage.domain)
+        if node.reads_value and (source := str(node.load.source)) in self._structure.free:
+            own = self._structure.channels(source, Price.MULTIPLIERS)
+            low, high = self.limits(source, own, SAFE_REACH)
+            shape = self._structure.values[source].shape
+            size = through(
+                node.load, shape, ranked(np.maximum(-low, high), len(shape)), stage.domain
+            )
+            size = np.maximum(size, abs(node.load.fill) * (abs(node.load.fill) < MASKED))
+        else:
+            low, high = self._range(stage, node, channels, SAFE_REACH)
+            size = np.asarray(np.maximum(-low, high))
+            size = size.reshape(
+                size.shape + (1,) * (rank - size.ndim) if size.size > 1 else (1,) * rank
+            )
+        size = size.max(tuple(d for d in range(rank) if d not in channels), keepdims=True)
+        return np.asarray(np.where(size > 0, size, size.max() or 1.0))
 
     def _range(
         self, stage: Stage, node: Expr, channels: tuple[int, ...], reach: float
@@ -125,7 +173,7 @@ class Observed:
         tails = self._tails[name]
         low, high = self._widened(*tails.limits(reach, channels, keep_sign=not linear))
         if tails.saw_masked:
-            low = low - _MASK_DEPTH
+            low = low - np.maximum(self._mask_depth, (high - low) / 4)
         if (variable := sole_variable(node)) is not None:
             # A curve that levels off needs no room beyond its level.
             first, last = self.bounds(stage, variable)
@@ -143,7 +191,7 @@ class Observed:
 
     def _see(self, name: str, value: Array) -> None:
         if name in self._tails:
-            self._tails[name].add(value, self._masked)
+            self._tails[name].add(value)
         for product in self._sums.get(name, ()):
             most = max(_PATCHES * len(value) // self._rows, len(value))
             patches = np.nan_to_num(product.patches(value, most), posinf=0, neginf=0)
@@ -195,10 +243,3 @@ class Observed:
         if stage.value not in loads:
             add(name, stage.value)
         return stages
-
-
-def _masks(stage: Stage) -> bool:
-    """Whether a stage puts huge negative constants among its values, as attention does."""
-    joins = (node for node in walk(stage.value) if node.op in (Op.ADD, Op.SELECT))
-    constants = (arg for node in joins for arg in node.args if is_constant(arg))
-    return any(constant_value(stage, arg).min() <= -MASKED for arg in constants)

@@ -22,6 +22,10 @@ def round_weights(
     whole = np.clip(np.rint(gains / scale), -largest, largest)
     if statistics is None or not statistics[0].covers(gains):
         return whole, np.zeros(())
+    if gains.min() == 0:
+        # A bank of filters, such as the mel matrix, adds up powers that differ by many decades.
+        # The least leak from a loud one, or a bias, would drown a quiet one before its logarithm.
+        return whole, np.zeros(())
     product, moments = statistics
     units = product.to_matrix(unit)[:, :1]
     if largest.bit_length() < _FEEDBACK_BITS:

@@ -40,7 +40,10 @@ from .products import Widths, given_sum, rounded_sum, total_over
 from .weighted import WeightedSum
 
 FACTOR_BITS = 30  # two such factors and their sign still fit a word
+WIDEST_VALUE = 36  # bits, for such as a power spectrum; its weights then get what a word has left
 _COMPARED_BITS = 20
+_FAR_APART = 16  # the ratio between the steps of channels that are sized one by one
+_LARGEST_RATIO = 1 << 16  # between the steps of terms that are added without rounding
 _POSITION_BITS = 46  # of a function's variable, such as a variance that spans many decades
 _WHOLE = Format.of(1, 0, -(2**52), 2**52)
 
@@ -169,8 +172,10 @@ class StageLowering:
             sign = 1.0 if op is Op.ADD else -1.0
             return self.linear(args[0], step) + self.linear(args[1], step).scaled(sign)
         if op is Op.MUL:
-            a, a_unit = self._centred(args[0], step / (2 * self._size(args[1])))
-            b, b_unit = self._centred(args[1], step / (2 * self._size(args[0])))
+            # Each factor's error is multiplied by the other. No step need exceed its own factor.
+            left, right = (self._sizes(arg, step) for arg in args)
+            a, a_unit = self._centred(args[0], np.minimum(step / (2 * right), left))
+            b, b_unit = self._centred(args[1], np.minimum(step / (2 * left), right))
             return Linear({a * b: a_unit * b_unit}, zero)
         if op is Op.ABS:
             value, unit = self._centred(args[0], step)
@@ -206,12 +211,21 @@ class StageLowering:
         low, high = self._around.observed.bounds(self._stage, node)
         return max(-low, high) or 1.0
 
+    def _sizes(self, node: Expr, step: Array) -> Array:
+        """Return the node's magnitude in each channel, if their steps are far apart. A tiny channel
+        that was given the size of the others would need more bits than any word has."""
+        if step.max() < _FAR_APART * step.min():
+            return np.asarray(self._size(node))
+        channels = varying(ranked(step, len(self._stage.domain)))
+        return self._around.observed.sizes(self._stage, node, channels)
+
     def _covering(self, node: Expr, step: Array, most: int = FACTOR_BITS) -> Format:
         """A format without a zero point for the node's range, as fine as `step` if that fits."""
         low, high = self._around.observed.bounds(self._stage, node)
-        excess = np.ceil(np.log2(max(-low, high, 1e-300) / step) - most).clip(0)
+        sizes = self._sizes(node, step) if low or high else np.asarray(1e-300)
+        excess = np.ceil(np.log2(sizes / step) - most).clip(0)
         step = compact(step * np.exp2(excess))
-        bits = math.ceil(math.log2(max(-low, high) / step.min() + 1))
+        bits = math.ceil(math.log2(np.max(sizes / step) + 1))
         top = (1 << max(bits, 1)) - 1
         return Format.of(step, 0, -top - 1 if low < 0 else 0, top)
 
@@ -248,12 +262,18 @@ class StageLowering:
                 each = np.maximum(each, self._size(term) * 2.0 ** -(self._widths.weight + 1))
         operand = self.linear(term, each)
         sizes = [integers.size(integer).max() for integer in operand.terms]
-        if len(sizes) != 1 or (product is not None and not term.reads_value) or sizes[0] > 2**most:
+        widest = WIDEST_VALUE if product is not None and not product.trained_integers else most
+        if (
+            len(sizes) != 1
+            or (product is not None and not term.reads_value)
+            or sizes[0] > 2**widest
+        ):
             integer, unit = self._centred(term, np.asarray(each.min()), most)
             operand = Linear({integer: unit}, np.zeros(()))
         ((integer, unit),) = operand.terms.items()
         unit = compact(ranked(unit, len(self._stage.domain)))
-        if product is None and unit.all() and _is_whole(ratios := unit / np.abs(unit).min()):
+        ratios = unit / np.abs(unit).min() if unit.all() else np.asarray(np.inf)
+        if product is None and np.abs(ratios).max() <= _LARGEST_RATIO and _is_whole(ratios):
             integer, unit = (
                 integers.times(integer, np.rint(ratios)),
                 np.abs(unit).min(keepdims=True),

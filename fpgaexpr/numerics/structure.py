@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from enum import IntEnum
 from functools import cached_property
 
@@ -12,8 +12,9 @@ import numpy as np
 
 from ..ir import Array, Expr, Input, Layer, Op, Program, Scan, Stage, Type
 from ..ir.affine import extent
-from ..ir.expr import walk
+from ..ir.expr import COMPARISONS, walk
 from ..ir.names import stem
+from ..passes.masks import MASKED
 from .expressions import (
     is_curved,
     moves_only,
@@ -25,7 +26,6 @@ from .expressions import (
 )
 from .weighted import WeightedSum, weighted_sums
 
-MASKED = 1e8  # a constant this large stands for infinity
 _MOST_CHANNELS = 1 << 13
 
 
@@ -46,8 +46,12 @@ def programs(program: Program) -> Iterator[Program]:
 
 
 class Structure:
-    def __init__(self, program: Program) -> None:
-        self.program = program
+    """`own_scales` gives, for an output's value, the dimensions along which its step may vary."""
+
+    def __init__(
+        self, program: Program, own_scales: Mapping[str, tuple[int, ...]] | None = None
+    ) -> None:
+        self.program, self._own_scales = program, own_scales or {}
         parts = list(programs(program))
         self.values = {name: value for part in parts for name, value in part.values.items()}
         self.stages = {stage.name: stage for stage in program.stages()}
@@ -111,7 +115,7 @@ class Structure:
     @cached_property
     def work(self) -> int:
         """Roughly the time to evaluate one row, in multiply-accumulates."""
-        return _work(self.program)
+        return evaluation_work(self.program)
 
     def dequantises(self, name: str) -> bool:
         """Whether a stage only gives an integer value its scale and zero point."""
@@ -137,6 +141,16 @@ class Structure:
     def sums_over(self, name: str) -> list[WeightedSum]:
         reads = self.reads(name)
         return [s for stage, node in reads for s in self.sums[stage.name] if s.operand is node]
+
+    def is_discretised(self, name: str) -> bool:
+        """Return whether the family is cast to an integer, or compared with a constant, as a
+        category is. Whole numbers must then be stored exactly, or 3 could be taken for 2."""
+        for stage, read in self.reads(name):
+            for node in (node for node in walk(stage.value) if read in node.args):
+                levels = [arg.number for arg in node.args if arg.op is Op.CONST]
+                if node.op in (Op.TO_INT, Op.FLOOR) or (node.op in COMPARISONS and any(levels)):
+                    return True
+        return False
 
     def fills(self, name: str) -> list[float]:
         """The finite values that the family is padded with."""
@@ -184,7 +198,13 @@ class Structure:
     def _to_write(self, name: str, dimension: int) -> Price:
         if name not in self.stages:
             return Price.FREE if name in self.inputs else Price.BARRED
-        stage = self.stages[name]
+        price = self._to_compute(self.stages[name], dimension)
+        # An output in mixed units has no other way, so for it every stage pays what it takes.
+        is_last = self.is_output(name) and not self.reads(name)
+        return min(price, Price.MULTIPLIERS) if is_last else price
+
+    def _to_compute(self, stage: Stage, dimension: int) -> Price:
+        name = stage.name
         if name in self.weighted:
             product = self.weighted[name]
             if stage.axes[dimension] not in product.weight.axes:
@@ -201,9 +221,10 @@ class Structure:
         shape = self.values[name].shape
         handed = [initial for scan in self.scans for initial in scan.initial]
         sinks = [sink for part in programs(self.program) for sink in part.sinks]
-        if name in handed + sinks or any(self.fills(name)):
+        may_vary = sinks.count(name) == 1 and {*varying(steps)} <= {*self._own_scales.get(name, ())}
+        if name in handed or (name in sinks and not may_vary) or any(self.fills(name)):
             return Price.BARRED
-        prices = [Price.FREE]
+        prices = [Price.MULTIPLIERS if name in sinks else Price.FREE]
         for stage, node in self.readers[name]:
             read = through(node.load, shape, steps, stage.domain)
             sums = [s for s in self.sums[stage.name] if s.operand is node]
@@ -230,11 +251,12 @@ class Structure:
             yield from ((scan, source) for sequence, source in pairs if sequence == name)
 
 
-def _work(program: Program) -> int:
+def evaluation_work(program: Program) -> int:
+    """Return roughly the time that NumPy takes for one row, in multiply-accumulates."""
     total = sum(150 * math.prod(source.shape) for source in program.sources)
     for node in program.nodes:
         if isinstance(node, Scan):
-            total += node.length * _work(node.step)
+            total += node.length * evaluation_work(node.step)
             continue
         points = extent(node.domain)
         read = sum(extent(load.axes) for load in node.loads)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from ..ir import Array
+from ..passes.masks import MASKED
 
 _KEPT = 24
 
@@ -22,19 +23,20 @@ class Tails:
         self.saw_masked = False
         self._top: list[Array] = []  # of the negated value and of the value, rising
 
-    def add(self, value: Array, masked: float = np.inf) -> None:
-        """Take in a batch. Elements as large as `masked` do not count."""
+    def add(self, value: Array) -> None:
+        """Take in a batch. Masked elements do not count."""
         others = tuple(d + 1 for d in range(value.ndim - 1) if d not in self._channels)
         ends = [-value.min(others, keepdims=True), value.max(others, keepdims=True)]
-        if not all(np.all(np.abs(end) < masked) for end in ends):
-            counted = np.abs(value) < masked
-            self.saw_masked |= bool(np.any(value <= -masked))
+        ends = [end.astype(np.float64) for end in ends]
+        if not all(np.all(np.abs(end) < MASKED) for end in ends):
+            counted = np.abs(value) < MASKED
+            self.saw_masked |= bool(np.any(value <= -MASKED))
             ends = [
                 np.where(counted, x, -np.inf).max(others, keepdims=True) for x in (-value, value)
             ]
         if self._top:
             ends = [np.concatenate(pair) for pair in zip(self._top, ends, strict=True)]
-        self._top = [np.sort(end, axis=0)[-_KEPT:].astype(np.float64) for end in ends]
+        self._top = [np.sort(end, axis=0)[-_KEPT:] for end in ends]
         self._rows, self._elements = self._rows + len(value), value[0].size
 
     def limits(

@@ -15,6 +15,7 @@ from ..table import cell
 from .measure import Measurements
 from .overview import dimensions
 from .plots import Scale, stage_graph
+from .summary import Summary
 
 _MOST_STAGES = 200
 _MOST_POINTS = 600
@@ -35,7 +36,12 @@ def render(template: str, **values: object) -> str:
 
 
 def design_page(
-    model: Program, manifest: Mapping[str, Any], summary: Sequence[str], measured: Measurements
+    model: Program,
+    manifest: Mapping[str, Any],
+    summary: Summary,
+    notes: Sequence[str],
+    measured: Measurements,
+    rows_kind: str,
 ) -> str:
     names, shapes = table_names(model), {name: v.shape for name, v in model.values.items()}
 
@@ -51,6 +57,8 @@ def design_page(
         manifest=manifest,
         costs_by_stage=costs if isinstance(costs, Mapping) else {c["name"]: c for c in costs},
         summary=summary,
+        notes=notes,
+        rows_kind=rows_kind,
         measured=measured,
         nodes=[(node, formula(node)) for node in model.nodes[:_MOST_STAGES]],
         graph=stage_graph(model) if len(model.nodes) <= _MOST_STAGES else None,

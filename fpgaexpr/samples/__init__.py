@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,29 +14,55 @@ from ..errors import Error
 from ..ir import Array, Shape
 from .arrays import read_arrays
 from .images import read_images
-from .text import read_table
+from .reading import Reading
+from .text import read_label_columns, read_table
+
+__all__ = ["Reading", "read_labels", "read_samples"]
+
+_AS_IT_COMES = Reading()
 
 
 def read_samples(
-    path: str | os.PathLike[str],
-    inputs: Mapping[str, Shape],
-    pixel_range: tuple[float, float] | None = None,
+    path: str | os.PathLike[str], inputs: Mapping[str, Shape], reading: Reading = _AS_IT_COMES
 ) -> tuple[Array, ...]:
     """One array for each of the named inputs. Arrays keep the shape that they were saved with."""
     path = Path(path)
-    try:
+    with _opened(path, reading):
         if path.is_dir():
             if len(inputs) > 1:
                 raise Error(
                     f"{path} is a folder of images, and the model has {len(inputs)} inputs",
                     help="save an .npz file with one array for each input",
                 )
-            return tuple(read_images(path, shape, pixel_range) for shape in inputs.values())
-        if path.suffix.lower() in (".npy", ".npz"):
+            return tuple(read_images(path, shape, reading.pixel_range) for shape in inputs.values())
+        if _holds_arrays(path):
             return read_arrays(path, list(inputs))
         sizes = [math.prod(shape) for shape in inputs.values()]
-        columns = read_table(path, sum(sizes), list(inputs))
-    except OSError as error:
-        raise Error(f"cannot read {path}: {error.strerror or error}") from None
+        columns = read_table(path, sum(sizes), list(inputs), reading)
     parts = np.split(columns, np.cumsum(sizes)[:-1], axis=1)
     return tuple(x.reshape(-1, *shape) for x, shape in zip(parts, inputs.values(), strict=True))
+
+
+def read_labels(path: str | os.PathLike[str], reading: Reading = _AS_IT_COMES) -> Array:
+    """Return a file of labels, or the columns of a table that `reading` names as the labels."""
+    if not reading.label_columns:
+        return read_samples(path, {"labels": ()})[0]
+    with _opened(Path(path), reading):
+        return read_label_columns(Path(path), reading)
+
+
+def _holds_arrays(path: Path) -> bool:
+    return path.suffix.lower() in (".npy", ".npz")
+
+
+@contextmanager
+def _opened(path: Path, reading: Reading) -> Iterator[None]:
+    """Refuse options that would have no effect on this file, and word what the system refuses."""
+    if reading.is_for_tables and (path.is_dir() or _holds_arrays(path)):
+        raise Error(f"{path} is no table, so it has no columns and no header to choose")
+    if reading.pixel_range is not None and path.is_file():
+        raise Error(f"{path} is no folder of images, so a pixel range does not apply to it")
+    try:
+        yield
+    except OSError as error:
+        raise Error(f"cannot read {path}: {error.strerror or error}") from None

@@ -15,6 +15,7 @@ from ..errors import Error
 from ..ir import Array
 
 MOST_BYTES = 2 << 30
+_MAPPED_BYTES = 1 << 28
 
 
 def read_arrays(path: Path, names: Sequence[str]) -> tuple[Array, ...]:
@@ -36,7 +37,8 @@ def read_arrays(path: Path, names: Sequence[str]) -> tuple[Array, ...]:
             help=f"save an .npz file with the arrays {', '.join(names)}",
         )
     _check_size(path, loaded.nbytes)
-    return (np.array(loaded),)
+    # A large file stays mapped, since only some of its rows will be needed.
+    return (np.asarray(loaded) if loaded.nbytes > _MAPPED_BYTES else np.array(loaded),)
 
 
 def _keys(path: Path, found: Sequence[str], names: Sequence[str]) -> Sequence[str]:

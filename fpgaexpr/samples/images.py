@@ -12,30 +12,40 @@ import numpy as np
 
 from ..errors import Error, Notice
 from ..ir import Array, Shape
+from ..progress import step
 
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-_SUFFIXES = {".bmp", ".gif", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+_FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TGA", "TIFF", "WEBP"}
+_UNREADABLE = {".heic", ".heif", ".jxl"}  # photographs, which must not be passed over in silence
+_FLOAT64_ELEMENTS = 1 << 25  # more pixels than this are held as float32
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 
 
 def read_images(folder: Path, shape: Shape, pixel_range: tuple[float, float] | None) -> Array:
     """Every image at any depth, in natural order. Black and white become `pixel_range`."""
+    from PIL import Image
+
+    suffixes = {end for end, kind in Image.registered_extensions().items() if kind in _FORMATS}
     paths = [
         path
         for path in folder.rglob("*")
-        if path.suffix.lower() in _SUFFIXES
+        if path.suffix.lower() in suffixes | _UNREADABLE
         and not any(part.startswith(".") for part in path.relative_to(folder).parts)
     ]
     if not paths:
         raise Error(f"{folder} holds no images", help="name a folder of images, or a sample file")
-    pixels = np.stack([_read(path, shape) for path in sorted(paths, key=_natural)])
+    black, white = pixel_range or (0, 1)
+    is_large = len(paths) * math.prod(shape) > _FLOAT64_ELEMENTS
+    pixels = np.empty((len(paths), *shape), np.float32 if is_large else np.float64)
+    with step(f"Reading {len(paths):,} images"):
+        for index, path in enumerate(sorted(paths, key=_natural)):
+            pixels[index] = black + (white - black) * _read(path, shape)
     if pixel_range is None:
         remark = "pixels are read as 0 to 1; --pixel-range LO HI gives another scale"
         warnings.warn(remark, Notice, stacklevel=2)
-    black, white = pixel_range or (0, 1)
-    return np.asarray(black + (white - black) * pixels)
+    return pixels
 
 
 def _natural(path: Path) -> list[str]:
@@ -43,7 +53,7 @@ def _natural(path: Path) -> list[str]:
 
 
 def _read(path: Path, shape: Shape) -> Array:
-    from PIL import Image, ImageOps
+    from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         with Image.open(path) as opened:
@@ -52,10 +62,23 @@ def _read(path: Path, shape: Shape) -> Array:
             image = ImageOps.exif_transpose(opened)
             for channels in _MODES:
                 if (axes := _arrangement(image, channels, shape)) is not None:
+                    if channels < 4:
+                        _require_opaque(path, image)
                     return _pixels(image, channels).transpose(axes).reshape(shape)
             raise _misfit(path, image, shape)
+    except UnidentifiedImageError:
+        raise Error(f"{path} is damaged, or in a format that cannot be read", "use PNG") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise Error(f"{path} is damaged: {error}") from None
+
+
+def _require_opaque(path: Path, image: Image) -> None:
+    """What shows through a transparent pixel depends on the background, which no file gives."""
+    if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
+        raise Error(
+            f"{path} has transparent pixels, and the model takes no alpha channel",
+            help="put the images on the background that they had in training",
+        )
 
 
 def _arrangement(image: Image, channels: int, shape: Shape) -> tuple[int, int, int] | None:

@@ -82,16 +82,19 @@ def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
         "stages": [_stage_entry(plan, stage, function) for stage, function in functions.items()],
         "probes": calls.probes,
     }
-    summary = [
-        f"RAM: {fitted.ram_bytes:,} bytes ({fitted.arena.size:,} of arena, {plan.port_bytes:,} "
-        f"of inputs and outputs, {fitted.stack_bytes:,} allowed for the stack)",
-        f"flash: about {flash:,} bytes ({unit.table_bytes:,} of tables, and code by estimate)",
-    ]
-    if fitted.slowed:
-        summary.append("to fit that RAM, some layers run in plain loops, several times slower")
+    cost = (
+        (
+            "RAM",
+            f"{fitted.ram_bytes:,} bytes: {fitted.arena.size:,} of arena, {plan.port_bytes:,} of "
+            f"inputs and outputs, {fitted.stack_bytes:,} allowed for the stack",
+        ),
+        ("Flash", f"about {flash:,} bytes: {unit.table_bytes:,} of tables, and code by estimate"),
+    )
+    slowed = "To fit that RAM, some layers run in plain loops, which are several times slower."
+    warnings = (slowed,) if fitted.slowed else ()
     every_file: dict[str, str | bytes] = {**files, **vector_files(lowered, vectors)}
     usage = render("usage.md", **values)
-    return Emitted(every_file, top, (f"{name}.c",), manifest, usage, tuple(summary))
+    return Emitted(every_file, top, (f"{name}.c",), manifest, usage, cost, warnings)
 
 
 def _stage_entry(plan: Plan, name: str, function: Function) -> dict[str, object]:

@@ -64,7 +64,7 @@ def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
         },
         f"{_USAGE[syntax].format(name=name)} `fpgaexpr` reads this folder back as a model, and "
         "`make` checks the formulas against the stored vectors with nothing but Python.",
-        (f"{syntax} formulas: {size:,} characters",),
+        (("Formulas", f"{size:,} characters in the syntax {syntax}"),),
     )
 
 

@@ -76,7 +76,8 @@ def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
         (f"{name}.cpp",),
         manifest,
         render("hls.md", **values),
-        _summary(hardware, manifest),
+        _cost(hardware, manifest),
+        _warnings(manifest),
     )
 
 
@@ -114,13 +115,19 @@ def _figures(hardware: Hardware, region: Region) -> dict[str, Any]:
     }
 
 
-def _summary(hardware: Hardware, manifest: Mapping[str, Any]) -> tuple[str, ...]:
+def _cost(hardware: Hardware, manifest: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
     kind = "fully unrolled" if isinstance(hardware.design, Unrolled) else "folded"
-    lines = [
-        f"{kind}: interval {{interval:,}}, latency {{latency:,}} (clocks, as planned)",
-        "{multipliers:,} multipliers, {buffer_bits:,} bits of buffers",
-        "not synthesised: only Vitis HLS can confirm these figures",
-    ]
-    if manifest["longest_task"] > manifest["interval"]:
-        lines.insert(1, "the longest task takes {longest_task:,} clocks, so expect that interval")
-    return tuple(line.format(**manifest) for line in lines)
+    rows = {
+        "Speed": f"{kind}: interval {{interval:,}} and latency {{latency:,}}, in clocks, by plan",
+        "Size": "{multipliers:,} multipliers and {buffer_bits:,} bits of buffers",
+        "Synthesis": "not run: only Vitis HLS can confirm these figures",
+    }
+    return tuple((title, text.format(**manifest)) for title, text in rows.items())
+
+
+def _warnings(manifest: Mapping[str, Any]) -> tuple[str, ...]:
+    if manifest["longest_task"] <= manifest["interval"]:
+        return ()
+    return (
+        f"The longest task takes {manifest['longest_task']:,} clocks, so expect that interval.",
+    )

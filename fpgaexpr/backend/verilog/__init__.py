@@ -70,7 +70,7 @@ def emit_hardware(hardware: Hardware, name: str, vectors: Vectors) -> Emitted:
     usage = _USAGE.format(
         top=core.top.name, inputs=core.inputs, outputs=core.outputs, framing=framing
     )
-    return Emitted(files, core.top.name, sources, manifest, usage, _summary(hardware, manifest))
+    return Emitted(files, core.top.name, sources, manifest, usage, _cost(hardware, manifest))
 
 
 def _manifest(hardware: Hardware, core: Core, costs: Mapping[str, Cost]) -> dict[str, Any]:
@@ -104,13 +104,15 @@ def _manifest(hardware: Hardware, core: Core, costs: Mapping[str, Cost]) -> dict
     }
 
 
-def _summary(hardware: Hardware, manifest: Mapping[str, Any]) -> tuple[str, ...]:
-    speed = "interval {interval:,}, latency {latency:,} (clocks, exact)".format(**manifest)
-    size = "about {estimated_lut:,} LUTs and {estimated_dsp:,} DSPs (estimates)".format(**manifest)
-    if isinstance(hardware.design, Unrolled):
-        return f"fully unrolled: {speed}", size
-    parts = "{buffer_bits:,} bits of buffers, {rom_bits:,} bits of ROM".format(**manifest)
-    if lanes := manifest["multipliers"]:
-        busy = hardware.program.multiply_accumulates / (lanes * manifest["interval"])
-        parts = f"{lanes:,} multipliers, {busy:.0%} busy; {parts}"
-    return f"folded: {speed}", parts, size
+def _cost(hardware: Hardware, manifest: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+    is_unrolled = isinstance(hardware.design, Unrolled)
+    speed = "interval {interval:,} and latency {latency:,}, in clocks".format(**manifest)
+    size = "about {estimated_lut:,} LUTs and {estimated_dsp:,} DSPs, by estimate".format(**manifest)
+    rows = [("Speed", f"{'fully unrolled' if is_unrolled else 'folded'}: {speed}"), ("Size", size)]
+    if not is_unrolled:
+        memory = "{buffer_bits:,} bits of buffers and {rom_bits:,} bits of ROM".format(**manifest)
+        rows.append(("Memory", memory))
+        if lanes := manifest["multipliers"]:
+            busy, clocks = hardware.program.multiply_accumulates / lanes, manifest["interval"]
+            rows.append(("Multipliers", f"{lanes:,}, busy for {busy:,.0f} of {clocks:,} clocks"))
+    return tuple(rows)

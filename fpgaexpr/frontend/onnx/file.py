@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -17,6 +18,15 @@ from ...ir import Array
 from ..traced import ReferenceUnavailable
 
 EXPORT_AGAIN = "export the model again, and check that the whole file was copied"
+
+# What onnxruntime says of a sound file that is too new or too old for it, that needs a kernel which
+# it lacks, or that was given an index out of range. Any other failure is the file's fault.
+_BEYOND_THE_RUNTIME = re.compile(
+    "NOT_IMPLEMENTED|not (yet |currently )?(supported|implemented)|unsupported|only support"
+    "|is under development|out of (data )?(bounds|range)|corresponding Numpy type",
+    re.IGNORECASE,
+)
+_BOILERPLATE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S*/\S+\.(cc|h):\d+ (\S+ )?")
 
 
 def read(path: Path) -> onnx.ModelProto:
@@ -72,8 +82,10 @@ def _fetch(tensor: onnx.TensorProto, path: Path) -> None:
 class Runtime:
     """The model in onnxruntime, started on first use."""
 
-    def __init__(self, model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto]) -> None:
-        self._model, self._inputs = model, inputs
+    def __init__(
+        self, model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto], name: str
+    ) -> None:
+        self._model, self._inputs, self._name = model, inputs, name
 
     @cached_property
     def _session(self) -> Any:
@@ -89,6 +101,9 @@ class Runtime:
         )
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        standard = ("", "ai.onnx", *(function.domain for function in self._model.functions))
+        if any(node.domain not in standard for node in self._model.graph.node):
+            raise ReferenceUnavailable("onnxruntime has no QONNX operators")
         feed = {}
         for info, x in zip(self._inputs, inputs, strict=True):
             dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
@@ -96,5 +111,10 @@ class Runtime:
         try:
             return [np.asarray(y) for y in self._session.run(None, feed)]
         except Exception as error:  # onnxruntime's own exceptions share no other base
-            reason = str(error).strip().splitlines()[0]
-            raise ReferenceUnavailable(f"onnxruntime cannot run this model: {reason}") from None
+            reason = _BOILERPLATE.sub("", str(error).strip().splitlines()[0]).strip(" .")
+            if _BEYOND_THE_RUNTIME.search(str(error)):
+                raise ReferenceUnavailable(f"onnxruntime cannot run it ({reason})") from None
+            raise Error(
+                f"{self._name} is not a valid model, as onnxruntime finds: {reason}",
+                help="export the model again, and check that onnxruntime can run it",
+            ) from None

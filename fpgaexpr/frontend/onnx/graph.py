@@ -6,6 +6,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
 import onnx
 from numpy.typing import DTypeLike
 
@@ -17,6 +18,7 @@ from ..tensor import Tensor
 from ..traced import Traced
 from ..values import Unsupported, current_layer
 from . import file
+from .batch import batch_axis, require_batch_axis
 from .node import Items, Node, array_of, attribute_value, dtype_of
 from .operators import OPERATORS
 from .quantised import QONNX, QONNX_DOMAINS
@@ -54,7 +56,14 @@ def trace(model: onnx.ModelProto, name: str = "the model") -> Traced:
     outputs = walker.run(graph)
     walker.refusals.raise_if_any()
     labels = [_text(info.name) for info in graph.output]
-    return Traced(program_of(inputs, outputs or [], labels), file.Runtime(model, infos))
+    program, runtime = program_of(inputs, outputs or [], labels), file.Runtime(model, infos, name)
+    require_batch_axis(graph, infos, program, runtime)
+    is_double = any(
+        info.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for info in graph.output
+    )
+    return Traced(
+        program, runtime, epsilon=float(np.finfo(np.float64 if is_double else np.float32).eps)
+    )
 
 
 def _text(field: str | bytes) -> str:
@@ -77,15 +86,6 @@ def _dtype(info: onnx.ValueInfoProto) -> DTypeLike:
     return dtype_of(info.type.tensor_type.elem_type)
 
 
-def _batch_axis(info: onnx.ValueInfoProto) -> int | None:
-    """The axis that is named like a batch, or else the first, unless that is named like time."""
-    names = [_text(size.dim_param) for size in info.type.tensor_type.shape.dim]
-    for axis, name in enumerate(names):
-        if re.search("batch|^[nb]$", name, re.IGNORECASE):
-            return axis
-    return 0 if names and not re.search("seq|time|len|step|^t$", names[0], re.IGNORECASE) else None
-
-
 def _shape(info: onnx.ValueInfoProto) -> list[int]:
     """An input's shape. A dynamic batch axis means 1; no other size is guessed."""
     help = "export the model with a fixed input shape; only the batch axis may be dynamic"
@@ -94,7 +94,7 @@ def _shape(info: onnx.ValueInfoProto) -> list[int]:
     shape = []
     for axis, size in enumerate(info.type.tensor_type.shape.dim):
         fixed = size.HasField("dim_value") and size.dim_value >= 0
-        if not fixed and axis != _batch_axis(info):
+        if not fixed and axis != batch_axis(info):
             label = _text(size.dim_param) or "unnamed"
             raise Unsupported(f"has a dynamic size ({label}) on axis {axis}", help)
         shape.append(size.dim_value if fixed else 1)

@@ -24,6 +24,7 @@ from ..boundary import (
 )
 from ..traced import Reference, ReferenceUnavailable, Traced
 from .graph import array_of, dtype_of, entry_for, program_from, tensors_in
+from .inference import as_in_inference
 
 
 def trace(module: torch.nn.Module, examples: Sequence[Any]) -> Traced:
@@ -38,7 +39,9 @@ def trace(module: torch.nn.Module, examples: Sequence[Any]) -> Traced:
     model = _snapshot(module)
     arguments = tuple(_example(model, example) for example in examples)
     with _quietly(), _explained(), _without_collection():
-        exported = torch.export.export(model, copy.deepcopy(arguments), strict=False)
+        exported = torch.export.export(
+            as_in_inference(model, arguments), copy.deepcopy(arguments), strict=False
+        )
         with torch.no_grad():  # export lets through some examples of the wrong type
             model(*copy.deepcopy(arguments))
     return _traced(exported, model, arguments)
@@ -66,7 +69,9 @@ def _traced(exported: ExportedProgram, model: Callable[..., Any], arguments: Any
     program = program_from(exported, tensors)
     reference, example = _reference(model, arguments), tuple(map(array_of, tensors))
     require_repeatable(reference, example)
-    return Traced(program, reference, example)
+    is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
+    epsilon = torch.finfo(torch.float64 if is_double else torch.float32).eps
+    return Traced(program, reference, example, epsilon)
 
 
 def _snapshot(module: torch.nn.Module) -> torch.nn.Module:

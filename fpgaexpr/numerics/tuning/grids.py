@@ -155,7 +155,7 @@ def values(
         )
         weighed &= not structure.is_output(name) and not any(structure.fills(name))
         # Channels would narrow an input's range to what the samples use of it.
-        weighed &= name not in structure.inputs or not problem.inputs.sources[name].stated
+        weighed &= name not in structure.inputs or not problem.inputs.sources[name].is_bounded
         kind = Value
         if layer and layer.is_plain and not reads and len(structure.family(name)) == 1:
             kind = Result

@@ -2,50 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache
 
 import numpy as np
 
+from ...accuracy.checks import Clause
+from ...accuracy.evaluator import CLASS_SAFETY_FACTOR, SAFETY_FACTOR, Evaluator
+from ...accuracy.result import Result
+from ...accuracy.rows import Kind
 from ...ir import Array
-from ..goal import MARGIN, Judge
 
-# A fit errs most where it saw no rows, and jittered copies seldom go there.
+# A fit errs most where it saw no rows, and noisy copies seldom go there.
 _OF_TOLERANCE = 0.25  # the share of its allowed misses to use
 _UNSEEN_TAILS = 5  # over the root of the number of samples: how much larger errors may get
+_TOLERANCES = Clause.TOLERANCE, Clause.DEFAULT
+_CLASSES = Clause.CLASS_LOSS, Clause.CLASS_GAIN
+_LABELLED = Clause.DROP, Clause.RECALL, Clause.PRECISION
 
 
-class Margin:
-    def __init__(self, judge: Judge) -> None:
-        self._judge = judge
-        self.usable = _OF_TOLERANCE if judge.goal.tolerances else judge.trust
+def headroom(evaluator: Evaluator, outputs: Sequence[Array]) -> float:
+    """Return the largest safe factor on the errors in these outputs, for the evaluator's rows."""
+    pairs = zip(outputs, evaluator.expected, strict=True)
+    errors = [y.reshape(expected.shape) - expected for y, expected in pairs]
 
-    def room(self, outputs: Sequence[Array]) -> float:
-        """The largest safe factor on the errors in these outputs, for the judge's inputs."""
-        pairs = zip(outputs, self._judge.expected, strict=True)
-        errors = [y.reshape(expected.shape) - expected for y, expected in pairs]
-        low, high = -4.0, 4.0
-        for _ in range(10):
-            middle = (low + high) / 2
-            safe = self._is_safe([2**middle * error for error in errors])
-            low, high = (middle, high) if safe else (low, middle)
-        return float(2**low)
+    @cache
+    def scaled(factor: float) -> Result:
+        pairs = zip(evaluator.expected, errors, strict=True)
+        return evaluator.judge([expected + factor * error for expected, error in pairs])
 
-    def _is_safe(self, errors: Sequence[Array]) -> bool:
-        judge, goal = self._judge, self._judge.goal
+    low, high = -4.0, 4.0
+    for _ in range(10):
+        middle = (low + high) / 2
+        is_safe = _is_safe(evaluator, lambda k, factor=2**middle: scaled(k * factor))  # type: ignore[misc]
+        low, high = (middle, high) if is_safe else (low, middle)
+    return float(2**low)
 
-        def load(factor: float) -> float:
-            pairs = zip(judge.expected, errors, strict=True)
-            return judge.score([expected + factor * error for expected, error in pairs]).strict_load
 
-        if goal.max_drop is not None:
-            # Each changed decision may be a gain or a loss, and these labels may have been lucky.
-            model = judge.expected[0]
-            changed = np.mean(judge.classes(model + errors[0]) != judge.classes(model))
-            luck = 100 * np.sqrt(changed / len(judge.samples[0])) / max(goal.max_drop, 1e-9)
-            most = min(self.usable if goal.tolerances else MARGIN, 1 - luck)
-            return bool(max(load(1), (load(1) + load(-1)) / 2) <= most)
-        if goal.tolerances is not None:
-            return load(1 + _UNSEEN_TAILS / len(judge.samples[0]) ** 0.5) <= self.usable
-        # Changed decisions are few, and in proportion to the errors. Mirrored and doubled errors
-        # change others, and so give a steadier count.
-        return bool(np.mean([load(k) / abs(k) for k in (1, -1, 2, -2)]) <= self.usable)
+def _is_safe(evaluator: Evaluator, scaled: Callable[[float], Result]) -> bool:
+    """`scaled(k)` is the verdict on the design with its errors multiplied by `k`."""
+    goal, plain = evaluator.goal, scaled(1)
+    if plain.utilisation(Clause.FLOOR, Clause.CLEAR) > SAFETY_FACTOR:
+        return False
+    if goal.holds_values:
+        larger = scaled(1 + _UNSEEN_TAILS / evaluator.sample_count**0.5)
+        guarded = [f.guarded for f in larger.findings if f.check.clause in _TOLERANCES]
+        if SAFETY_FACTOR * max(guarded, default=0) > _OF_TOLERANCE:
+            return False
+    if not goal.decides:
+        return True
+    # Changed decisions are few, and in proportion to the errors. Mirrored and doubled errors change
+    # others, and so give a steadier count. A class can suffer from a bias, which those would hide.
+    results = {k: scaled(k) for k in (1, -1, 2, -2)[: 2 if goal.agreement is None else 4]}
+
+    def steady(*clauses: Clause) -> float:
+        return float(np.mean([r.utilisation(*clauses) / abs(k) for k, r in results.items()]))
+
+    if steady(Clause.AGREEMENT) > evaluator.agreement_safety_factor:
+        return False
+    if max(plain.utilisation(*_CLASSES), steady(*_CLASSES)) > CLASS_SAFETY_FACTOR:
+        return False
+    return all(
+        max(plain.utilisation(clause), steady(clause))
+        <= min(SAFETY_FACTOR, 1 - _luck(plain, clause))
+        for clause in _LABELLED
+    )
+
+
+def _luck(result: Result, clause: Clause) -> float:
+    """Return a clause's standard error over the labels, as a share of its allowance. Each changed
+    decision may be a gain or a loss, and noisy copies bring no labels of their own."""
+    samples, found = result.metrics[Kind.SAMPLES].weight, [0.0]
+    for finding in result.findings:
+        each, metrics = finding.check, result.metrics[finding.kind]
+        if each.clause is clause and each.deviation is not None:
+            labels = each.total * min(samples / metrics.weight, 1)
+            found.append(np.max(each.deviation / np.sqrt(labels)) / max(each.allowed, 1e-11))
+    return float(max(found))

@@ -3,22 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
 from ... import progress
+from ...accuracy.goal import WITHIN
 from ...ir import Type
 from ..choices import Choices
-from ..goal import WITHIN
 from ..problem import Problem
 from ..search import Attempt, search
 from .argmax import for_scores, with_argmax
 from .candidate import Candidate
 from .fitting import Fitter
 from .layers import Dense
-from .margin import Margin
+from .margin import headroom
 from .network import Network
 from .probes import make_probes
 from .truncation import Truncation
@@ -47,17 +46,15 @@ def tune(problem: Problem, start: Attempt) -> Attempt:
     obstacle = _obstacle(scores or problem)
     if obstacle is None:
         with progress.step("Retuning the weights"), np.errstate(all="ignore"):
-            found = _Search(scores or problem, (search(scores) if scores else start).choices).run()
+            plain = search(scores)[1] if scores else start
+            found = _Search(scores or problem, plain.choices).run()
         if found and scores:
             lowered = with_argmax(found.lowered, problem, start.lowered)
-            found = Attempt(found.choices, lowered, problem.judge.measure(lowered))
-        elif found and not problem.judge.goal.tolerances:
-            note = "only the top class is kept; add a `tolerance` if the scores themselves matter"
-            found = _noted(found, note)
-        if found and found.verdict.holds:
-            return found
+            found = Attempt(found.choices, lowered, problem.judge(lowered))
+        if found and found.result.passes:
+            return replace(found, lowered=replace(found.lowered, is_retuned=True))
         obstacle = "no tuned design met the goal"
-    note = f"the trained weights were only rounded, and not tuned to save LUTs: {obstacle}"
+    note = f"The trained weights were only rounded, and not retuned to save LUTs: {obstacle}."
     return _noted(start, note)
 
 
@@ -66,7 +63,7 @@ def _noted(found: Attempt, note: str) -> Attempt:
 
 
 def _obstacle(problem: Problem) -> str | None:
-    structure, goal = problem.structure, problem.judge.goal
+    structure, goal = problem.structure, problem.goal
     weights = sum(p.matrix.size for p in structure.weighted.values() if Dense.fits(p))
     if structure.scans or structure.states:
         return "the model is recurrent"
@@ -78,22 +75,24 @@ def _obstacle(problem: Problem) -> str | None:
         return f"the model has fewer than {_FEWEST_WEIGHTS} of them"
     if _WORK / structure.work < max(weights, _FEWEST_PROBES):
         return "the model has too many of them, or its feature maps are too large"
-    fewest = _FEWEST_FOR_TOLERANCE if goal.tolerances else _FEWEST_SAMPLES
-    if problem.inputs.made_up or len(problem.inputs.samples[0]) < fewest:
+    fewest = _FEWEST_FOR_TOLERANCE if goal.holds_values else _FEWEST_SAMPLES
+    if problem.evaluator.made_up or problem.evaluator.sample_count < fewest:
         return f"that takes at least {fewest} samples"
     if (goal.agreement or 0) > _STRICTEST or goal.max_drop == 0:
         return f"that takes an `agreement` of at most {_STRICTEST}, and a `max_drop` above 0"
-    if not all(np.isfinite(output).all() for output in problem.judge.expected):
+    if any(columns.is_masked for columns in goal.columns):
+        return "the model masks its outputs"
+    if not all(np.isfinite(output).all() for output in problem.evaluator.expected):
         return "the model's outputs are not all finite"
     return None
 
 
 class _Search:
     def __init__(self, problem: Problem, start: Choices) -> None:
-        self._problem, self._start, self._margin = problem, start, Margin(problem.judge)
+        self._problem, self._start = problem, start
         self._best: Attempt | None = None
         self._best_luts, self._best_price, self._best_room = math.inf, 0.0, math.inf
-        samples = problem.inputs.samples
+        samples = problem.evaluator.population.samples
         network = self._network = Network(problem.structure, [x[:256] for x in samples])
         wanted = np.clip(20 * network.size, _FEWEST_PROBES, _MOST_PROBES)
         rows = int(min(wanted, _WORK / problem.structure.work))
@@ -140,23 +139,28 @@ class _Search:
         if not np.isfinite([*map(np.sum, errors), design.parameters.sum()]).all():
             return [0.0]
         # Decisions change in proportion to the errors, and tolerances fail by their tails.
-        tails = problem.judge.goal.tolerances is not None
+        tails = problem.goal.holds_values
         seen, unseen = (np.quantile(x, WITHIN) if tails else x.mean() for x in errors)
         worse = max(float(unseen / (seen + 1e-300)), 1)
         choices = design.choices()
-        choices = replace(choices, notes=tuple(_notes(problem, choices, worse)))
+        choices = replace(choices, notes=(_note(worse),))
         truncation = Truncation(problem, self._network, choices, self._fitter.sample(design))
         # Dropping more or fewer low bits closes a small gap without another fit.
         rooms, share = [], 2.0
         for _ in range(3):
             lowered = truncation.lowered(share * price)
-            outputs = problem.judge.outputs(lowered)
-            room, verdict = self._margin.room(outputs) / worse, problem.judge.score(outputs)
-            if not verdict.holds and problem.judge.goal.tolerances is None:
-                room = min(room, verdict.load**-0.5)  # a wrecked fit's errors do not scale
+            outputs = problem.outputs(lowered)
+            room, result = (
+                headroom(problem.evaluator, outputs) / worse,
+                problem.evaluator.judge(outputs),
+            )
+            if not result.passes and not tails:
+                room = min(
+                    room, result.utilisation() ** -0.5
+                )  # a wrecked fit's errors do not scale
             luts = design.luts * share**-0.07
-            if room >= 1 and verdict.holds and luts < self._best_luts:
-                self._best = Attempt(choices, lowered, verdict)
+            if room >= 1 and result.passes and luts < self._best_luts:
+                self._best = Attempt(choices, lowered, result)
                 self._best_luts, self._best_price, self._best_room = luts, price, room
             rooms.append(room)
             if 1 <= room <= 1.02 or not 0.9 < room < 1.15:
@@ -175,16 +179,9 @@ def _next_price(rooms: dict[float, float], last: float, aim: float) -> float:
     return float(last * min((rooms[last] / aim) ** _ELASTICITY, _LONGEST_STEP))
 
 
-def _notes(problem: Problem, choices: Choices, worse: float) -> Iterator[str]:
-    yield (
-        "weights were retuned to save LUTs (`keep_weights` turns this off); on samples kept out "
-        f"of the tuning, errors are {worse:.2f} times as large, which the margin allows for"
+def _note(worse: float) -> str:
+    return (
+        "The weights were pruned and retuned to save LUTs, which `keep_weights` turns off. On "
+        f"samples kept out of the tuning, errors are {worse:.2f} times as large, which the margin "
+        "allows for."
     )
-    for source in problem.program.inputs:
-        format = choices.formats.get(source.name)
-        if format and (idle := np.broadcast_to(format.low == format.high, source.shape).sum()):
-            yield (
-                f"input {source.label or source.name!r}: the design ignores {idle} of its "
-                "elements, which hardly matter on the samples; give `input_range` if any that "
-                "the samples hold still can vary"
-            )

@@ -1,0 +1,335 @@
+"""Judges designs on the rows that stand for the inputs that nobody has seen."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ..ir import Array, Program
+from ..options import Options
+from ..passes.masks import Masks
+from ..progress import step
+from .checks import Check, Clause, check
+from .decisions import Decision
+from .goal import WITHIN, Goal
+from .metrics import Metrics, Reference
+from .promise import describe, settle, with_scores
+from .result import Finding, Result
+from .rows import Batches, Kind, Population, Source
+from .screening import Calibration
+from .statistics import samples_needed
+from .streams import LONGEST_MEMORY, memory_length, pick_rows, run_streams, stream_length
+
+FEWEST_SAMPLES = 300  # that a design is judged on, however large the model
+SAFETY_FACTOR = 0.6  # the share of each allowance that a search may use up
+CLASS_SAFETY_FACTOR = 0.5  # a class has fewer samples than the whole, so its figure is less sure
+_AGREEMENT_SAFETY_FACTORS = 0.4, 0.75
+_CLOSE = 0.05  # the share of noisy copies that count as close to a decision
+_USUAL_CLOSENESS = 0.75  # how often fresh samples are close to a decision, against their copies
+_FEW_ROWS = 2000  # a search can pass on so few by luck
+_WORK = 8e9  # for one verdict, in the units of `work`
+_MOST_ROWS, _MOST_DECIDING_ROWS, _MOST_DECIDING_SAMPLES = 5000, 15_000, 50_000
+_FEWEST_COPIES, _FEWEST_STREAMS = 16, 6
+_FEWEST_EXTREMES, _MOST_EXTREMES = 16, 1500
+_SCARCE = 0.05  # the share of the samples below which a class gets more than its share of copies
+_POOL = 10  # copies that are drawn for each one that is kept, where a class is scarce
+
+
+@dataclass(frozen=True, eq=False)
+class _Rows:
+    inputs: Batches
+    expected: Batches
+    weights: Array
+    origins: Array | None = None  # the sample that each row came from
+
+    def take(self, rows: Array, factor: Array | float = 1.0) -> _Rows:
+        return _Rows(
+            tuple(x[rows] for x in self.inputs),
+            tuple(y[rows] for y in self.expected),
+            self.weights[rows] * factor,
+            None if self.origins is None else self.origins[rows],
+        )
+
+
+class Evaluator:
+    """Holds the goal, the rows to judge by, and the model's outputs on them.
+
+    Samples are often training rows, which lie far from any decision. Noisy copies do not; but only
+    the samples keep whatever is rare about them, so the goal must hold on both. Extreme rows cover
+    what the samples do not show. `work` is roughly the multiply-accumulates that one row takes.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        options: Options,
+        data: Calibration,
+        sources: Sequence[Source],
+        masks: Masks,
+        work: float,
+    ) -> None:
+        self.program, self._masks, self._labels = with_scores(program), masks, data.labels
+        self.made_up = data.samples is None
+        given = data.samples or tuple(source.samples for source in sources)
+        given = tuple(x.reshape(-1, *s.shape) for x, s in zip(given, sources, strict=True))
+        self.sample_count = len(given[0])
+        memory = memory_length(program, given)
+        self.steps = stream_length(program, memory)
+
+        decides = options.decides
+        is_searched = options.number == "fixed" or decides or options.tolerance is not None
+        self._is_float = is_float = options.number.startswith("float")
+        affordable = _WORK / work / (40 if is_float else 1 if is_searched else 2)
+        most = _MOST_DECIDING_SAMPLES if decides else _MOST_ROWS
+        fewest = 1 if self.made_up else FEWEST_SAMPLES
+        wanted = min(self.sample_count, int(np.clip(affordable / 3, fewest, most)))
+        picked = pick_rows(self.sample_count, wanted + self.steps - 1, self.steps, 0)
+        if len(picked) == self.sample_count and self.steps == 1:
+            picked = np.arange(self.sample_count)  # which spares a copy of them all
+        else:
+            given = tuple(x[picked] for x in given)
+        with step(f"Running the model on {len(picked):,} rows"):
+            samples = self._rows(given, picked, is_sample=True)
+        self.judged_samples = len(np.unique(picked))
+        self.goal = self._settle(options, data, samples, len(program.outputs), memory)
+
+        self.population = Population(sources, self._may_be_anomaly_score(len(program.outputs)))
+        self._sets = {Kind.SAMPLES: samples}
+        # A float format is not fitted to the samples, so they alone can speak for it.
+        copies = min(_MOST_DECIDING_ROWS if decides else _MOST_ROWS, affordable - len(picked))
+        if not is_float and (copies >= _FEWEST_COPIES or program.states):
+            self._sets |= self._copies(int(max(copies, _FEWEST_STREAMS * self.steps)), affordable)
+        count = int(max(np.clip(affordable / 6, _FEWEST_EXTREMES, _MOST_EXTREMES), 2 * self.steps))
+        for kind, rows in self.population.extremes(count, self.steps, 1).items():
+            if not (self.made_up and kind is Kind.RANGE):  # the made-up samples are such rows
+                self._sets[kind] = self._rows(rows)
+        self._join()
+
+    def _rows(
+        self, inputs: Batches, origins: Array | None = None, is_sample: bool = False
+    ) -> _Rows:
+        expected = run_streams(self.program, inputs, self.steps)
+        weights = np.ones(len(inputs[0]))
+        if self._masks.program is not None and not (is_sample and not self.made_up):
+            # Where a mask hides everything, the model's result is an accident of its arithmetic.
+            marked = run_streams(self._masks.program, inputs, self.steps)
+            weights *= self._masks.unchanged_rows(expected[: len(marked)], marked)
+        return _Rows(inputs, expected, weights, origins)
+
+    def _settle(
+        self, options: Options, data: Calibration, samples: _Rows, outputs: int, memory: int
+    ) -> Goal:
+        assert samples.origins is not None
+        labels = None if data.labels is None else data.labels[samples.origins]
+        known = options.threshold, labels, self._masks.levels, data.epsilon
+        goal = describe(self.program, samples.inputs, samples.expected, *known)
+        uniform = samples.take(samples.origins < self.sample_count // 2)
+        if self.made_up and len(uniform.weights) > 1:
+            # The first half of made-up rows is uniform, and gives the narrowest spreads.
+            narrow = describe(self.program, uniform.inputs, uniform.expected, *known).columns
+            pairs = zip(narrow, goal.columns, strict=True)
+            goal = replace(goal, columns=tuple(a.at_least_as_wide_as(b) for a, b in pairs))
+        has_scores = len(self.program.outputs) > outputs
+        return settle(
+            goal,
+            options,
+            samples.expected,
+            labels,
+            has_scores=has_scores,
+            made_up=self.made_up,
+            memory=memory,
+        )
+
+    def _may_be_anomaly_score(self, outputs: int) -> bool:
+        """A lone probability is one too if the samples keep to one side of it."""
+        for columns in self.goal.columns[:outputs]:
+            layout = columns.layout
+            is_lone = math.prod(layout.shape) == 1 and not layout.is_integer and not self.made_up
+            is_classifier = layout.is_probability[0] and columns.low[0] < 0.5 < columns.high[0]
+            if is_lone and not is_classifier:
+                return True
+        return False
+
+    def _copies(self, count: int, affordable: float) -> dict[Kind, _Rows]:
+        population, scarce = self.population, self._scarce_classes()
+        drawn = max(int(min(_POOL * count, 2 * affordable)), count) if scarce else count
+        origins = pick_rows(self.sample_count, drawn, self.steps, 1)
+        inputs = population.copies(origins, 1)
+        is_off = np.arange(len(origins)) // self.steps % 2 * population.has_undeclared_grid > 0
+        for x, moved in zip(inputs, population.off_grid(inputs, 1), strict=True):
+            x[is_off] = moved[is_off]
+        rows = self._rows(inputs, origins)
+        weights = _thinned(scarce, rows.expected, count)
+        kept = {Kind.COPIES: (weights > 0) & ~is_off, Kind.OFF_GRID: (weights > 0) & is_off}
+        return {kind: rows.take(x, weights[x]) for kind, x in kept.items() if x.any()}
+
+    def _scarce_classes(self) -> list[tuple[Decision, int, int]]:
+        """Return the rule, the output that it reads and the number of each scarce class."""
+        goal, found = self.goal, []
+        if not goal.decides or self.program.states:
+            return []
+        for rule in goal.decisions:
+            output = 0
+            if rule.is_integer and goal.columns[-1].layout.name == "scores":
+                rule, output = Decision(goal.columns[-1].layout.shape, 0), -1
+            if math.prod(rule.shape) == rule.width:
+                classes = rule.classes(self._sets[Kind.SAMPLES].expected[output])
+                sizes = zip(*np.unique(classes, return_counts=True), strict=True)
+                found += [(rule, output, c) for c, size in sizes if size < _SCARCE * len(classes)]
+        return found
+
+    def _join(self) -> None:
+        """Put all rows in one batch, since a stream costs the same however many run beside it."""
+        sets = self._sets.values()
+        self.inputs = tuple(map(_joined, zip(*(rows.inputs for rows in sets), strict=True)))
+        self.expected = tuple(map(_joined, zip(*(rows.expected for rows in sets), strict=True)))
+        self.parts: dict[Kind, slice] = {}
+        self._references: dict[Kind, Reference] = {}
+        start = 0
+        for kind, rows in self._sets.items():
+            self.parts[kind] = slice(start, start := start + len(rows.weights))
+            labels = None
+            if self._labels is not None and rows.origins is not None:
+                labels = self._labels[rows.origins]
+            self._references[kind] = Reference(
+                self.goal, rows.expected, labels, rows.weights, kind.is_typical
+            )
+        self.typical = slice(max(part.stop for k, part in self.parts.items() if k.is_typical))
+        self._weights = np.concatenate([rows.weights for rows in sets])
+        for kind, part in self.parts.items():  # views of the batch, so that nothing is held twice
+            inputs, expected = (tuple(x[part] for x in xs) for xs in (self.inputs, self.expected))
+            self._sets[kind] = replace(self._sets[kind], inputs=inputs, expected=expected)
+
+    def on_fewer_rows(self, count: int) -> Evaluator:
+        """Return an evaluator for a quick first look, with at most `count` rows of each kind."""
+        fewer, rng = copy(self), np.random.default_rng(0)
+        fewer._sets = {
+            kind: rows.take(rng.permutation(len(rows.weights))[:count])
+            for kind, rows in self._sets.items()
+        }
+        fewer._join()
+        return fewer
+
+    def judge(self, outputs: Sequence[Array]) -> Result:
+        """Return the verdict on a design's real outputs for `self.inputs`."""
+        metrics = {
+            kind: reference.measure([y[self.parts[kind]] for y in outputs])
+            for kind, reference in self._references.items()
+        }
+        findings = (
+            self._finding(kind, each, measured, outputs[0])
+            for kind, measured in metrics.items()
+            for each in check(self.goal, measured)
+        )
+        return Result(metrics, tuple(findings))
+
+    def _finding(self, kind: Kind, each: Check, metrics: Metrics, output: Array) -> Finding:
+        # Beside their copies the samples are few, so they count only by what chance cannot explain.
+        is_excused = kind is Kind.SAMPLES and Kind.COPIES in self.parts
+        slack = -1.0 if is_excused and each.clause is not Clause.FLOOR else 0.0
+        strict = utilisation = each.utilisation(slack)
+        is_few, factor = self.typical.stop < _FEW_ROWS, SAFETY_FACTOR
+        misses = metrics.default if each.clause is Clause.DEFAULT else metrics.tolerance
+        if each.clause is Clause.DEFAULT or (each.clause is Clause.TOLERANCE and is_few):
+            assert misses is not None
+            strict = replace(each, measured=misses.near / each.total).utilisation(slack)
+        elif each.clause is Clause.AGREEMENT:
+            factor = min(factor, self.agreement_safety_factor)
+            if is_few:
+                strict = max(strict, self._likely_changes(output) / max(each.allowed, 1e-4))
+        elif each.clause in (Clause.CLASS_LOSS, Clause.CLASS_GAIN):
+            factor = CLASS_SAFETY_FACTOR
+        elif each.clause is Clause.FLOOR and kind is Kind.SAMPLES:
+            # The worst of many noisy figures overstates the worst column. The floor must hold as
+            # measured, but the margin is on an estimate without that bias: half the expected
+            # maximum of as many normal errors, since columns are far from independent.
+            bias = math.sqrt(2 * math.log(len(each.measured))) / 2
+            strict = each.utilisation(-bias)
+        return Finding(kind, each, utilisation, strict / factor)
+
+    @cached_property
+    def agreement_safety_factor(self) -> float:
+        """The share of the allowed disagreement that the samples give reason to use.
+
+        Disagreement is in proportion to the share of inputs close to a decision. The fewer samples
+        are close, the less sure that share is; training rows, which keep well away, say least.
+        """
+        rule, (least, most) = self.goal.decisions[0], _AGREEMENT_SAFETY_FACTORS
+        if rule.is_integer:
+            return SAFETY_FACTOR
+        margins = rule.margins(self.expected[0][self.typical])
+        margins = np.nan_to_num(margins.reshape(len(margins), -1), nan=np.inf, posinf=1e300)
+        weights = np.broadcast_to(self._weights[self.typical, None], margins.shape)
+        limit = np.quantile(margins, _CLOSE, weights=weights, method="inverted_cdf")
+        close = (margins[self.parts[Kind.SAMPLES]] <= limit).mean(1)
+        by_count = 1 / (1 + 2.5 / np.sqrt(close.sum() + 1))
+        by_kind = min(np.sqrt(close.mean() / _CLOSE / _USUAL_CLOSENESS), 1)
+        return float(max(min(by_count, most) * by_kind, least))
+
+    def _likely_changes(self, output: Array) -> float:
+        """Estimate the share of changed decisions where there are too few rows to count them: how
+        dense the closest calls are, times how far their errors push them."""
+        rule = self.goal.decisions[0]
+        if rule.is_integer or rule.threshold is not None:
+            return 0.0
+        pair = (rule.scores(y[self.typical]) for y in (output, self.expected[0]))
+        ours, theirs = (y.reshape(-1, rule.width) for y in pair)
+        best = np.argsort(theirs)[:, -2:]
+        with np.errstate(invalid="ignore"):
+            lead, margin = (np.diff(np.take_along_axis(y, best, 1)).ravel() for y in (ours, theirs))
+        closest = np.argsort(margin)[: max(len(margin) // 20, 8)]
+        closest = closest[np.isfinite(margin[closest])]
+        if not len(closest):
+            return 0.0
+        density = len(closest) / len(margin) / max(margin[closest].max(), 1e-300)
+        return float(density * np.abs(lead - margin)[closest].mean() / 2)
+
+    def doubts(self) -> Iterator[str]:
+        """Yield the reasons why the figures might not carry over to unseen inputs."""
+        goal, count = self.goal, self.sample_count
+        if goal.memory >= LONGEST_MEMORY:
+            yield (
+                f"The model still remembers its state after {LONGEST_MEMORY:,} steps, and was "
+                f"judged on streams of {self.steps:,}. Reset the design at least that often."
+            )
+        allowed = min(goal.allowed_share, 1 - WITHIN if goal.holds_values else 1)
+        # Integers are fitted to the samples, so even the floor takes a few hundred to carry over.
+        needed = samples_needed(allowed) if allowed < 1 else FEWEST_SAMPLES * (not self._is_float)
+        if self.made_up:
+            return
+        if allowed <= 0:
+            yield "No number of samples can show that there will never be a miss."
+        elif count < needed:
+            yield f"{count:,} samples are too few to speak for unseen inputs; give {needed:,}."
+        elif self.typical.stop < needed and allowed < 1:
+            yield (
+                f"A model this large is judged on {self.typical.stop:,} rows, too few to support "
+                "this goal; `verify` measures it on as many as you give."
+            )
+
+
+def _joined(parts: Sequence[Array]) -> Array:
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def _thinned(scarce: Sequence[tuple[Decision, int, int]], outputs: Batches, count: int) -> Array:
+    """Return weights with which about `count` rows stand for all. The rows in or nearest to a
+    scarce class are all kept, and of the others every so many, with a weight to match."""
+    weights = np.zeros(len(outputs[0]))
+    if len(weights) <= count or not scarce:
+        return weights + 1
+    for rule, output, number in scarce:
+        is_member = (rule.classes(outputs[output]) == number).any((1, 2))
+        score = number // 2 if rule.threshold is not None else 0 if rule.is_integer else number
+        distances = np.where(is_member, 0, rule.gaps(outputs[output])[:, 0, score])
+        most = min(4 * is_member.sum() + 100, count // 2 // len(scarce))
+        weights[np.argsort(distances, kind="stable")[:most]] = 1
+    others = np.flatnonzero(weights == 0)
+    kept = np.random.default_rng(0).permutation(others)[: count - len(weights) + len(others)]
+    weights[kept] = len(others) / len(kept)
+    return weights

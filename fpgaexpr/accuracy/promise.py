@@ -1,0 +1,179 @@
+"""Settles what a design will promise, from the user's options and the model's own outputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..errors import Error, GoalError
+from ..ir import Array, Program, Type
+from ..options import Options
+from .columns import Columns, Layout
+from .decisions import Decision, decision_rules
+from .goal import CLASS_FACTOR, WITHIN, Goal
+from .metrics import ClassCounts, Reference, finite_rows
+from .outputs import argmax_scores, class_axis, column_axes, sigmoid_elements
+from .statistics import samples_needed
+
+_SUM_TOLERANCE = 0.02  # of scores that add up to 1, with room for a quantiser after the softmax
+_LEAST_KAPPA, _CLEAR_KAPPA = 0.1, 0.5  # Cohen's kappa is 0 for chance and 1 for no mistake
+
+
+def describe(
+    program: Program,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    threshold: float | None = None,
+    labels: Array | None = None,
+    mask_levels: Mapping[str, float] | None = None,
+    epsilon: float = 0.0,
+) -> Goal:
+    """Return a goal that demands nothing, but knows the columns and decisions of the `outputs`
+    that the model gives for `inputs`."""
+    sigmoids = sigmoid_elements(program, inputs)
+    columns, are_sigmoids = [], []
+    for output, batch, marks in zip(program.outputs, outputs, sigmoids, strict=True):
+        layout = Layout(
+            output.label or output.source,
+            output.shape,
+            column_axes(program, output),
+            program.values[output.source].type is Type.INT,
+            np.zeros((), bool),
+            (mask_levels or {}).get(output.source, -math.inf),
+        )
+        is_softmax = _sums_to_one(Decision(output.shape, class_axis(program, output)), batch)
+        is_sigmoid = layout.arrange(marks[None]).all((0, 1)) & ~is_softmax
+        is_probability = np.asarray((is_sigmoid | is_softmax) & (not layout.is_integer))
+        columns.append(Columns.of(replace(layout, is_probability=is_probability), batch, epsilon))
+        are_sigmoids.append(bool(is_sigmoid.all()))
+    axis, nothing = class_axis(program, program.outputs[0]), (False,) * len(columns)
+    rules = decision_rules(columns[0].layout, axis, outputs[0], are_sigmoids[0], threshold, labels)
+    return Goal(tuple(columns), rules, nothing, nothing)
+
+
+def _sums_to_one(rule: Decision, batch: Array) -> np.bool:
+    scores = rule.scores(batch).astype(np.float64)
+    scores = scores[np.isfinite(scores).all((1, 2))]
+    is_close = np.abs(scores.sum(2) - 1) <= _SUM_TOLERANCE * max(math.log2(rule.width), 1)
+    # Columns in other units may happen to add up to about 1, but not as steadily as they vary.
+    is_steady = scores.size and scores.sum(2).std() <= 0.1 * scores.std(0).max() + 1e-9
+    return np.bool(rule.width > 1 and is_steady and is_close.all() and scores.min() >= 0)
+
+
+def with_scores(program: Program) -> Program:
+    """Add the scores behind a final argmax as a last output, so that they can be judged too."""
+    scores = argmax_scores(program)
+    return program if scores is None else replace(program, outputs=(*program.outputs, scores))
+
+
+def settle(
+    described: Goal,
+    options: Options,
+    outputs: Sequence[Array],
+    labels: Array | None,
+    *,
+    has_scores: bool,
+    made_up: bool,
+    memory: int,
+) -> Goal:
+    """Add the demands to a goal that `describe` gave for the model's `outputs` on the samples.
+
+    `has_scores` says that the last output is the one that `with_scores` added.
+    """
+    if not finite_rows(described.columns, outputs).any():
+        raise Error(
+            "the model's outputs are not finite on any of the samples",
+            help="check the samples and the weights",
+        )
+    is_fixed, is_stated = options.number == "fixed", options.tolerance is not None
+    count = len(described.columns)
+    has_default, has_floor = [is_fixed and not is_stated] * count, [not is_stated] * count
+    goal = replace(
+        described,
+        tolerance=options.tolerance,
+        agreement=options.agreement,
+        max_drop=options.max_drop,
+        memory=memory,
+    )
+    counts = Reference(goal, outputs, labels).measure(outputs).classes
+    if goal.decides:
+        first = goal.columns[0].layout
+        # A lone score may well be a measurement that crosses its threshold, and no mere logit.
+        is_lone = math.prod(first.shape) == 1 and not (first.is_integer or first.is_probability[0])
+        has_default[0], has_floor[0] = False, has_floor[0] and is_lone
+        if not made_up:
+            _require_two_classes(goal.decisions[0], counts[0])
+    elif has_scores and (is_fixed or is_stated):
+        # Equal integers on 99% of the inputs is agreement by another name, so classes count too.
+        goal = replace(goal, agreement=WITHIN)
+    if has_scores:
+        has_default[-1] = has_floor[-1] = False
+    if labels is not None:
+        goal = replace(goal, model_accuracy=_model_accuracy(goal, labels, counts))
+    if goal.decides:
+        scores = goal.columns[-1] if has_scores else None
+        goal = replace(goal, rare_classes=_rare_classes(goal, counts, scores))
+        if goal.rare_classes:
+            has_default[-1 if has_scores else 0] = True
+    return replace(goal, has_default=tuple(has_default), has_floor=tuple(has_floor))
+
+
+def _require_two_classes(rule: Decision, counts: ClassCounts) -> None:
+    (seen,) = np.nonzero(counts.given)
+    if len(seen) > rule.groups:
+        return
+    outcome = rule.class_name(counts.classes[seen[0]]) if rule.groups == 1 else "the same"
+    raise GoalError(
+        f"the model's decision is {outcome} on all {counts.given.max():,.0f} samples, so a design "
+        "that ignores its input would meet `agreement` or `max_drop`",
+        help="for a regression, leave those out or give a `tolerance`; for a classifier, add "
+        "samples of the other classes, or give the `threshold` that you compare its score with",
+    )
+
+
+def _model_accuracy(goal: Goal, labels: Array, counts: Sequence[ClassCounts]) -> float:
+    """Refuse labels that do not belong to these samples, since no design could do worse on them."""
+    rule, found = next(
+        (pair for pair in zip(goal.decisions, counts, strict=True) if pair[1].labels),
+        (goal.decisions[0], counts[0]),
+    )
+    if found.labels is None:
+        raise Error(
+            f"labels has {labels.shape[1]:,} for each sample, and the model makes "
+            f"{found.given.sum() / len(labels):,.0f} decision(s) on each",
+            help="give one class number for each decision",
+        )
+    total, correct = found.given.sum(), found.labels.model_correct.sum()
+    chance = (found.given @ found.labels.labelled) * rule.groups / total**2
+    kappa = (correct / total - chance) / max(1 - chance, 1e-12)
+    # The standard error of kappa, where the labels have nothing to do with the samples.
+    doubt = math.sqrt(chance / max(1 - chance, 1e-12) / total)
+    if goal.max_drop is not None and kappa <= min(max(_LEAST_KAPPA, 2 * doubt), _CLEAR_KAPPA):
+        raise Error(
+            f"the model itself is right on only {correct:,.0f} of the {total:,.0f} labels, and "
+            f"chance would be right on about {chance * total:,.0f}",
+            help="check that the labels are in the samples' order and number the classes from 0, "
+            "and that the samples are scaled as in training",
+        )
+    return float(correct / total)
+
+
+def _rare_classes(
+    goal: Goal, counts: Sequence[ClassCounts], scores: Columns | None
+) -> tuple[str, ...]:
+    needed = samples_needed(CLASS_FACTOR * goal.allowed_share)
+    names: list[str] = []
+    if CLASS_FACTOR * goal.allowed_share >= 1:  # the user gave away whole classes
+        return ()
+    for rule, found in zip(goal.decisions, counts, strict=True):
+        sizes = found.given
+        if goal.max_drop is not None and found.labels is not None:
+            sizes = np.minimum(sizes, found.labels.labelled)
+        names += map(rule.class_name, found.classes[sizes < needed])
+        if scores is not None and rule.is_integer:  # an argmax has classes that never showed
+            possible = math.prod(scores.layout.shape) // math.prod(rule.shape)
+            names += map(rule.class_name, np.setdiff1d(np.arange(possible), found.classes))
+    return tuple(names)

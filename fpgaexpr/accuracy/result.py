@@ -1,0 +1,54 @@
+"""The verdict on one design, over every kind of row that it was judged on."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+from .checks import Check, Clause
+from .metrics import Metrics
+from .rows import Kind
+
+
+@dataclass(frozen=True, eq=False)
+class Finding:
+    """One clause on one kind of rows. Either figure is a pass up to 1."""
+
+    kind: Kind
+    check: Check
+    utilisation: float  # the share of the allowance that was used
+    guarded: float  # the same, over the safety factor that unseen inputs need
+
+
+@dataclass(frozen=True, eq=False)
+class Result:
+    metrics: Mapping[Kind, Metrics]
+    findings: tuple[Finding, ...]
+
+    def utilisation(self, *clauses: Clause) -> float:
+        """Return the highest among these clauses, or among all."""
+        chosen = (f for f in self.findings if not clauses or f.check.clause in clauses)
+        return max((finding.utilisation for finding in chosen), default=0.0)
+
+    @property
+    def guarded(self) -> float:
+        return max((finding.guarded for finding in self.findings), default=0.0)
+
+    @property
+    def passes(self) -> bool:
+        return self.utilisation() <= 1
+
+    @property
+    def passes_with_margin(self) -> bool:
+        return self.passes and self.guarded <= 1
+
+    @property
+    def worst(self) -> Finding:
+        """The finding to report: a miss on the user's own samples if there is one."""
+        return max(
+            self.findings,
+            key=lambda f: (f.utilisation > 1 and f.kind is Kind.SAMPLES, f.utilisation),
+        )
+
+    def without(self, clause: Clause) -> Result:
+        return replace(self, findings=tuple(f for f in self.findings if f.check.clause != clause))

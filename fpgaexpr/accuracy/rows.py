@@ -1,0 +1,234 @@
+"""The rows that a design is calibrated and judged on: the samples, and rows made from them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from functools import cached_property
+
+import numpy as np
+
+from ..ir import Array
+from .statistics import gross_outliers, tail_factors
+from .streams import pick_rows
+
+NOISE = 0.3  # on a noisy copy, as a share of the samples' own deviation
+FEW_SAMPLES = 24  # too few for their covariance to span the inputs
+STRETCH = 4  # times as far from their mean, for the samples of a possible anomaly score
+_MOST_MIXED = 512  # samples in the noise of one group of rows
+_MIXED_ELEMENTS = 1 << 24
+
+Batches = tuple[Array, ...]  # one for each input, of shape (rows, *shape)
+
+
+class Kind(Enum):
+    """A kind of rows. The first three are typical inputs, and the others are extreme ones."""
+
+    SAMPLES = "samples"
+    COPIES = "noisy copies"
+    OFF_GRID = "noisy copies off the grid"
+    RANGE = "rows over the input range"
+    STRETCHED = "stretched samples"
+    TAILS = "rows further along a heavy tail"
+    MOVED = "rows that move a still input"
+
+    @property
+    def is_typical(self) -> bool:
+        return self in (Kind.SAMPLES, Kind.COPIES, Kind.OFF_GRID)
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """What is known about one input. Arrays but `samples` broadcast to its shape."""
+
+    samples: Array
+    low: Array  # with `high`, the limits of typical values, with room for unseen rows
+    high: Array
+    is_bounded: bool = False  # whether no value can lie beyond those limits
+    has_range: bool = False  # whether the user stated them
+    grid: float | None = None  # the spacing of the samples, where they are evenly discrete
+    is_declared: bool = False  # whether an integer type promises that all values lie on the grid
+    flags: Array = field(default_factory=lambda: np.array(False))  # elements that switch a mask
+    # For each element, the number of its channel if the samples hold that still, or else -1.
+    still: Array = field(default_factory=lambda: np.array(-1))
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.samples.shape[1:]
+
+    def admissible(self, rows: Array) -> Array:
+        """Round whatever can only be whole, and clip to the limits if they are certain."""
+        if self.is_declared:
+            rows = np.rint(rows)
+        if self.flags.any():
+            rows = np.where(self.flags, rows > 0.5, rows)
+        return np.clip(rows, self.low, self.high) if self.is_bounded else rows
+
+
+class Population:
+    """Makes rows like those that a design will meet. Everything is seeded."""
+
+    def __init__(self, sources: Sequence[Source], stretches: bool = False) -> None:
+        self.sources, self.stretches = tuple(sources), stretches
+        self.samples = tuple(source.samples for source in sources)
+        self.count = len(self.samples[0])
+
+    @cached_property
+    def _usual(self) -> Array:
+        """The positions of the samples that hold no gross outlier."""
+        return np.flatnonzero(~outlying_samples(self.samples))
+
+    def copies(self, picked: Array, seed: int, noise: float = NOISE) -> Batches:
+        """Return those samples plus noise that is correlated as they are, on their grid."""
+        rng, size = np.random.default_rng(seed), sum(x[0].size for x in self.samples)
+        noises: list[list[Array]] = [[] for _ in self.samples]
+        for group in np.array_split(picked, max(math.ceil(len(picked) / _MOST_MIXED), 1)):
+            mixed = rng.permutation(self._usual)[
+                : min(_MOST_MIXED, max(_MIXED_ELEMENTS // size, 8))
+            ]
+            mixture = rng.standard_normal((len(group), len(mixed)), np.float32)
+            mixture -= mixture.mean(1, keepdims=True)
+            for parts, samples in zip(noises, self.samples, strict=True):
+                parts.append(np.tensordot(mixture / len(mixed) ** 0.5, samples[mixed], 1))
+        rows = []
+        for source, parts in zip(self.sources, noises, strict=True):
+            shake = noise * np.concatenate(parts)
+            if self.count < FEW_SAMPLES:
+                deviation = noise * (source.high - source.low) / (4 + self.count) ** 0.5 / 2
+                shake += deviation * rng.standard_normal(shake.shape)
+            if source.grid is not None:
+                shake = _whole_steps(shake / source.grid, rng) * source.grid
+            rows.append(_moved_within(source, source.samples[picked], shake))
+        return tuple(rows)
+
+    @property
+    def has_undeclared_grid(self) -> bool:
+        return any(source.grid is not None and not source.is_declared for source in self.sources)
+
+    def off_grid(self, rows: Batches, seed: int) -> Batches:
+        """Move each value by up to half a step, as if the samples had been rounded when logged."""
+        rng, moved = np.random.default_rng(seed), list(rows)
+        for index, source in enumerate(self.sources):
+            if source.grid is not None and not source.is_declared:
+                shake = source.grid * (rng.random(rows[index].shape) - 0.5)
+                moved[index] = _moved_within(source, rows[index], shake)
+        return tuple(moved)
+
+    def extremes(
+        self, count: int, steps: int, seed: int, among: Array | None = None
+    ) -> dict[Kind, Batches]:
+        """Return about `count` rows of each extreme kind that applies, in streams of `steps`.
+        They start from the samples at the positions `among`, or else from all the usual ones."""
+        if among is None:
+            among = self._usual if steps == 1 else np.arange(self.count)
+        rng, found = np.random.default_rng(seed), {}
+        picked = among[pick_rows(len(among), count, steps, seed)]
+        if any(source.has_range for source in self.sources):
+            found[Kind.RANGE] = tuple(
+                s.admissible(spread_over(s.low, s.high, (len(picked), *s.shape), rng))
+                for s in self.sources
+            )
+        if self.stretches:
+            found[Kind.STRETCHED] = tuple(
+                self._stretched(index, x[picked]) for index, x in enumerate(self.samples)
+            )
+        if any(np.any(factors > 1) for factors in self._tail_factors):
+            found[Kind.TAILS] = tuple(
+                self._along_tails(index, x[picked]) for index, x in enumerate(self.samples)
+            )
+        if self.still_channels:
+            found[Kind.MOVED] = self.moved(tuple(x[picked] for x in self.samples), steps, rng)
+        return found
+
+    @cached_property
+    def still_channels(self) -> list[tuple[int, int]]:
+        """The input and the channel of everything that the samples hold still."""
+        each = enumerate(np.unique(source.still) for source in self.sources)
+        return [(index, int(c)) for index, channels in each for c in channels if c >= 0]
+
+    def moved(self, rows: Batches, steps: int, rng: np.random.Generator) -> Batches:
+        """Set one still channel in each stream, each in its turn, to a value within its limits."""
+        turns = np.resize(self.still_channels, (len(rows[0]) // steps, 2)).repeat(steps, 0)
+        shares = rng.random(len(turns) // steps).repeat(steps)
+        moved = []
+        for index, (source, x) in enumerate(zip(self.sources, rows, strict=True)):
+            shape = (-1,) + (1,) * len(source.shape)
+            chosen = source.still == np.where(turns[:, 0] == index, turns[:, 1], -2).reshape(shape)
+            values = source.low + shares.reshape(shape) * (source.high - source.low)
+            moved.append(np.where(chosen, source.admissible(values), x))
+        return tuple(moved)
+
+    def limits(self, index: int) -> tuple[Array, Array]:
+        """Return the range that an input's format must cover: that of every kind of row."""
+        source = self.sources[index]
+        if source.is_bounded or not (self.stretches or np.any(self._tail_factors[index] > 1)):
+            return source.low, source.high
+        usual = source.samples[self._usual]
+        ends = np.stack([usual.min(0), usual.max(0)])
+        ends = np.sort(
+            [
+                *self._along_tails(index, ends),
+                *(self._stretched(index, ends) if self.stretches else ()),
+            ],
+            0,
+        )
+        shared = tuple(d for d, size in enumerate(source.low.shape) if size == 1)
+        low, high = ends[0].min(shared, keepdims=True), ends[-1].max(shared, keepdims=True)
+        return np.minimum(source.low, low), np.maximum(source.high, high)
+
+    @cached_property
+    def _tail_factors(self) -> list[Array]:
+        """For each input, how much further than the samples its two tails are likely to reach."""
+        return [
+            np.ones((2, 1))
+            if s.is_bounded
+            else tail_factors(s.samples.reshape(self.count, -1), self._usual)
+            for s in self.sources
+        ]
+
+    def _along_tails(self, index: int, rows: Array) -> Array:
+        """Move the values that lie on the side of a heavy tail further out along it."""
+        source, flat = self.sources[index], rows.reshape(len(rows), -1)
+        middle = np.median(source.samples[self._usual[:_MOST_MIXED]], 0).ravel()
+        factors = np.where(flat < middle, *self._tail_factors[index])
+        return source.admissible((middle + factors * (flat - middle)).reshape(rows.shape))
+
+    def _stretched(self, index: int, rows: Array) -> Array:
+        source = self.sources[index]
+        mean = source.samples[self._usual].mean(0)
+        return source.admissible(mean + STRETCH * (rows - mean))
+
+
+def outlying_samples(samples: Sequence[Array]) -> Array:
+    """Mark the rows in which any input holds a gross outlier."""
+    return np.asarray(np.any([gross_outliers(x.reshape(len(x), -1)) for x in samples], 0))
+
+
+def spread_over(low: Array, high: Array, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+    """Return a batch of uniform rows, and then by turns corners and nearly even levels."""
+    shares, rows = rng.random(shape), shape[0]
+    level = rng.random((rows,) + (1,) * (len(shape) - 1))
+    corners, even = slice(rows // 2, None, 2), slice(rows // 2 + 1, None, 2)
+    shares[corners] = shares[corners] < level[corners]
+    shares[even] = level[even] + (shares[even] - level[even]) * rng.permutation(level[even]) ** 0.5
+    return np.asarray(low + shares * (high - low))
+
+
+def _moved_within(source: Source, start: Array, shake: Array) -> Array:
+    """Turn back at a limit, where clipping would pile rows up on it. Flags stay as they are."""
+    shake = np.where(source.flags, 0, shake) if source.flags.any() else shake
+    moved = start + shake
+    crossed = (moved < source.low) & (start > source.low)
+    crossed |= (moved > source.high) & (start < source.high)
+    return np.asarray(np.clip(np.where(crossed, start - shake, moved), source.low, source.high))
+
+
+def _whole_steps(steps: Array, rng: np.random.Generator) -> Array:
+    """Round the noise to the grid. On a grid as coarse as that of flags, this would leave mere
+    duplicates of the samples, so there each value moves with a chance in proportion to it."""
+    nearest = np.rint(steps)
+    if np.count_nonzero(nearest) >= np.minimum(np.abs(steps), 1).sum() / 2:
+        return np.asarray(nearest)
+    return np.asarray(np.floor(steps + rng.random(steps.shape)))

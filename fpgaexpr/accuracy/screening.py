@@ -1,0 +1,105 @@
+"""The data that `compile` is given, and the samples that it sets aside as gross outliers."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..ir import Array, Program
+from ..options import Options
+from ..passes.masks import Masks, Run, find_masks
+from .promise import describe
+from .rows import Batches, outlying_samples, spread_over
+from .statistics import isolated_rows
+from .streams import run_streams
+
+_COMPARED_ROWS = 1000
+_COMPARED_WORK = 2e9  # multiply-accumulates
+_LISTED_ROWS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Calibration:
+    """Real values, with one entry for each input. Samples are `(rows, *shape)`."""
+
+    samples: Batches | None = None
+    input_range: tuple[tuple[Array, Array], ...] | None = None
+    labels: Array | None = None  # (rows, labels)
+    sample_types: tuple[str, ...] = ()  # NumPy's names for the types that the samples came in
+    row_numbers: Array | None = None  # of the samples, where they are a choice from the user's
+    stand_ins: Batches | None = None  # guessed rows, for when neither samples nor a range is given
+    epsilon: float = 0.0  # the relative rounding error of the source model's own arithmetic
+
+    def take(self, rows: Array) -> Calibration:
+        assert self.samples is not None
+        numbers = np.arange(len(self.samples[0])) if self.row_numbers is None else self.row_numbers
+        return replace(
+            self,
+            samples=tuple(x[rows] for x in self.samples),
+            labels=None if self.labels is None else self.labels[rows],
+            row_numbers=numbers[rows],
+        )
+
+
+def masks_in(program: Program, data: Calibration) -> Masks:
+    """Find the model's masks, by trying each on the samples or on rows within the range."""
+    count = _compared_rows(program)
+
+    def runner(flags: Mapping[str, Array]) -> Run:
+        rows, rng = [], np.random.default_rng(0)
+        for index, source in enumerate(program.inputs):
+            if data.samples is not None:
+                rows.append(data.samples[index][:count])
+                continue
+            low, high = data.input_range[index] if data.input_range else (np.array(0), np.array(1))
+            drawn = spread_over(low, high, (count, *source.shape), rng)
+            rows.append(np.where(flags[source.name], rng.random(drawn.shape) < 0.8, drawn))
+        return lambda each: run_streams(each, rows, len(rows[0]) if each.states else 1)
+
+    return find_masks(program, runner, exact=data.samples is not None)
+
+
+def _compared_rows(program: Program) -> int:
+    return int(np.clip(_COMPARED_WORK / max(program.multiply_accumulates, 1), 16, _COMPARED_ROWS))
+
+
+def without_outliers(
+    program: Program, options: Options, data: Calibration
+) -> tuple[Calibration, list[str]]:
+    """Set aside the isolated samples that hold a gross outlier, such as a marker for a missing
+    value, so that they set no scale. Returns the rest, and a warning if there were any.
+
+    Outliers that are common are part of what the inputs are like, and stay. So do those that make
+    up much of a class that the goal protects.
+    """
+    if data.samples is None:
+        return data, []
+    outlying = outlying_samples(data.samples)
+    if not 0 < outlying.sum() <= isolated_rows(len(outlying)):
+        return data, []
+    may_stay = options.decides and not program.states
+    if may_stay and _carry_a_class(program, options, data.samples, outlying):
+        return data, []
+    numbers = data.take(outlying).row_numbers
+    assert numbers is not None
+    listed = ", ".join(map(str, numbers[:_LISTED_ROWS])) + ", ..." * (len(numbers) > _LISTED_ROWS)
+    warning = (
+        f"{len(numbers):,} of the {len(outlying):,} samples hold a gross outlier and were set "
+        f"aside (row {listed}, counted from 0). The design clamps such values; if they are real, "
+        "give an `input_range` that covers them."
+    )
+    return data.take(~outlying), [warning]
+
+
+def _carry_a_class(program: Program, options: Options, samples: Batches, outlying: Array) -> bool:
+    """Return whether the outliers are over a tenth of the rows in one of their classes."""
+    usual = np.flatnonzero(~outlying)
+    others = np.random.default_rng(0).permutation(usual)[: _compared_rows(program)]
+    inputs = [x[np.r_[others, np.flatnonzero(outlying)]] for x in samples]
+    outputs = run_streams(program, inputs, 1)
+    described = describe(program, inputs, [y[: len(others)] for y in outputs], options.threshold)
+    theirs, own = np.split(described.decisions[0].classes(outputs[0]), [len(others)])
+    scale = len(usual) / len(others)
+    return any(10 * np.sum(own == c) > scale * np.sum(theirs == c) for c in np.unique(own))

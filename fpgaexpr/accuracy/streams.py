@@ -1,0 +1,76 @@
+"""Runs a program with states in closed loop, on streams that outlast its memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..ir import Array, Program
+from ..ir.evaluate import Observer, evaluate
+
+LONGEST_MEMORY = 2730  # steps; a model that remembers for longer is taken never to forget
+_MEMORIES_A_STREAM = 3
+_SHORTEST_STREAM = 128
+_FORGOTTEN = 0.05  # of a difference between two states, which takes three time constants
+_PAIRS, _WARM_UP = 4, 32
+
+
+def run_streams(
+    program: Program, inputs: Sequence[Array], steps: int, observe: Observer | None = None
+) -> tuple[Array, ...]:
+    """Return the outputs. With states, the rows are streams of `steps` each, from a reset."""
+    if not program.states:
+        return evaluate(program, inputs, observe)
+    streams = [x.reshape(-1, steps, *x.shape[1:]) for x in inputs]
+    states, outputs = _reset(program, len(streams[0])), []
+    for t in range(steps):
+        results = evaluate(program, [*(x[:, t] for x in streams), *states], observe)
+        outputs.append(results[: len(program.outputs)])
+        states = results[len(program.outputs) :]
+    stacked = (np.stack(output, axis=1) for output in zip(*outputs, strict=True))
+    return tuple(output.reshape(-1, *output.shape[2:]) for output in stacked)
+
+
+def pick_rows(count: int, wanted: int, steps: int, seed: int) -> Array:
+    """Return about `wanted` positions among `count` rows, as evenly as can be, in runs of `steps`.
+    A run that is longer than the rows goes round them again."""
+    starts = np.random.default_rng(seed).permutation(np.arange(0, max(count - steps, 0) + 1, steps))
+    return np.ravel(np.resize(starts, max(wanted // steps, 1))[:, None] + np.arange(steps)) % count
+
+
+def memory_length(program: Program, samples: Sequence[Array]) -> int:
+    """Return the steps after which the model has forgotten its state, up to `LONGEST_MEMORY`.
+
+    Pairs of streams start on different rows and then get the same ones, until every element of
+    their states has closed all but a twentieth of the widest gap that it had.
+    """
+    if not program.states:
+        return 1
+    count, rng = len(samples[0]), np.random.default_rng(0)
+    apart, together = rng.integers(count, size=2 * _PAIRS), rng.integers(count, size=_PAIRS)
+    states, widest = _reset(program, 2 * _PAIRS), np.zeros(())
+    for t in range(-_WARM_UP, LONGEST_MEMORY):
+        rows = ((apart if t < 0 else np.tile(together, 2)) + t) % count
+        states = evaluate(program, [*(x[rows] for x in samples), *states])[len(program.outputs) :]
+        if t >= 0:
+            flat = np.hstack([state.reshape(2 * _PAIRS, -1) for state in states])
+            gaps = np.nan_to_num(np.abs(flat[:_PAIRS] - flat[_PAIRS:])).max(0)
+            widest = np.maximum(widest, gaps)
+            if np.all(gaps <= _FORGOTTEN * widest):
+                return t + 1
+    return LONGEST_MEMORY
+
+
+def stream_length(program: Program, memory: int) -> int:
+    """Return the steps after each reset on which a design is judged."""
+    return max(_MEMORIES_A_STREAM * memory, _SHORTEST_STREAM) if program.states else 1
+
+
+def _reset(program: Program, streams: int) -> Sequence[Array]:
+    return [
+        np.broadcast_to(
+            0 if state.initial is None else state.initial, (streams, *state.input.shape)
+        )
+        for state in program.states
+    ]

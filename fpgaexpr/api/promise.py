@@ -1,0 +1,70 @@
+"""Measures a finished design on the user's own inputs, and holds it to its promise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..accuracy.checks import check
+from ..accuracy.metrics import Metrics, Reference
+from ..accuracy.wording import miss, share
+from ..errors import GoalError
+from ..ir import Array
+from ..numerics.inputs import clamps_itself
+from .compiled import Compiled
+
+
+@dataclass(frozen=True)
+class Saturation:
+    """How many rows met the limits of an integer design's ports."""
+
+    rows: int
+    clamped_inputs: int  # rows in which an input lies beyond its limits
+    saturated_outputs: int  # rows in which the model's output lies beyond the design's ceiling
+
+    @staticmethod
+    def of(compiled: Compiled, inputs: Sequence[Array], expected: Sequence[Array]) -> Saturation:
+        lowered, rows = compiled.lowered, len(inputs[0])
+        clamped, saturated = np.zeros(rows, bool), np.zeros(rows, bool)
+        for source, encoding, x in zip(lowered.program.inputs, lowered.inputs, inputs, strict=True):
+            if encoding.is_integer and not clamps_itself(compiled.model, source.name):
+                stored = encoding.nearest(x)
+                clamped |= _any_in_row((stored < source.low) | (stored > source.high))
+        for index, (y, columns) in enumerate(zip(expected, compiled.goal.columns, strict=False)):
+            (low, high), step = lowered.real_limits(index), lowered.outputs[index].scale
+            is_beyond = (y < low - step) | (y > high + step)
+            saturated |= _any_in_row(is_beyond & (y > columns.layout.mask_level))
+        return Saturation(rows, int(clamped.sum()), int(saturated.sum()))
+
+    def __str__(self) -> str:
+        return (
+            f"Inputs were clamped in {share(self.clamped_inputs, self.rows)} rows, and outputs "
+            f"saturated in {share(self.saturated_outputs, self.rows)}."
+        )
+
+
+def _any_in_row(marks: Array) -> Array:
+    return np.asarray(marks.reshape(len(marks), -1).any(1))
+
+
+def measure(
+    compiled: Compiled, got: Sequence[Array], expected: Sequence[Array], labels: Array | None = None
+) -> Metrics:
+    """Return the metrics of a design's real outputs against the model's."""
+    return Reference(compiled.goal, expected, labels).measure(got)
+
+
+def require_promise(compiled: Compiled, metrics: Metrics, saturation: Saturation) -> None:
+    """Raise a `GoalError` if the metrics show, beyond chance, that the promise is missed."""
+    for each in check(compiled.goal, metrics, every_class=True):
+        if (entry := each.beyond_chance()) is not None:
+            limited = saturation.clamped_inputs or saturation.saturated_outputs
+            raise GoalError(
+                "the code is exact, but the design misses its goal: "
+                + miss(each, entry, "given inputs")
+                + (f". {saturation}" if limited else ""),
+                help="these inputs are unlike the samples that it was compiled with; check that "
+                "both are scaled alike, and compile again with some of these among the samples",
+            )

@@ -1,0 +1,282 @@
+"""Finds where a model hides values behind a huge constant, and marks those places.
+
+No fixed-point format spans both the scores and a -1e8 among them. A marked mask is a choice
+between the value and the constant `MASK`, which lies beyond every number that a model computes.
+Calibration leaves such values out of its ranges, and they saturate at the end of the format.
+
+A constant is a mask only if all that follows merely orders it or takes its exponential, and if the
+model gives the same results once it is marked. Any other large number is just a number.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ..ir import Array, Expr, Node, Op, Program, Scan, Stage, Type
+from ..ir.domain import gather
+from ..ir.evaluate import evaluate_stage, leaf_values
+from ..ir.expr import COMPARISONS, apply, const, load, replace_nodes, select, spread, walk
+from ..ir.names import Namer
+from .simplify import pruned
+
+MASK = 2.0**200
+MASKED = 2.0**150  # a value this large came from a marked mask, or is infinite
+
+_SMALLEST = 1e4  # of a constant that may be a mask
+# An output below this is a masked score. One above it may be a code, such as -9999 for "no result".
+_SMALLEST_AT_AN_OUTPUT = 1e7
+_SCALING = 100  # by which a masked score may shrink on its way to an output
+_SAME = 1e-6  # the relative difference that marking may make to an output
+
+_HIDES = COMPARISONS | {Op.EXP, Op.EXPM1, Op.SIGMOID, Op.TANH}
+_ORDERS = {Op.MAX, Op.MIN, Op.LARGEST, Op.SMALLEST, Op.SELECT, Op.ADD, Op.SUB, Op.NEG}
+
+Run = Callable[[Program], Sequence[Array]]
+
+
+@dataclass(frozen=True, eq=False)
+class Masks:
+    program: Program | None = None  # with its masks marked, if it has any
+    flags: Mapping[str, Array] = field(default_factory=dict)  # input elements that switch one
+    levels: Mapping[str, float] = field(default_factory=dict)  # below which a value is masked
+
+    def unchanged_rows(self, original: Sequence[Array], marked: Sequence[Array]) -> Array:
+        """Mark the rows on which the model gives the same with its masks marked as without."""
+        assert self.program is not None
+        same = []
+        for output, before, after in zip(self.program.outputs, original, marked, strict=True):
+            level = self.levels.get(output.source, -math.inf)
+            is_masked = before <= level
+            size = np.abs(before[~is_masked & np.isfinite(before)]).max(initial=0)
+            is_close = np.isclose(before, after, 0, _SAME * size, equal_nan=True)
+            same.append(np.where(is_masked, after <= -MASKED, is_close).reshape(len(before), -1))
+        return np.asarray(np.hstack(same).all(1))
+
+
+@dataclass(frozen=True, eq=False)
+class _Site:
+    """A node that may build a mask, and what it becomes once it is marked."""
+
+    stage: Stage
+    node: Expr
+    marked: Expr
+    level: float
+    helpers: tuple[Stage, ...] = ()  # new stages that say what is kept
+    flags: tuple[tuple[Stage, Expr], ...] = ()  # loads that are taken to be 0 or 1
+
+
+def find_masks(
+    program: Program, runner: Callable[[Mapping[str, Array]], Run], exact: bool
+) -> Masks:
+    """Mark every mask. `runner(flags)` runs programs on rows in which those flags are 0 or 1.
+
+    If the rows are `exact`, as samples are, marking must change none; made-up rows may well hide
+    every score, so of those it must leave most as they were.
+    """
+    if not any(map(_may_be_huge, walk(*(stage.value for stage in program.stages())))):
+        return Masks()
+    sites = [site for site in _Finder(program).sites() if _is_only_ordered(program, site)]
+
+    def accepted(chosen: Sequence[_Site]) -> Masks | None:
+        masks = _marked(program, chosen)
+        assert masks.program is not None
+        run = runner(masks.flags)
+        with np.errstate(all="ignore"):
+            same = masks.unchanged_rows(run(program), run(masks.program))
+        return masks if same.mean() >= (1 if exact else 0.5) else None
+
+    if sites and (masks := accepted(sites)):
+        return masks
+    sites = [site for site in sites if len(sites) > 1 and accepted([site])]
+    return (accepted(sites) if sites else None) or Masks()
+
+
+def _may_be_huge(node: Expr) -> bool:
+    if node.op is Op.LOAD:
+        source = node.load.source
+        ends = [] if isinstance(source, str) else [source.data.min(), source.data.max()]
+        return bool(np.abs([node.load.fill, *ends]).max() >= _SMALLEST)
+    return node.op is Op.LOG or (node.op is Op.CONST and abs(node.number) >= _SMALLEST)
+
+
+def _marked(program: Program, sites: Sequence[_Site]) -> Masks:
+    helpers = {helper.name: helper for site in sites for helper in site.helpers}
+
+    def change(stage: Stage) -> list[Stage]:
+        own = {site.node: site for site in sites if site.stage is stage}
+        done: dict[Expr, Expr] = {}
+        for node in walk(stage.value):
+            if node in own:  # its parts may hold masks of their own
+                done[node] = replace_nodes(own[node].marked, done)
+        needed = (helpers.pop(h.name, None) for site in own.values() for h in site.helpers)
+        return [*filter(None, needed), replace(stage, value=replace_nodes(stage.value, done))]
+
+    flags = {source.name: np.zeros(source.shape, bool) for source in program.inputs}
+    for stage, node in (flag for site in sites for flag in site.flags):
+        if (marks := flags.get(str(node.load.source))) is not None:
+            read = gather(replace(node.load, fill=-1), np.arange(marks.size)[None], stage.domain)
+            marks.flat[read[read >= 0]] = True
+    levels: dict[str, float] = {}
+    for site in (site for site in sites if site.level < 0):
+        for name in _reach(program, site) or ():
+            levels[name] = max(levels.get(name, -math.inf), site.level / _SCALING)
+    return Masks(pruned(program.map_stages(change)), flags, levels)
+
+
+def _is_only_ordered(program: Program, site: _Site) -> bool:
+    reached = _reach(program, site)
+    if reached is None:
+        return False
+    if reached.isdisjoint(program.sinks):
+        return True
+    # A table that hides the same outputs every time may just as well be their offset.
+    is_switched = site.marked.op is Op.SELECT and not _is_constant(site.marked.args[0])
+    return is_switched and site.level <= -_SMALLEST_AT_AN_OUTPUT
+
+
+def _reach(program: Program, site: _Site) -> set[str] | None:
+    """Return the values that the constant gets into, or None if its size matters to any."""
+    reached: set[str] = set()
+    nodes: list[Node] = list(program.nodes)
+    while nodes:
+        node = nodes.pop(0)
+        if isinstance(node, Scan):
+            if reached & set(node.reads):
+                return None
+            nodes[:0] = node.step.nodes
+            continue
+        if node is not site.stage and reached.isdisjoint(node.reads):
+            continue
+        huge: set[Expr] = set()
+        for inner in walk(node.value):
+            is_source = inner.reads_value and inner.load.source in reached
+            if is_source or (node is site.stage and inner is site.node):
+                huge.add(inner)
+            elif huge.intersection(inner.args) and not _ends(inner, site.level):
+                is_scaled = inner.op in (Op.MUL, Op.DIV) and any(map(_is_constant, inner.args))
+                if not (is_scaled or inner.op in _ORDERS):
+                    return None
+                huge.add(inner)
+        if node.value in huge:
+            reached.add(node.name)
+    return reached
+
+
+def _ends(node: Expr, level: float) -> bool:
+    """Return whether an operation's result is an ordinary number although an argument is huge."""
+    passes_over = (Op.LARGEST, Op.MAX) if level < 0 else (Op.SMALLEST, Op.MIN)
+    return node.op in _HIDES or node.op in passes_over
+
+
+def _is_constant(node: Expr) -> bool:
+    return not any(inner.reads_value for inner in walk(node))
+
+
+def _is_huge(values: Array | float) -> Array:
+    return np.asarray((np.abs(values) >= _SMALLEST) & np.isfinite(values))
+
+
+@dataclass(frozen=True, eq=False)
+class _Penalty:
+    """A term that is 0 where `kept` holds, and `level` elsewhere."""
+
+    kept: Expr
+    level: float
+    helpers: tuple[Stage, ...] = ()
+    flags: tuple[tuple[Stage, Expr], ...] = ()
+
+
+class _Finder:
+    def __init__(self, program: Program) -> None:
+        self._stages = {stage.name: stage for stage in program.stages()}
+        self._namer = Namer(program.names())
+        self._kept_names: dict[str, str] = {}
+
+    def sites(self) -> Iterator[_Site]:
+        for stage in self._stages.values():
+            for node in walk(stage.value):
+                if node.type is Type.REAL and (site := self._site(stage, node)):
+                    yield site
+
+    def _site(self, stage: Stage, node: Expr) -> _Site | None:
+        if node.reads_value and node.load.overhangs and _is_huge(fill := node.load.fill):
+            padded = load(replace(node.load, fill=math.copysign(MASK, fill)), node.type)
+            return _Site(stage, node, padded, fill)
+        if node.op is Op.SELECT:
+            for index, arg in enumerate(node.args):
+                if index and arg.op is Op.CONST and _is_huge(arg.number):
+                    mask = const(math.copysign(MASK, arg.number), node.type)
+                    args = (*node.args[:index], mask, *node.args[index + 1 :])
+                    return _Site(stage, node, node.with_args(args), arg.number)
+        if node.op not in (Op.ADD, Op.SUB):
+            return None
+        sign = 1 if node.op is Op.ADD else -1
+        for value, term in [node.args, node.args[::-1]] if sign > 0 else [node.args]:
+            if _is_constant(value):
+                continue
+            if term.reads_table and (site := self._table_site(stage, node, value, term, sign)):
+                return site
+            penalty = self._penalty(stage, term)
+            if penalty is not None and (level := sign * penalty.level) < 0:
+                marked = select(penalty.kept, value, -MASK)
+                return _Site(stage, node, marked, level, penalty.helpers, penalty.flags)
+        return None
+
+    def _table_site(
+        self, stage: Stage, node: Expr, value: Expr, term: Expr, sign: int
+    ) -> _Site | None:
+        offsets = sign * leaf_values(term, stage, {})[0]
+        hidden = _is_huge(offsets) & (offsets < 0)
+        # A trained bias has entries of every size, and a mask has none near its own.
+        if (
+            not hidden.any()
+            or hidden.all()
+            or np.abs(offsets[~hidden]).max() > _SMALLEST / _SCALING
+        ):
+            return None
+        table = spread(
+            str(term.load.source), np.where(hidden, -MASK, offsets), stage.domain, node.type
+        )
+        return _Site(stage, node, value + table, float(offsets[hidden].max()))
+
+    def _penalty(self, stage: Stage, term: Expr) -> _Penalty | None:
+        if term.op is Op.SELECT and all(arg.op is Op.CONST for arg in term.args[1:]):
+            truth = apply(Op.NE, term.args[0], 0)
+            return _two_levels(truth, term.args[2].number, term.args[1].number)
+        if term.reads_value:
+            return self._stored_penalty(term)
+        leaves = walk(term, stop=lambda node: node.op is Op.TO_FLOAT)
+        variables = [
+            n for n in leaves if n.op is Op.TO_FLOAT or (not n.args and n.op is not Op.CONST)
+        ]
+        if len(variables) != 1 or _is_constant(flag := variables[0]) or flag.type is not Type.REAL:
+            return None
+        if any(node in stage.reductions for node in walk(term)):
+            return None
+        held = (replace_nodes(term, {flag: const(level, flag.type)}) for level in (0, 1))
+        off, on = (evaluate_stage(Stage("", (), (), x, stage.layer), {}, 1).item() for x in held)
+        penalty = _two_levels(apply(Op.LT, 0.5, flag), off, on)
+        return penalty and replace(penalty, flags=((stage, flag),) if flag.reads_value else ())
+
+    def _stored_penalty(self, term: Expr) -> _Penalty | None:
+        """A penalty that another stage computes, as one for all the layers of a transformer is."""
+        source = self._stages.get(str(term.load.source))
+        if source is None or source.reductions or term.load.overhangs:
+            return None
+        if (penalty := self._penalty(source, source.value)) is None:
+            return None
+        if source.name not in self._kept_names:
+            self._kept_names[source.name] = self._namer.value(f"{source.layer.name} kept")
+        helper = replace(source, name=self._kept_names[source.name], value=penalty.kept)
+        kept = load(replace(term.load, source=helper.name), Type.INT)
+        return replace(penalty, kept=kept, helpers=(*penalty.helpers, helper))
+
+
+def _two_levels(is_on: Expr, off: float, on: float) -> _Penalty | None:
+    if on == 0 and abs(off) >= _SMALLEST:
+        return _Penalty(is_on, off)
+    return _Penalty(1 - is_on, on) if off == 0 and abs(on) >= _SMALLEST else None

@@ -1,0 +1,89 @@
+"""The summary of a design: a verdict, a table of accuracy and cost, and what to act on."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from ..accuracy.wording import Row, table_rows
+from ..backend.emitted import Emitted
+from ..numerics.lowered import Lowered
+from ..options import Options
+from ..table import table
+
+_WIDTH = 100
+_MOST_OUTPUTS = 8
+_MOST_WIDENED = 12
+
+
+@dataclass(frozen=True)
+class Summary:
+    verdict: str
+    accuracy: tuple[Row, ...]
+    cost: tuple[tuple[str, str], ...]
+    warnings: tuple[str, ...]
+
+    @staticmethod
+    def of(lowered: Lowered, options: Options, emitted: Emitted) -> Summary:
+        accuracy, warnings = lowered.accuracy, [*lowered.warnings]
+        rows: list[Row] = []
+        if accuracy is not None:
+            rows += table_rows(accuracy.goal, accuracy.metrics, len(lowered.outputs))
+            if accuracy.goal.keeps_only_classes:
+                warnings.append(
+                    "Only the decisions are kept, and the scores themselves may be far from the "
+                    "model's. If you use the scores, add a `tolerance`."
+                )
+        for output, encoding in zip(lowered.program.outputs, lowered.outputs, strict=True):
+            if encoding.scale.size > 1 or encoding.zero_point.size > 1:
+                warnings.append(
+                    f"The columns of {output.label or output.source!r} differ so much in size that "
+                    "each has its own scale or zero point. Convert them before you compare them."
+                )
+        return Summary(
+            f"{options.name} ({options.target}, {options.number}): {_verdict(lowered)}",
+            (*rows, *_ceilings(lowered)),
+            (*emitted.cost, *_arithmetic(lowered)),
+            (*warnings, *emitted.warnings),
+        )
+
+    def __str__(self) -> str:
+        parts = [self.verdict]
+        if self.accuracy:
+            parts.append(table(("Accuracy", "Measured", "Goal"), self.accuracy))
+        parts.append(table(("Cost", ""), self.cost))
+        parts += [textwrap.fill(f"Warning: {warning}", _WIDTH) for warning in self.warnings]
+        return "\n\n".join(parts)
+
+
+def _verdict(lowered: Lowered) -> str:
+    accuracy = lowered.accuracy
+    if accuracy is None:
+        return "an earlier release compiled this design, and stored no goal with it."
+    if not accuracy.samples:
+        rows = accuracy.on_samples.rows
+        return f"judged on {rows:,} made-up rows only. Give `samples` for figures on real inputs."
+    goal = accuracy.goal
+    outcome = "the goal is met" if goal.decides or goal.holds_values else "the accuracy floor holds"
+    return f"{outcome} on {accuracy.samples:,} sample{'s' * (accuracy.samples != 1)}."
+
+
+def _ceilings(lowered: Lowered) -> Iterator[Row]:
+    for index, output in enumerate(lowered.program.outputs[:_MOST_OUTPUTS]):
+        if lowered.ceilings[index] is not None and not lowered.number.startswith("float"):
+            low, high = lowered.real_limits(index)
+            figure = f"{low.min():.4g} to {high.max():.4g}"
+            yield f"Ceiling of {output.label or output.source}", figure, ""
+
+
+def _arithmetic(lowered: Lowered) -> Sequence[tuple[str, str]]:
+    rows = []
+    if lowered.is_retuned:
+        rows.append(("Weights", "pruned and retuned to save LUTs; `keep_weights` only rounds them"))
+    widened = list(lowered.accuracy.widened.items()) if lowered.accuracy else []
+    for index, (what, bits) in enumerate(widened[:_MOST_WIDENED]):
+        rows.append(("" if index else "Widened", f"{what}, to {bits} bits"))
+    if len(widened) > _MOST_WIDENED:
+        rows.append(("", f"and {len(widened) - _MOST_WIDENED} more, which the manifest lists"))
+    return rows

@@ -1,0 +1,51 @@
+"""The options that say how to read a file of samples."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..errors import Error
+
+
+@dataclass(frozen=True)
+class Reading:
+    # A column is given by its title, by its number from 1, or as a range such as "2-5".
+    columns: tuple[str, ...] | None = None  # of a table, in the order of the model's inputs
+    label_columns: tuple[str, ...] = ()
+    header: bool | None = None  # whether a first row of numbers is a header
+    pixel_range: tuple[float, float] | None = None  # what black and white become
+
+    @staticmethod
+    def of(columns: Any, label_column: Any, header: Any, pixel_range: Any) -> Reading:
+        """Check the options as a user gave them."""
+        if header is not None and not isinstance(header, bool):
+            raise Error(f"header is {header!r}, and must be True or False")
+        ends = None
+        if pixel_range is not None:
+            try:
+                black, white = map(float, pixel_range)
+            except (TypeError, ValueError):
+                black = white = np.nan
+            if not np.isfinite(white - black) or black == white:
+                raise Error(f"pixel_range is {pixel_range!r}, and must be two different numbers")
+            ends = black, white
+        chosen = None if columns is None else _names("columns", columns)
+        labels = () if label_column is None else _names("label_column", label_column)
+        return Reading(chosen, labels, header, ends)
+
+    @property
+    def is_for_tables(self) -> bool:
+        return self.columns is not None or bool(self.label_columns) or self.header is not None
+
+
+def _names(option: str, given: Any) -> tuple[str, ...]:
+    names = [given] if isinstance(given, str | int) else given
+    try:
+        if len(names) and all(isinstance(name, str | int | np.integer) for name in names):
+            return tuple(str(name).strip() for name in names)
+    except TypeError:
+        pass
+    raise Error(f"{option} is {given!r}, and must give columns by their titles or numbers")
