@@ -119,7 +119,7 @@ def test_a_column_too_many_is_not_taken_for_an_index(tmp_path, content):
 
 def test_columns_are_picked_by_title_or_by_number(tmp_path):
     rows = np.loadtxt(WEATHER.splitlines(), delimiter=",")
-    (picked,) = read(tmp_path, TITLES + WEATHER, {"x": (2,)}, columns=("wind", "day"))
+    (picked,) = read(tmp_path, TITLES + WEATHER, {"x": (2,)}, columns=("Wind", "day"))
     np.testing.assert_array_equal(picked, rows[:, [3, 0]])
     np.testing.assert_array_equal(
         read(tmp_path, WEATHER, columns=("1", "3-5"))[0], rows[:, [0, 2, 3, 4]]

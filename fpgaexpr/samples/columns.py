@@ -46,9 +46,9 @@ def split_header(
 ) -> tuple[list[str], list[Row]]:
     """Return the row above the data, if any, and the data. A damaged first row counts as data."""
     wanted = {*(reading.columns or ()), *reading.label_columns}
-    titles = {name for name in wanted if not _POSITIONS.fullmatch(name)}
+    titles = {name.casefold() for name in wanted if not _POSITIONS.fullmatch(name)}
     for index, row in enumerate(rows[:-1]):
-        if titles and titles <= set(row.cells) and reading.header is not False:
+        if titles and titles <= {*map(str.casefold, row.cells)} and reading.header is not False:
             return row.cells, rows[index + 1 :]
 
     def is_data(row: Row) -> bool:
@@ -127,10 +127,14 @@ def named_columns(
     found: list[int] = []
     for name in names:
         ends = _POSITIONS.fullmatch(name)
-        if header.count(name) > 1:
+        # Capitals count only where two titles differ by nothing else.
+        matches = [c for c, title in enumerate(header) if title == name] or [
+            c for c, title in enumerate(header) if title.casefold() == name.casefold()
+        ]
+        if len(matches) > 1:
             raise Error(f"{path} has several columns called {name!r}", "give their numbers")
-        if name in header and (reading.header or not ends):
-            found.append(header.index(name))
+        if matches and (reading.header or not ends):
+            found += matches
         elif ends and int(ends[1]) <= int(ends[2] or ends[1]) <= count:
             found += range(int(ends[1]) - 1, int(ends[2] or ends[1]))
         else:
