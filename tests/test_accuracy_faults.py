@@ -308,11 +308,54 @@ def test_masked_actions(rng, mask, ending, options):
     output.require_floor() if options is INT8 else output.require_within()
 
 
-def test_a_code_for_no_result_is_no_mask(rng):
+@pytest.mark.parametrize("level", [-1e4, -65504, -1e6])
+def test_masks_that_fit_half_precision(rng, level):
+    body, (x, fresh) = mlp(rng, 8, 4), rng.normal(size=(2, 2000, 8))
+    program = fx.trace(lambda v: np.where(v[:4] > v[:4].min(), body(v * 1.0), level), x[0])
+    allowed = program(fresh) > level
+    got = fx.compile(program, samples=x, **FIXED_C)(fresh)
+    assert np.quantile(np.abs(got - program(fresh))[allowed], 0.99) < 0.1
+
+
+def test_quiet_and_loud_tones_keep_their_log_power(rng):
+    def draw(count):
+        phase = rng.uniform(0.2, 2.2, (count, 1)) * time + rng.uniform(0, 7, (count, 1))
+        level = 10 ** rng.uniform(-2.5, 0, (count, 1))
+        return level * (np.sin(phase) + 0.15 * rng.normal(size=phase.shape))
+
+    time = np.arange(64)
+    basis = np.hanning(64)[:, None] * np.exp(2j * np.pi * np.outer(time, time[:32]) / 64)
+    bands = np.kron(np.eye(8), np.ones((4, 1)))
+    program = fx.trace(
+        lambda v: np.log(((v @ basis.real) ** 2 + (v @ basis.imag) ** 2) @ bands + 1e-6), time * 1.0
+    )
+    on_fresh_rows(program, draw(300), draw(5000), **FIXED_C).require_within()
+
+
+def test_markers_that_a_layer_saturates_on_do_not_raise_the_floor(rng):
+    body, (x, fresh) = mlp(rng, 4, 2), rng.normal(size=(2, 2000, 4))
+    program, marked = fx.trace(lambda v: body(4 * np.tanh(v / 4)), x[0]), x.copy()
+    marked[::20, 0] = -9999
+    design = fx.compile(program, samples=marked, **INT8)
+    deviations = design.manifest["accuracy"]["columns"][0]["deviation"]
+    np.testing.assert_allclose(deviations, program(x).std(0), rtol=0.03)
+    promise.Output(design(fresh), program(fresh), program(x)).require_floor()
+    assert "100 of the 2,000 samples" in repr(design)
+
+
+def test_verify_remarks_on_inputs_of_another_scale(rng):
+    program, x = fx.trace(mlp(rng, 8, 3), np.zeros(8)), rng.uniform(0, 255, (500, 8))
+    design = fx.compile(program, samples=x, **INT8)
+    assert "very little" in str(design.verify(x / 255))
+    assert "very little" not in str(design.verify(x))
+
+
+@pytest.mark.parametrize("code", [-9999, -99999, -32768])
+def test_a_code_for_no_result_is_no_mask(rng, code):
     body, x = mlp(rng, 4, 2), rng.normal(size=(1000, 4))
-    program = fx.trace(lambda v: np.where(v[:2] > 0, body(v), -9999), x[0])
+    program = fx.trace(lambda v: np.where(v[:2] > 0, body(v), code), x[0])
     got = fx.compile(program, samples=x, **INT16)(x)
-    assert np.abs(got[x[:, :2] < -0.01] + 9999).max() < 1
+    assert np.abs(got[x[:, :2] < -0.01] - code).max() < abs(code) / 9999
 
 
 @pytest.mark.parametrize("options", [INT8, INT16, FIXED_C])

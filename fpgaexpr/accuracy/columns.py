@@ -22,6 +22,7 @@ _DEVIATIONS_A_SPREAD = 4
 # A column that moves less than this, in units of the source model's own rounding, is noise.
 _NOISE_ROUNDINGS = 256
 _NEGLIGIBLE = 1e-12  # of the widest spread in the same output
+_ALL = slice(None)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,11 +69,16 @@ class Columns:
     is_masked: bool  # whether any score was
 
     @staticmethod
-    def of(layout: Layout, batch: Array, epsilon: float = 0.0) -> Columns:
-        """Describe a batch of the model's outputs. `epsilon` is its own relative rounding error."""
+    def of(
+        layout: Layout, batch: Array, epsilon: float = 0.0, usual: Array | slice = _ALL
+    ) -> Columns:
+        """Describe a batch of the model's outputs. `epsilon` is its own relative rounding error,
+        and only the `usual` rows set the scale of a measurement."""
         values = layout.arrange(batch)
         is_masked = bool(np.any(values <= layout.mask_level))
         values = np.where(np.isfinite(values) & (values > layout.mask_level), values, np.nan)
+        if not (layout.is_integer or layout.is_probability.all()):
+            values = values[usual]
         values = values[~outlying_rows(layout, values)]
         counts = np.maximum((~np.isnan(values)).sum((0, 1)), 1)
         low, high = (np.nan_to_num(end.reduce(values, (0, 1))) for end in (np.fmin, np.fmax))

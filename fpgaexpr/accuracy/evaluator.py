@@ -197,7 +197,12 @@ class Evaluator:
             if self._labels is not None and rows.origins is not None:
                 labels = self._labels[rows.origins]
             self._references[kind] = Reference(
-                self.goal, rows.expected, labels, rows.weights, kind.is_typical
+                self.goal,
+                rows.expected,
+                labels,
+                rows.weights,
+                kind.is_typical,
+                kind is Kind.SAMPLES,
             )
         self.typical = slice(max(part.stop for k, part in self.parts.items() if k.is_typical))
         self._weights = np.concatenate([rows.weights for rows in sets])

@@ -99,6 +99,8 @@ class Reference:
     """The model's outputs on some rows, against which any number of designs can be measured.
 
     Rows with a weight of 0 do not count, nor do those on which the model's outputs are not finite.
+    Rows that vary more than the samples get a higher floor, unless they `are_samples`: those differ
+    from the goal's own figures only by their outliers.
     """
 
     def __init__(
@@ -108,6 +110,7 @@ class Reference:
         labels: Array | None = None,
         weights: Array | None = None,
         is_typical: bool = True,
+        are_samples: bool = False,
     ) -> None:
         self._goal, self._is_typical = goal, is_typical
         weights = np.ones(len(expected[0])) if weights is None else weights
@@ -116,7 +119,7 @@ class Reference:
         self.rows = int(is_counted.sum())
         self._counted = slice(None) if is_counted.all() else is_counted  # a slice copies nothing
         self._weights = weights[self._counted]
-        self._outputs = [_Output(c, y[self._counted], self._weights) for c, y in pairs]
+        self._outputs = [_Output(c, y[self._counted], self._weights, are_samples) for c, y in pairs]
         first, floor = expected[0][self._counted], self._outputs[0].floor
         labels = None if labels is None else labels[self._counted]
         self._rules = [_Rule(rule, first, floor, labels, self._weights) for rule in goal.decisions]
@@ -159,13 +162,15 @@ def finite_rows(columns: Sequence[Columns], outputs: Sequence[Array]) -> Array:
 
 
 class _Output:
-    def __init__(self, columns: Columns, expected: Array, weights: Array) -> None:
+    def __init__(
+        self, columns: Columns, expected: Array, weights: Array, are_samples: bool
+    ) -> None:
         layout = columns.layout
         self.columns, self._expected = columns, layout.arrange(expected)
         masked = self._expected <= layout.mask_level
         self._masked = masked if masked.any() else None
         self.floor = columns.floor
-        if len(expected):
+        if len(expected) and not are_samples:
             self.floor = columns.at_least_as_wide_as(Columns.of(layout, expected)).floor
         # An isolated outlier has no part in the deviation, so it has none in the RMS error either.
         outlying = outlying_rows(layout, np.where(masked, np.nan, self._expected))

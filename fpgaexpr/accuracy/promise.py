@@ -16,6 +16,7 @@ from .decisions import Decision, decision_rules
 from .goal import CLASS_FACTOR, WITHIN, Goal
 from .metrics import ClassCounts, Reference, finite_rows
 from .outputs import argmax_scores, class_axis, column_axes, sigmoid_elements
+from .rows import outlying_samples
 from .statistics import samples_needed
 
 _SUM_TOLERANCE = 0.02  # of scores that add up to 1, with room for a quantiser after the softmax
@@ -34,6 +35,9 @@ def describe(
     """Return a goal that demands nothing, but knows the columns and decisions of the `outputs`
     that the model gives for `inputs`."""
     sigmoids = sigmoid_elements(program, inputs)
+    # A marker such as -9999 moves the outputs too, though perhaps not far enough to stand out.
+    outlying = outlying_samples(inputs)
+    usual = ~outlying if 0 < 2 * outlying.sum() < len(outlying) else slice(None)
     columns, are_sigmoids = [], []
     for output, batch, marks in zip(program.outputs, outputs, sigmoids, strict=True):
         layout = Layout(
@@ -47,7 +51,8 @@ def describe(
         is_softmax = _sums_to_one(Decision(output.shape, class_axis(program, output)), batch)
         is_sigmoid = layout.arrange(marks[None]).all((0, 1)) & ~is_softmax
         is_probability = np.asarray((is_sigmoid | is_softmax) & (not layout.is_integer))
-        columns.append(Columns.of(replace(layout, is_probability=is_probability), batch, epsilon))
+        layout = replace(layout, is_probability=is_probability)
+        columns.append(Columns.of(layout, batch, epsilon, usual))
         are_sigmoids.append(bool(is_sigmoid.all()))
     axis, nothing = class_axis(program, program.outputs[0]), (False,) * len(columns)
     rules = decision_rules(columns[0].layout, axis, outputs[0], are_sigmoids[0], threshold, labels)

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from ..ir import Array
-from .statistics import gross_outliers, tail_factors
+from .statistics import gross_outliers, signal_levels, tail_factors
 from .streams import pick_rows
 
 NOISE = 0.3  # on a noisy copy, as a share of the samples' own deviation
@@ -80,6 +80,11 @@ class Population:
         """The positions of the samples that hold no gross outlier."""
         return np.flatnonzero(~outlying_samples(self.samples))
 
+    @cached_property
+    def _levels(self) -> list[Array | None]:
+        """For each input whose rows run from quiet to loud, as sound does, the level of each."""
+        return [signal_levels(x.reshape(self.count, -1), self._usual) for x in self.samples]
+
     def copies(self, picked: Array, seed: int, noise: float = NOISE) -> Batches:
         """Return those samples plus noise that is correlated as they are, on their grid."""
         rng, size = np.random.default_rng(seed), sum(x[0].size for x in self.samples)
@@ -93,8 +98,10 @@ class Population:
             for parts, samples in zip(noises, self.samples, strict=True):
                 parts.append(np.tensordot(mixture / len(mixed) ** 0.5, samples[mixed], 1))
         rows = []
-        for source, parts in zip(self.sources, noises, strict=True):
+        for source, parts, levels in zip(self.sources, noises, self._levels, strict=True):
             shake = noise * np.concatenate(parts)
+            if levels is not None:
+                shake = _at_other_levels(source.samples[picked], shake, levels, picked, rng)
             if self.count < FEW_SAMPLES:
                 deviation = noise * (source.high - source.low) / (4 + self.count) ** 0.5 / 2
                 shake += deviation * rng.standard_normal(shake.shape)
@@ -214,6 +221,17 @@ def spread_over(low: Array, high: Array, shape: tuple[int, ...], rng: np.random.
     shares[corners] = shares[corners] < level[corners]
     shares[even] = level[even] + (shares[even] - level[even]) * rng.permutation(level[even]) ** 0.5
     return np.asarray(low + shares * (high - low))
+
+
+def _at_other_levels(
+    rows: Array, noise: Array, levels: Array, picked: Array, rng: np.random.Generator
+) -> Array:
+    """Return a change that takes every other row to the level of another sample, and gives the
+    rest noise in proportion. Noise of one size would drown the quiet rows, and make no loud one."""
+    own, shape = levels[picked], (-1,) + (1,) * (rows.ndim - 1)
+    is_moved = (np.arange(len(own)) % 2 > 0) & (own > 0)
+    gain = np.divide(rng.choice(levels, len(own)), own, out=np.ones_like(own), where=is_moved)
+    return np.asarray((gain - 1).reshape(shape) * rows + (own * ~is_moved).reshape(shape) * noise)
 
 
 def _moved_within(source: Source, start: Array, shake: Array) -> Array:

@@ -82,15 +82,25 @@ def without_outliers(
     may_stay = options.decides and not program.states
     if may_stay and _carry_a_class(program, options, data.samples, outlying):
         return data, []
-    numbers = data.take(outlying).row_numbers
-    assert numbers is not None
-    listed = ", ".join(map(str, numbers[:_LISTED_ROWS])) + ", ..." * (len(numbers) > _LISTED_ROWS)
     warning = (
-        f"{len(numbers):,} of the {len(outlying):,} samples hold a gross outlier and were set "
-        f"aside (row {listed}, counted from 0). The design clamps such values; if they are real, "
-        "give an `input_range` that covers them."
+        f"{_listed(data, outlying)} hold a gross outlier and were set aside. The design clamps "
+        "such values; if they are real, give an `input_range` that covers them."
     )
     return data.take(~outlying), [warning]
+
+
+def common_outliers(data: Calibration) -> str:
+    """Name the samples that hold a gross outlier, where they are too many to set aside."""
+    if data.samples is None:
+        return ""
+    outlying = outlying_samples(data.samples)
+    return _listed(data, outlying) if outlying.sum() > isolated_rows(len(outlying)) else ""
+
+
+def _listed(data: Calibration, rows: Array) -> str:
+    numbers = np.flatnonzero(rows) if data.row_numbers is None else data.row_numbers[rows]
+    listed = ", ".join(map(str, numbers[:_LISTED_ROWS])) + ", ..." * (len(numbers) > _LISTED_ROWS)
+    return f"{len(numbers):,} of the {len(rows):,} samples (row {listed}, counted from 0)"
 
 
 def _carry_a_class(program: Program, options: Options, samples: Batches, outlying: Array) -> bool:
@@ -99,7 +109,8 @@ def _carry_a_class(program: Program, options: Options, samples: Batches, outlyin
     others = np.random.default_rng(0).permutation(usual)[: _compared_rows(program)]
     inputs = [x[np.r_[others, np.flatnonzero(outlying)]] for x in samples]
     outputs = run_streams(program, inputs, 1)
-    described = describe(program, inputs, [y[: len(others)] for y in outputs], options.threshold)
+    usual_rows = ([x[: len(others)] for x in batches] for batches in (inputs, outputs))
+    described = describe(program, next(usual_rows), next(usual_rows), options.threshold)
     theirs, own = np.split(described.decisions[0].classes(outputs[0]), [len(others)])
     scale = len(usual) / len(others)
     return any(10 * np.sum(own == c) > scale * np.sum(theirs == c) for c in np.unique(own))

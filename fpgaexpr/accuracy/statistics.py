@@ -21,6 +21,7 @@ _MOST_FEATURES = 1024
 _MOST_OWN_TAILS, _TAIL_ROWS = 32, 40
 _HEAVY_TAIL = 0.3  # Hill's index; a normal tail has about 0.15, and an exponential one 0.25
 _TAIL_REACH, _FURTHEST = 3, 8.0  # each unit of reach makes a value beyond it e times rarer
+_FEWEST_SIGNAL_FEATURES, _LEVEL_CONTRAST = 16, 8
 _MOST_ELEMENTS = 1 << 22
 
 
@@ -90,6 +91,21 @@ def tail_factors(values: Array, usual: Array) -> Array:
     return np.where(
         is_heavy, np.minimum(np.exp(_TAIL_REACH * np.where(is_heavy, index, 0)), _FURTHEST), 1.0
     )
+
+
+def signal_levels(values: Array, usual: Array) -> Array | None:
+    """Return the RMS of each row of `(rows, features)`, with the features in like units and 1 for
+    the `usual` rows together. Return None unless many rows are far louder than many others."""
+    if values.shape[1] < _FEWEST_SIGNAL_FEATURES or len(usual) < _FEWEST_ROWS:
+        return None
+    squares = values[:, :: max(values.shape[1] // _MOST_FEATURES, 1)].astype(np.float64) ** 2
+    power = squares[usual].mean(0)
+    if not power.any():
+        return None
+    levels = np.zeros(len(values))  # an outlier is no level for other rows to take
+    levels[usual] = np.sqrt((squares[usual][:, power > 0] / power[power > 0]).mean(1))
+    quiet, loud = np.quantile(levels[levels > 0], [0.1, 0.9])
+    return levels if loud > _LEVEL_CONTRAST * quiet else None
 
 
 def _beyond_a_gap(values: Array) -> Array:

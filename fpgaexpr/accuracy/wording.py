@@ -16,6 +16,7 @@ from .rows import Kind
 Row = tuple[str, str, str]  # what, the figure that was measured, and the goal
 
 _LISTED_CLASSES = 10
+_SCORE_CONTRAST = 8
 _CLASS_VERBS = {
     Clause.CLASS_LOSS: "loses",
     Clause.CLASS_GAIN: "gains",
@@ -115,7 +116,11 @@ def _with_copies(title: str, counts: list[tuple[float, float]], goal: str) -> It
 def _classifies(goal: Goal, metrics: Metrics) -> bool:
     """Return whether the decisions are worth showing although no goal speaks of them."""
     rule, layout, counts = goal.decisions[0], goal.columns[0].layout, metrics.classes[0]
-    has_scores = rule.width > 1 or layout.is_probability.all() or rule.threshold not in (0, 0.5)
+    spreads = goal.columns[0].spread
+    # Scores that compete are alike in size, where the columns of a regression have their own units.
+    compete = rule.width > 1 and spreads.max() <= _SCORE_CONTRAST * spreads.min()
+    is_discrete = layout.is_integer or layout.is_probability.all()
+    has_scores = compete or is_discrete or rule.threshold not in (None, 0, 0.5)
     has_variety = np.count_nonzero(counts.given) > rule.groups
     return counts.labels is not None or bool(has_variety and has_scores)
 
@@ -149,6 +154,9 @@ def _decision_rows(goal: Goal, own: Metrics, copies: list[Metrics]) -> Iterator[
     clause, moved, of = candidates[which]
     title = f"Worst class: {rule.class_name(counts.classes[entry]).removeprefix('class ')}"
     yield title, f"{_CLASS_VERBS[clause]} {share(max(moved[entry], 0), of[entry])}", limit
+    if rare := goal.rare_classes:
+        listed = rare[0] + f" and {len(rare) - 1:,} more" * (len(rare) > 1)
+        yield "Too few samples to judge", listed, "the scores stay within 1%"
 
 
 def _worst_column(title: str, goal: Goal, metrics: Metrics, outputs: int) -> Row:

@@ -15,6 +15,9 @@ from ..ir import Array
 from ..numerics.inputs import clamps_itself
 from .compiled import Compiled
 
+_FAINT = 0.01  # of an input's range; pixels from 0 to 1 use less of one from 0 to 255
+_FEWEST_ROWS = 20
+
 
 @dataclass(frozen=True)
 class Saturation:
@@ -23,25 +26,33 @@ class Saturation:
     rows: int
     clamped_inputs: int  # rows in which an input lies beyond its limits
     saturated_outputs: int  # rows in which the model's output lies beyond the design's ceiling
+    is_faint: bool = False  # whether an input uses hardly any of its range
 
     @staticmethod
     def of(compiled: Compiled, inputs: Sequence[Array], expected: Sequence[Array]) -> Saturation:
         lowered, rows = compiled.lowered, len(inputs[0])
         clamped, saturated = np.zeros(rows, bool), np.zeros(rows, bool)
+        is_faint = False
         for source, encoding, x in zip(lowered.program.inputs, lowered.inputs, inputs, strict=True):
             if encoding.is_integer and not clamps_itself(compiled.model, source.name):
                 stored = encoding.nearest(x)
                 clamped |= _any_in_row((stored < source.low) | (stored > source.high))
+                assert source.low is not None and source.high is not None
+                span = np.max(source.high.astype(np.float64) - source.low)
+                is_faint |= rows >= _FEWEST_ROWS and bool(np.ptp(stored) < _FAINT * span)
         for index, (y, columns) in enumerate(zip(expected, compiled.goal.columns, strict=False)):
             (low, high), step = lowered.real_limits(index), lowered.outputs[index].scale
             is_beyond = (y < low - step) | (y > high + step)
             saturated |= _any_in_row(is_beyond & (y > columns.layout.mask_level))
-        return Saturation(rows, int(clamped.sum()), int(saturated.sum()))
+        return Saturation(rows, int(clamped.sum()), int(saturated.sum()), is_faint)
 
     def __str__(self) -> str:
         return (
             f"Inputs were clamped in {share(self.clamped_inputs, self.rows)} rows, and outputs "
             f"saturated in {share(self.saturated_outputs, self.rows)}."
+        ) + self.is_faint * (
+            "\nThese inputs use very little of the design's range; check that they are scaled as "
+            "its samples were."
         )
 
 
@@ -65,6 +76,6 @@ def require_promise(compiled: Compiled, metrics: Metrics, saturation: Saturation
                 "the code is exact, but the design misses its goal: "
                 + miss(each, entry, "given inputs")
                 + (f". {saturation}" if limited else ""),
-                help="these inputs are unlike the samples that it was compiled with; check that "
-                "both are scaled alike, and compile again with some of these among the samples",
+                help="the samples that it was compiled with do not cover these inputs; check that "
+                "both are scaled alike, and compile again with more samples or an `input_range`",
             )

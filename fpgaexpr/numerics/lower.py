@@ -13,7 +13,7 @@ from ..accuracy.evaluator import Evaluator
 from ..accuracy.record import Accuracy
 from ..accuracy.result import Result
 from ..accuracy.rows import Kind
-from ..accuracy.screening import Calibration, without_outliers
+from ..accuracy.screening import Calibration, common_outliers, without_outliers
 from ..accuracy.streams import LONGEST_MEMORY
 from ..accuracy.wording import miss
 from ..errors import GoalError, Notice
@@ -30,7 +30,7 @@ _BITS = {"int8": 8, "int16": 16}
 
 
 def lower(program: Program, options: Options, calibration: Calibration) -> Lowered:
-    calibration, set_aside = without_outliers(program, options, calibration)
+    calibration, on_outliers = without_outliers(program, options, calibration)
     if options.number.startswith("float"):
         lowered, evaluator, result = judged_floats(program, options, calibration)
         if not result.passes:
@@ -39,7 +39,7 @@ def lower(program: Program, options: Options, calibration: Calibration) -> Lower
                 f"{least_accurate_layer(program, lowered, evaluator)} loses the most",
                 help="choose a wider format, centre and scale the values, or state a looser goal",
             )
-        return _recorded(lowered, evaluator, result, {}, set_aside)
+        return _recorded(lowered, evaluator, result, {}, on_outliers)
 
     problem = Problem(program, options, calibration)
     uniform = uniform_bits(problem, _BITS[options.number]) if options.number in _BITS else None
@@ -51,10 +51,15 @@ def lower(program: Program, options: Options, calibration: Calibration) -> Lower
 
         found = tune(problem, found)
     check_lowered(found.lowered.program)
+    if markers := common_outliers(calibration):
+        on_outliers.append(
+            f"{markers} hold a gross outlier, which the design spends bits to cover. If those mark "
+            "missing values, remove or fill in their rows."
+        )
     wider = {problem.describe(k): n for k, n in bits.items() if uniform and n > uniform[k]}
     lowered = replace(found.lowered, notes=(*found.choices.notes, *problem.inputs.notes))
     _require_room_for_threshold(lowered, options)
-    doubts = [*set_aside, *problem.inputs.warnings]
+    doubts = [*on_outliers, *problem.inputs.warnings]
     return _recorded(lowered, problem.evaluator, found.result, wider, doubts)
 
 
@@ -89,6 +94,16 @@ def _unmet(problem: Problem, result: Result, bits: Bits) -> GoalError:
     if worst.kind is Kind.SAMPLES and problem.inputs.clamped:
         cause = f"`input_range` clamps {problem.inputs.clamped} before {culprit} sees them"
         way_out = "widen `input_range` or leave it out; if the clamp is meant, clip the samples"
+    elif markers := common_outliers(problem.calibration):
+        cause += f", whose format must cover the gross outliers in {markers}"
+        way_out = "if those mark missing values, remove or fill in their rows; or " + way_out
+    elif problem.goal.rare_classes and worst.check.clause is Clause.DEFAULT:
+        way_out = (
+            f"{problem.goal.rare_classes[0]} is too rare to judge, so the scores must stay close; "
+            "add samples of it or, if this model is a regression, leave out the decision goal"
+        )
+    elif problem.goal.memory >= LONGEST_MEMORY:
+        way_out = "the state never fades, so its errors add up; let it decay, or use a float format"
     elif worst.kind is Kind.STRETCHED:
         way_out = (
             "a lone score must stay right on inputs four times as far out as the samples, in "
@@ -96,8 +111,6 @@ def _unmet(problem: Problem, result: Result, bits: Bits) -> GoalError:
         )
     elif worst.kind is Kind.RANGE or problem.evaluator.made_up:
         way_out = f"narrow `input_range`, {way_out}"
-    elif problem.goal.memory >= LONGEST_MEMORY:
-        way_out = "the state never fades, so its errors add up; let it decay, or use a float format"
     elif number != "fixed" and worst.check.clause is Clause.TOLERANCE:
         way_out = f"let `fixed` choose the widths, {way_out}"
     return GoalError(f"{number} cannot meet the goal: {_miss(result)}; {cause}", help=way_out)

@@ -29,6 +29,7 @@ SAFE_REACH = 6.0  # see `Tails`
 _SAMPLE_WORK, _COPY_WORK = 3e10, 5e9
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_COPIES = 48, 50_000, 4096
 _FEWEST_EXTREMES = 16
+_FEW_FOR_TAILS = 2000
 _STREAM = 1000
 _MOST_TERMS = 2048  # of a sum whose covariance is kept
 _PATCHES = 1 << 13
@@ -92,6 +93,12 @@ class Observed:
         self._rows = len(plain) + len(copied)
         pairs = zip(population.samples, population.copies(copied, 2), strict=True)
         run_streams(program, [np.concatenate([x[plain], y]) for x, y in pairs], steps, self._see)
+        # Where copies outnumber the samples, the largest values are all copies of a few samples,
+        # and lie too close together to show how long a tail is. The samples alone show it.
+        self._sample_tails: dict[str, Tails] = {}
+        if reach >= SAFE_REACH and len(plain) < min(len(copied), _FEW_FOR_TAILS):
+            self._sample_tails = {n: Tails(t.channels, True) for n, t in self._tails.items()}
+            run_streams(program, [x[plain] for x in population.samples], steps, self._see_sample)
         # Extreme rows widen the ranges, but weights are rounded to suit the typical ones.
         self._sums.clear()
         extremes = population.extremes(max(copies, _FEWEST_EXTREMES), steps, 2).values()
@@ -172,6 +179,9 @@ class Observed:
         linear = node.op in (Op.ADD, Op.SUB, Op.SUM) and bool(self._structure.sums[stage.name])
         tails = self._tails[name]
         low, high = self._widened(*tails.limits(reach, channels, keep_sign=not linear))
+        if name in self._sample_tails:
+            lowest, highest = self._sample_tails[name].limits(reach, channels, not linear)
+            low, high = np.minimum(low, lowest), np.maximum(high, highest)
         if tails.saw_masked:
             low = low - np.maximum(self._mask_depth, (high - low) / 4)
         if (variable := sole_variable(node)) is not None:
@@ -188,6 +198,10 @@ class Observed:
         room = (self._widening - 1) / 2 * (high - low)
         lowest = np.where(low >= 0, low / self._widening, low - room)
         return lowest, np.where(high <= 0, high / self._widening, high + room)
+
+    def _see_sample(self, name: str, value: Array) -> None:
+        if name in self._sample_tails:
+            self._sample_tails[name].add(value)
 
     def _see(self, name: str, value: Array) -> None:
         if name in self._tails:

@@ -27,8 +27,8 @@ MASK = 2.0**200
 MASKED = 2.0**150  # a value this large came from a marked mask, or is infinite
 
 _SMALLEST = 1e4  # of a constant that may be a mask
-# An output below this is a masked score. One above it may be a code, such as -9999 for "no result".
-_SMALLEST_AT_AN_OUTPUT = 1e7
+_LARGEST_CODE = 1e7  # below this size, a constant in an output may mean "no result"
+_LOWEST_FLOAT16 = -65504
 _SCALING = 100  # by which a masked score may shrink on its way to an output
 _SAME = 1e-6  # the relative difference that marking may make to an output
 
@@ -135,7 +135,13 @@ def _is_only_ordered(program: Program, site: _Site) -> bool:
         return True
     # A table that hides the same outputs every time may just as well be their offset.
     is_switched = site.marked.op is Op.SELECT and not _is_constant(site.marked.args[0])
-    return is_switched and site.level <= -_SMALLEST_AT_AN_OUTPUT
+    return is_switched and site.level < 0 and not _may_be_a_code(site.level)
+
+
+def _may_be_a_code(level: float) -> bool:
+    """Masks are round, as -1e4 is. Codes such as -99999 and -32768 are not, and must be kept."""
+    is_round = level == float(f"{level:.1e}") or level == _LOWEST_FLOAT16
+    return abs(level) < _LARGEST_CODE and not is_round
 
 
 def _reach(program: Program, site: _Site) -> set[str] | None:
