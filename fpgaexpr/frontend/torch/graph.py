@@ -28,6 +28,7 @@ from ..values import Unsupported, current_layer
 from .call import Call, Operator
 from .operators import OPERATORS
 
+_MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")  # by name, since torch 2.8 has only one
 _FAILED = object()  # in place of a value with a refusal upstream
 
 
@@ -95,7 +96,7 @@ def program_from(exported: ExportedProgram, examples: Sequence[torch.Tensor]) ->
 
     outputs = []
     for output, result in zip(signature.output_specs, last.args[0], strict=True):
-        if output.kind in (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION):
+        if output.kind.name in _MUTATIONS:
             refusals.add(Layer(str(output.target)), "changes from one call to the next", STATE_HELP)
         elif output.kind is OutputKind.USER_OUTPUT and isinstance(result, Node):
             outputs.append(values[result])
