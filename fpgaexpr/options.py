@@ -46,6 +46,11 @@ class Options:
         """Whether an unrolled design's LUTs have room for full adders beside the carry chains."""
         return self.target == "verilog" and self.lut_inputs >= 6
 
+    @property
+    def splits_memories(self) -> bool:
+        """Whether the part may be one of AMD's, for which Vivado rounds a memory's depth up."""
+        return self.lut_inputs >= 6
+
 
 UNROLL_BY_DEFAULT = 20_000  # multiply-accumulates
 LANES_BY_DEFAULT = 64  # of a larger model

@@ -1,6 +1,6 @@
 # tclsh recorder.tcl TOOL SCRIPT: runs a vendor's script against commands that only check their
 # options, record themselves in calls.txt, and leave the files that `fpgaexpr build` reads.
-# The environment's SLACK is what timing is said to have left.
+# The environment's SLACK is what timing is said to have left, and INTERVAL what HLS achieves.
 
 # Each command: how many plain arguments it takes, and then its options with the values of each.
 # Only what docs/boards.md says was checked is listed, so anything else in a script is an error.
@@ -84,6 +84,13 @@ proc call {name syntax args} {
         get_ports { return $last }
         get_timing_paths { return path$last }
         make_wrapper { leave vivado/vivado.gen/sources_1/bd/system/hw_handoff/system.hwh {} }
+        open_project { set ::project $last }
+        set_top { set ::top $last }
+        csynth_design {
+            set interval [expr {[info exists ::env(INTERVAL)] ? $::env(INTERVAL) : 1}]
+            leave $::project/solution/syn/report/${::top}_csynth.xml \
+                "<profile><PerformanceEstimates><SummaryOfOverallLatency><Interval-max>$interval</Interval-max></SummaryOfOverallLatency></PerformanceEstimates></profile>"
+        }
         project_new { set ::project $last }
         write_bitstream { leave $last {} }
         report_utilization {

@@ -18,8 +18,9 @@ RECORDER = Path(__file__).with_name("recorder.tcl")
 def recorded(tmp_path, monkeypatch, need):
     """Puts the recorder on PATH under each tool's name."""
     (tmp_path / "bin").mkdir()
-    for tool in ("vivado", "vitis_hls", "quartus_sh"):
-        script = f'#!/bin/sh\nfor last; do :; done\n{need("tclsh")} "{RECORDER}" {tool} "$last"\n'
+    for tool in ("vivado", "vitis-run", "quartus_sh"):
+        kind = tool.replace("-run", "_hls")
+        script = f'#!/bin/sh\nfor last; do :; done\n{need("tclsh")} "{RECORDER}" {kind} "$last"\n'
         (tmp_path / "bin" / tool).write_text(script)
         (tmp_path / "bin" / tool).chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
@@ -45,9 +46,42 @@ def test_the_recorder_refuses_what_it_does_not_know(tmp_path, recorded, line, co
 
 def test_every_step_of_the_hls_project(tmp_path, recorded):
     written(tmp_path / "out", None, target="hls")
-    subprocess.run(["vitis_hls", "-f", "out/run_hls.tcl"], cwd=tmp_path, check=True)
+    subprocess.run(
+        ["vitis-run", "--mode", "hls", "--tcl", "out/run_hls.tcl"], cwd=tmp_path, check=True
+    )
     steps = [line.split()[0] for line in (tmp_path / "calls.txt").read_text().splitlines()[-4:]]
     assert steps == ["csim_design", "csynth_design", "cosim_design", "export_design"]
+
+
+@pytest.mark.parametrize("tool", ["vitis-run", "vitis_hls"])
+def test_the_hls_makefile_takes_the_tool_that_is_there(tmp_path, recorded, need, tool):
+    (tmp_path / "bin/vitis-run").rename(tmp_path / "bin" / tool)
+    written(tmp_path / "out", None, target="hls")
+    subprocess.run([need("make"), "csynth"], cwd=tmp_path / "out", check=True)
+    assert "csynth_design" in (tmp_path / "out/calls.txt").read_text()
+
+
+@pytest.mark.parametrize(("excess", "status"), [(0, 0), (1, 1)])
+def test_a_missed_hls_interval_fails_the_build(tmp_path, recorded, monkeypatch, excess, status):
+    design = written(tmp_path / "out", "arty-a7-35", target="hls", interval=60)
+    monkeypatch.setenv("INTERVAL", str(design.manifest["interval"] + excess))
+    result = cli("build", tmp_path / "out")
+    assert result.status == status and ("the design promises" in result.err) == bool(excess)
+    assert (tmp_path / "out/build/image.bit").exists() != bool(excess)
+
+
+@pytest.mark.parametrize("link", ["build", "build/vivado", "build/slack.txt", "model_project"])
+@pytest.mark.parametrize("where", [[], ["--part", "xc7a35tcsg324-1"]])
+def test_a_build_follows_no_link(tmp_path, recorded, link, where):
+    folder, elsewhere = tmp_path / "out", tmp_path / "elsewhere"
+    written(folder, "arty-a7-35", keep_weights=True)
+    elsewhere.mkdir()
+    (elsewhere / "image.bit").write_text("mine")
+    (folder / link).parent.mkdir(exist_ok=True)
+    (folder / link).symlink_to(elsewhere / "image.bit" if "." in link else elsewhere)
+    result = cli("build", folder, *where)
+    assert result.status == 2 and "is a link" in result.err
+    assert [path.read_text() for path in elsewhere.iterdir()] == ["mine"]
 
 
 @pytest.mark.parametrize(

@@ -156,8 +156,9 @@ def test_a_refusal_names_the_shortage_and_what_would_fit(tmp_path):
         written(tmp_path / "a", small, **dense(48, 48))
     with pytest.raises(fx.GoalError, match=r"(?s)DSPs short.*an interval of \d+ would fit"):
         written(tmp_path / "b", "icebreaker", interval=48, **dense(48, 48))
-    with pytest.raises(fx.GoalError, match=r"(?s)short by at least.*room on .*ulx3s-85f"):
-        written(tmp_path / "c", "icebreaker", **dense(500, 500))
+    with pytest.raises(fx.GoalError, match=r"(?s)short by at least.*room on ") as refusal:
+        written(tmp_path / "c", "icebreaker", number="int8", **dense(400, 400))
+    written(tmp_path / "c", str(refusal.value).split()[-1], number="int8", **dense(400, 400))
     with pytest.raises(fx.GoalError, match=r"(?s)bytes of flash short.*int8"):
         tiny = own_board(tmp_path / "tiny.toml", "arduino-uno", flash_bytes=1100)
         written(tmp_path / "d", tiny)
@@ -201,16 +202,18 @@ def test_flash_hands_a_fresh_image_to_the_programmer(tmp_path, need):
     copy = '["cp", "{binary}", "{port}"]'
     folder, flash = tmp_path / "out", tmp_path / "flash memory"
     written(folder, own_board(tmp_path / "mine.toml", "microbit", programmer=copy))
-    assert "name it with --port" in cli("flash", folder).err
-    assert cli("flash", folder, "--port", flash).status == 0
+    refused = cli("flash", folder, "--port", flash)
+    assert refused.status == 2 and "cp '{binary}' '{port}'" in refused.err and not flash.exists()
+    assert "name it with --port" in cli("flash", folder, "--trust").err
+    assert cli("flash", folder, "--port", flash, "--trust").status == 0
     first, uart = flash.read_bytes(), folder / "firmware/board.c"
     uart.write_text(uart.read_text().replace("TX_PIN = 24", "TX_PIN = 3"))
-    assert cli("flash", folder, "--port", flash).status == 0
+    assert cli("flash", folder, "--port", flash, "--trust").status == 0
     assert first != flash.read_bytes() == (folder / "build/image.bin").read_bytes()
 
     absent = own_board(tmp_path / "mine.toml", "microbit", programmer='["absent", "{image}"]')
     with pytest.raises(fx.Error, match=r"absent build/image\.elf"):
-        written(tmp_path / "other", absent).flash()
+        written(tmp_path / "other", absent).flash(trust=True)
 
 
 def test_a_missing_tool_leaves_an_image_that_was_built_elsewhere(workspace):

@@ -47,6 +47,18 @@ def test_integer_kernels(cpu, seed, option, emulate):
     emulate(convolutional(seed, Type.INT, low=low, high=high), cpu, [option])
 
 
+@pytest.mark.parametrize("cpu", THIRTY_TWO_BIT)
+@pytest.mark.parametrize("option", ["-O0", "-O2"])
+@pytest.mark.parametrize("type", [Type.INT, Type.FLOAT32])
+def test_stack_canaries(cpu, option, type, emulate, tmp_path_factory):
+    guard = tmp_path_factory.mktemp("guard") / "guard.h"
+    guard.write_text("""
+        __attribute__((weak, used)) unsigned long __stack_chk_guard = 0xdeadbe00;
+        __attribute__((weak, used)) void __stack_chk_fail(void) { __builtin_trap(); }
+    """)
+    emulate(convolutional(1, type), cpu, [option, "-fstack-protector-all", f"-include{guard}"])
+
+
 @pytest.mark.parametrize(("seed", "option"), [(1, "-O2"), (2, "-O0"), (3, "-O3")])
 def test_float_kernel(seed, option, emulate):
     emulate(convolutional(seed, Type.FLOAT32), "cortex-m4", [option])

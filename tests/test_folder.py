@@ -2,6 +2,8 @@
 
 import errno
 import itertools
+import subprocess
+import sys
 from hashlib import sha256
 from pathlib import Path
 
@@ -10,6 +12,7 @@ from product import cli, contents
 
 from fpgaexpr import Error
 from fpgaexpr.backend.folder import write_folder
+from fpgaexpr.backend.project import read_manifest
 
 OLD = {"a.c": "old a", "rtl/b.v": "old b", "gone/c.v": "old c"}
 NEW = {"a.c": "new a", "rtl/b.v": "new b", "sim/d.py": "new d"}
@@ -106,3 +109,29 @@ def test_compiling_twice_gives_the_same_bytes(workspace):
         command = "compile net.onnx --target c --number int8 --samples x.npy -o"
         assert cli(*command.split(), folder).status == 0
     assert contents(workspace / "a") == contents(workspace / "b")
+
+
+def test_an_empty_git_repository_is_an_empty_folder(tmp_path):
+    subprocess.run(["git", "init", "--quiet", tmp_path], check=True)
+    write_folder(tmp_path, {"a.c": "a"})
+    assert (tmp_path / "a.c").read_text() == "a" and (tmp_path / ".git/HEAD").exists()
+
+
+@pytest.mark.parametrize("renames", range(8))
+def test_a_write_that_is_killed_is_mended_by_the_next(tmp_path, renames):
+    write_folder(tmp_path, {"a.c": "first", "b.c": "first", "gone.c": "first"})
+    (tmp_path / "notes.txt").write_text("mine")
+    script = f"""
+import os, pathlib
+from fpgaexpr.backend.folder import write_folder
+from fpgaexpr.backend.project import read_manifest
+left, rename = iter(range({renames})), pathlib.Path.rename
+pathlib.Path.rename = lambda *p: rename(*p) if next(left, None) is not None else os._exit(9)
+write_folder(pathlib.Path({str(tmp_path)!r}), dict.fromkeys(["a.c", "b.c", "new.c"], "second"))
+"""
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 9
+    with pytest.raises(Error, match="did not finish"):
+        read_manifest(tmp_path)
+    write_folder(tmp_path, {"a.c": "third"})
+    left = {path.name: path.read_text() for path in tmp_path.iterdir() if path.suffix != ".sha256"}
+    assert left == {"a.c": "third", "notes.txt": "mine"}

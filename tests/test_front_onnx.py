@@ -139,6 +139,7 @@ def test_a_quantised_model_multiplies_its_trained_integers(name, tmp_path):
     ("bits", "settings", "expected"),
     [
         (3, "signed=1, narrow=0", [-4, -2, 0, 0, 2, 3]),
+        (3, "signed=1", [-4, -2, 0, 0, 2, 3]),
         (3, "signed=1, narrow=1", [-3, -2, 0, 0, 2, 3]),
         (2, "signed=0, narrow=0", [0, 0, 0, 0, 2, 3]),
         (2, "signed=0, narrow=1", [0, 0, 0, 0, 2, 2]),

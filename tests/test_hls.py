@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from contextlib import suppress
 from functools import cache
 
 import networks
@@ -17,7 +18,7 @@ from c_programs import (
     integer_expressions,
     recurrent,
 )
-from hls_builds import CALL, DEPTH, REGION, make_concurrent, vendor_types
+from hls_builds import CALL, DEPTH, REGION, make_concurrent, quick_build, vendor_types
 from random_programs import random_program
 
 import fpgaexpr as fx
@@ -55,7 +56,7 @@ CASES = {
     "floats unrolled": (lambda: gathering(Type.FLOAT32), 1),
     "float scan": (lambda: recurrent(Type.FLOAT64), None),
     "float states": (lambda: recurrent(Type.FLOAT32, stateful=True), None),
-    **{f"random {n}": (seeded(n), i) for n, i in enumerate([2000, 40, 150, 400, 500, 1, 90])},
+    **{f"random {n}": (seeded(n), i) for n, i in enumerate([2000, 40, 240, 400, 500, 1, 90])},
     "random 10": (seeded(10), 12),
 }
 
@@ -132,12 +133,104 @@ def test_regions_are_canonical(name, tmp_path):
         assert not rest.strip()
 
 
-def test_it_has_the_verilogs_schedule_and_bits_in_windows_not_frames():
+@pytest.mark.parametrize(("network", "interval"), [("residual", 1920), ("mlp", 40), ("gru", 400)])
+def test_the_interval_is_a_promise_that_counts_every_task(network, interval):
+    design = compiled(network, "int8", interval)
+    loops = re.findall(r"step < (\d+); step\+\+", design.emitted.files["model.cpp"])
+    assert max(map(int, loops)) <= design.manifest["longest_task"] < design.manifest["interval"]
+    assert design.manifest["interval"] <= interval
+
+
+def test_an_interval_out_of_reach_names_one_that_is_not(tmp_path):
+    case = Case(random_program(2))
+    with pytest.raises(fx.GoalError, match="cannot be reached in HLS") as refusal:
+        case.write(tmp_path, "hls", interval=150)
+    best = int(re.search(r"the best interval is (\d+)", str(refusal.value))[1])
+    assert case.write(tmp_path, "hls", interval=best)["interval"] <= best
+
+
+def stream_widths(source):
+    plain = {name: kind for kind, name in re.findall(r"typedef (u?int\d+_t) (\w+);", source)}
+    for name, count in re.findall(r"hls::stream<fpgaexpr::beat<([\w ]+), (\d+)>>", source):
+        kind = plain.get(name, name)
+        yield int(count) * (
+            {"float": 32, "double": 64}.get(kind) or int(re.search(r"\d+", kind)[0])
+        )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_stream_is_wider_than_vitis_allows(seed, tmp_path):
+    rng = np.random.default_rng(seed)
+    case = Case(random_program(seed))
+    if seed % 2:  # random programs are small, so every other one has a wide input instead
+        net = Network(
+            seed, Type.FLOAT64 if seed % 4 == 1 else Type.INT, (int(rng.integers(300, 1500)),)
+        )
+        net.dense(net.input, 2)
+        case = net.case()
+    checked = 0
+    for interval in (1, 40, 3000, None):
+        with suppress(fx.GoalError):
+            case.write(tmp_path / str(interval), "hls", interval=interval)
+            source = (tmp_path / str(interval) / "model.cpp").read_text()
+            assert max(stream_widths(source)) <= 4096
+            checked += 1
+    assert checked
+
+
+@pytest.mark.parametrize("name", ["convolutions", "index tables", "float convolutions", "scan"])
+def test_no_ring_is_read_sooner_than_its_declared_distance(name, tmp_path):
+    """Each read is made to see its cells as they were that many steps before."""
+    case, manifest = written(name, tmp_path)
+
+    def delayed(function):
+        text, declared = function[0], r"#pragma HLS DEPENDENCE variable=(\w+_cells) .*distance=2 .*"
+        for cells in re.findall(declared, text):
+            text = re.sub(rf"(fetch\(\s*){cells}\b", rf"\1{cells}_old", text)
+        return re.sub(
+            declared,
+            r"static decltype(\1) \1_old, \1_last; __builtin_memcpy(\1_old, \1_last, sizeof \1);"
+            r" __builtin_memcpy(\1_last, \1, sizeof \1);",
+            text,
+        )
+
+    source = tmp_path / "model.cpp"
+    memories = source.read_text().count("_cells type=complete dim=3")
+    source.write_text(re.sub(r"(?ms)^static void .*?^}", delayed, source.read_text()))
+    assert source.read_text().count("static decltype") == memories > 0
+    case.check(native.run(tmp_path, manifest, case.inputs, options=quick_build()).outputs)
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "interval"), [(2400, 8, 2600), (2200, 6, 30)])
+def test_weights_are_reshaped_in_pieces_and_products_paired(inputs, outputs, interval):
+    rng = np.random.default_rng(0)
+    weights, x = rng.normal(size=(inputs, outputs)), rng.normal(size=(300, inputs))
+    program = fx.trace(lambda v: v @ weights, x[0])
+    design = fx.compile(program, "hls", number="int8", samples=x, interval=interval)
+    source = design.emitted.files["model.cpp"]
+    assert "paired_sums" in source and re.search(r"RESHAPE variable=\w+_table", source)
+    assert not re.search(r"PARTITION variable=\w+_table\w* type=complete dim=2", source)
+    tables = re.findall(r"int8_t \w+_table\w*(?:\[(\d+)\])?\[(\d+)\]\[(\d+)\] =", source)
+    assert all(int(columns) <= 512 for *_, columns in tables)
+    deep = [int(rows) for _, rows, _ in tables if int(rows) > 300]
+    assert any(groups for groups, *_ in tables) if interval == 30 else deep == [2048, 352]
+    np.testing.assert_array_equal(design.simulate(x[:8]), design(x[:8]))
+
+
+def test_a_board_is_fitted_with_the_multipliers_of_the_cpp():
+    rng = np.random.default_rng(0)
+    weights, x = rng.normal(size=(64, 32)), rng.normal(size=(300, 64))
+    program = fx.trace(lambda v: v @ weights, x[0])
+    design = fx.compile(program, "hls", number="int8", samples=x, board="arty-a7-35", interval=100)
+    source, dsps = design.emitted.files["model.cpp"], design.manifest["predicted"]["dsp"]
+    lanes, terms = map(int, re.search(r"paired0_own\[(\d+)\]\[(\d+)\];", source).groups())
+    assert -(-lanes // 2) * terms < dsps < design.manifest["multipliers"] == lanes * terms
+
+
+def test_it_has_the_verilogs_lanes_and_bits_in_windows_not_frames():
     design = compiled("residual", "int8", 2000)
     verilog = design.retarget("verilog", interval=2000)
-    for key in ("interval", "latency", "multipliers"):
-        assert design.manifest[key] == verilog.manifest[key]
-    assert design.manifest["longest_task"] <= 1.05 * design.manifest["interval"]
+    assert design.manifest["multipliers"] == verilog.manifest["multipliers"]
     assert design.manifest["buffer_bits"] < 2 * verilog.manifest["buffer_bits"]
     (x,) = networks.samples("residual", 4, seed=2)
     np.testing.assert_array_equal(design.simulate(x[:, 0]), verilog(x[:, 0]))

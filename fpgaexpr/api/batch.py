@@ -41,7 +41,13 @@ class Batch:
         batch = Batch.of(program.inputs, given, what)
         for source, rows in zip(program.inputs, batch.arrays, strict=True):
             require_integer_room(program, source, rows, f"{what} {label(source)!r}")
-        return batch
+        if not any(stage.value.op is Op.TO_INT for stage in program.stages()):
+            return batch
+        from ..numerics.inputs import on_own_levels  # which only quantised models need
+
+        pairs = zip(program.inputs, batch.arrays, strict=True)
+        arrays = tuple(on_own_levels(program, source.name, rows) for source, rows in pairs)
+        return Batch(arrays, batch.single)
 
     def shaped(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
         """Outputs in the form that the inputs came in."""

@@ -11,7 +11,9 @@ from threadpoolctl import threadpool_limits
 
 from .. import ir
 from ..accuracy.screening import Calibration
-from ..errors import Notice
+from ..boards.board import Board
+from ..boards.room import NoRoom
+from ..errors import Error, GoalError, Notice
 from ..numerics.lower import lower
 from ..options import Options
 from ..passes.unrolling import unrolls
@@ -22,8 +24,10 @@ from .design import Design
 from .job import Data, Job
 from .onboard import lower_for_board
 from .program import Program
-from .settings import checked_options, split_data
+from .settings import checked_options, on_other_board, split_data
 from .source_check import TraceCheck
+
+_TRIED_BOARDS = 4
 
 
 def compile(program: Program, target: str | None = None, **options: Any) -> Design:
@@ -39,7 +43,27 @@ def compile(program: Program, target: str | None = None, **options: Any) -> Desi
     data, options = split_data(options)
     checked = checked_options(target, options)
     job = Job.of(program, checked, Data(**data))
-    return compile_job(job, checked, job.check_trace())
+    trace = job.check_trace()
+    try:
+        return compile_job(job, checked, trace)
+    except NoRoom as refusal:
+        roomy = (b.name for b in refusal.candidates[:_TRIED_BOARDS] if _fits(job, checked, b))
+        if name := next(roomy, None):
+            raise GoalError(refusal.message, f"{refusal.help}; there is room on {name}") from None
+        raise
+
+
+def _fits(job: Job, options: Options, board: Board) -> bool:
+    """Only compiling tells, since boards differ in their multipliers, clocks and processors."""
+    try:
+        with (
+            step(f"Trying {board.name}"),
+            warnings.catch_warnings(action="ignore", category=Notice),
+        ):
+            compile_job(job, on_other_board(options, board), TraceCheck())
+    except Error:
+        return False
+    return True
 
 
 def compile_job(job: Job, options: Options, trace: TraceCheck) -> Design:

@@ -117,9 +117,12 @@ class Design:
         read from. With a `part`, synthesise the core alone for it, in the vendor's tool."""
         return onboard.build(self._own_folder(), self.compiled.options, part, clock_mhz)
 
-    def flash(self, port: onboard.Port | None = None) -> str:
-        """Build if need be, and call the board's programmer. Returns the command that was run."""
-        return onboard.flash(self._own_folder(), self.compiled.options, port)
+    def flash(self, port: onboard.Port | None = None, trust: bool = False) -> str:
+        """Build if need be, and call the board's programmer. Returns the command that was run.
+
+        A programmer that no shipped board has is run only with `trust`.
+        """
+        return onboard.flash(self._own_folder(), self.compiled.options, port, trust)
 
     def _own_folder(self) -> Path:
         if self._folder is None:

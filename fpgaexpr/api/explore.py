@@ -95,7 +95,7 @@ def explore(
     job.check_trace()
 
     task = replace(job, traced=replace(job.traced, reference=None))  # which may not travel
-    subject = job.traced.program, job.data, target, __version__
+    subject = job.traced.program, job.data, target, first.board, __version__
     identity = hashlib.sha256(storage.dumps(subject)).hexdigest()
     results = _earlier_results(folder, identity)
     waiting = {_key(chosen): chosen for chosen in sweep if _key(chosen) not in results}

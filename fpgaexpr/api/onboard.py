@@ -60,7 +60,7 @@ def fitted(compiled: Compiled) -> Compiled:
     from ..boards.fit import scheduled
 
     with step(f"Fitting the design to {board.name}"):
-        options = scheduled(compiled.lowered.program, compiled.options, board)
+        options = scheduled(compiled.lowered, compiled.options, board)
     return replace(compiled, options=options)
 
 
@@ -77,7 +77,7 @@ def with_board(emitted: Emitted, compiled: Compiled) -> Emitted:
     if board is None:
         return emitted
     if options.hardware:
-        used = trial(lowered.program, options).needs.on(board)
+        used = trial(lowered, options).needs.on(board)
     else:
         used = room.firmware_needs(manifest, board)
     return replace(
@@ -101,11 +101,11 @@ def build(folder: Path, options: Options, part: str | None, clock_mhz: float | N
     return built
 
 
-def flash(folder: Path, options: Options, port: Port | None) -> str:
+def flash(folder: Path, options: Options, port: Port | None, trust: bool) -> str:
     from ..boards.flash import flash
 
     board, name = _required_board(options, "flashing"), None if port is None else os.fspath(port)
-    return flash(folder, board, name, lambda: build(folder, options, None, None))
+    return flash(folder, board, name, lambda: build(folder, options, None, None), trust)
 
 
 def run_on_port(

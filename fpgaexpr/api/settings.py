@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
@@ -86,6 +86,10 @@ def _set_by_board(values: Mapping[str, Any]) -> dict[str, Any]:
         return {"board": asdict(board), key: own, "dsp": values.get("dsp", board.fabric.dsp)}
     ram = board.budget["ram_bytes"]
     return {"board": asdict(board), "cpu": board.cpu, "ram": min(values.get("ram", ram), ram)}
+
+
+def on_other_board(options: Options, board: boards.Board) -> Options:
+    return replace(options, **_set_by_board({"target": options.target, "board": board}))
 
 
 def carried_over(options: Options, target: object, new_board: bool) -> dict[str, object]:

@@ -15,6 +15,9 @@ from ..errors import Error
 # What was written, as `sha256sum` prints it. This is how a later run tells the user's edits apart.
 CHECKSUMS = "fpgaexpr.sha256"
 _SCRATCH = ".fpgaexpr-"
+# In the scratch folder while files are being swapped: the checksums of the old ones and the new.
+_JOURNAL = "swapping"
+_HOUSEKEEPING = {".git", ".gitattributes", ".gitignore", ".gitkeep", ".DS_Store"}
 
 
 def write_folder(folder: Path, files: Mapping[str, str | bytes], force: bool = False) -> None:
@@ -39,20 +42,36 @@ def untouched_files(folder: Path) -> set[str]:
         return set()
     if not folder.is_dir():
         raise Error(f"{folder} is a file", help="name a new or empty folder")
-    if not (folder / CHECKSUMS).is_file():
-        if all(entry.name.startswith(_SCRATCH) for entry in folder.iterdir()):
+    if not (listing := _listing(folder)) and not (folder / CHECKSUMS).is_file():
+        names = (entry.name for entry in folder.iterdir())
+        if all(name.startswith(_SCRATCH) or name in _HOUSEKEEPING for name in names):
             return set()
         raise Error(
             f"{folder} is not empty, and fpgaexpr did not write it",
             help="name a new or empty folder",
         )
-    lines = (folder / CHECKSUMS).read_text("utf-8", "replace").splitlines()
-    digests = {name: digest for digest, _, name in (line.partition("  ") for line in lines)}
+    lines = set(listing.splitlines())
+    listed = {line.partition("  ")[2] for line in lines}
     return {
         name
         for name, entry in _entries(folder)
-        if name in digests and digests[name] == _stored_digest(entry)
+        if name in listed and f"{_stored_digest(entry)}  {name}" in lines
     }
+
+
+def is_half_written(folder: Path) -> bool:
+    """Return whether a write was killed while it swapped files, and left some of each output."""
+    return bool(_journals(folder))
+
+
+def _journals(folder: Path) -> list[Path]:
+    return list(folder.glob(f"{_SCRATCH}*/{_JOURNAL}"))
+
+
+def _listing(folder: Path) -> str:
+    """Return the checksums of all that was written, or that a killed write was about to write."""
+    paths = filter(Path.is_file, (folder / CHECKSUMS, *_journals(folder)))
+    return "".join(path.read_text("utf-8", "replace") + "\n" for path in paths)
 
 
 def _encoded(content: str | bytes) -> bytes:
@@ -104,7 +123,8 @@ def _write_all(folder: Path, files: Mapping[str, str | bytes]) -> None:
 
 
 def _replace(folder: Path, files: Mapping[str, str | bytes], stale: set[str]) -> None:
-    """Write beside the old files, then swap by renaming. Any failure undoes every step."""
+    """Write beside the old files, then swap by renaming. Any failure undoes every step, and
+    after a kill the journal tells the next write which files are its own."""
     with ExitStack() as undo:
         for missing in [p for p in (folder, *folder.parents) if not p.exists()][::-1]:
             undo.callback(_remove_if_empty, missing)
@@ -112,6 +132,8 @@ def _replace(folder: Path, files: Mapping[str, str | bytes], stale: set[str]) ->
         scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=folder))
         undo.callback(shutil.rmtree, scratch, ignore_errors=True)
         _write_all(scratch / "new", files)
+        journal = _listing(folder) + _listing(scratch / "new")
+        (scratch / _JOURNAL).write_text(journal, "utf-8")
 
         arrivals = list(_arrivals(scratch / "new", folder))
         replaced = [target for _, target in arrivals if os.path.lexists(target)]
@@ -121,7 +143,8 @@ def _replace(folder: Path, files: Mapping[str, str | bytes], stale: set[str]) ->
             undo.callback(_move_back, target, source)
             source.rename(target)
         undo.pop_all()
-    shutil.rmtree(scratch)
+    for leftover in folder.glob(f"{_SCRATCH}*"):  # this write's, and those of any that were killed
+        shutil.rmtree(leftover, ignore_errors=leftover != scratch)
     for parent in sorted(
         {p for name in _parents(stale) for p in Path(name, "_").parents}, reverse=True
     ):

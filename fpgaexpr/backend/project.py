@@ -15,6 +15,7 @@ from ..ir.names import comment
 from ..numerics.lowered import Encoding, Lowered
 from ..options import Options
 from .emitted import Emitted
+from .folder import is_half_written
 
 MANIFEST = "manifest.json"
 FORMAT = 1
@@ -64,6 +65,11 @@ def manifest_text(entries: dict[str, Any]) -> str:
 
 def read_manifest(folder: Path) -> dict[str, Any]:
     path = folder / MANIFEST
+    if is_half_written(folder):
+        raise Error(
+            f"the compile that wrote {folder} did not finish, so its files are of two designs",
+            help="compile the model into it again",
+        )
     try:
         entries: dict[str, Any] = json.loads(path.read_bytes())
         version = entries["format"]
@@ -109,6 +115,8 @@ def _port(port: Input | Output, encoding: Encoding) -> dict[str, Any]:
     }
     if isinstance(port, Input) and port.low is not None and port.high is not None:
         entry |= {"min": _plain(port.low), "max": _plain(port.high)}
+    if isinstance(port, Input) and encoding.divides_in_float32:
+        entry["divide_in"] = "float32"
     return entry
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import tempfile
@@ -13,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ..errors import GoalError, VerificationError
+from ..errors import Error, GoalError, VerificationError
 from . import bitstream, firmware, vendor
 from .board import NOUNS, Board
 from .project import HARDWARE
@@ -65,6 +66,7 @@ class BuildError(GoalError):
 
 def build(folder: Path, manifest: Mapping[str, Any], board: Board) -> Built:
     """From the files as they are now, into the folder's build/."""
+    _refuse_links(folder, manifest)
     out, digest = folder / BUILD, _digest(folder)
     with _earlier_results_aside(out):
         built = _judged(_make(folder, manifest, board), board)
@@ -78,11 +80,24 @@ def build(folder: Path, manifest: Mapping[str, Any], board: Board) -> Built:
 
 def build_part(folder: Path, manifest: Mapping[str, Any], part: str, clock_mhz: float) -> Built:
     """The core alone, out of context: figures, and no image."""
+    _refuse_links(folder, manifest)
     figures = {**vendor.out_of_context(folder, manifest, part, clock_mhz), "clock_mhz": clock_mhz}
     built = Built(None, True, figures, _too_slow(figures))
     if built.faults:
         raise BuildError(built, part)
     return built
+
+
+def _refuse_links(folder: Path, manifest: Mapping[str, Any]) -> None:
+    """The tools replace and delete what is in their working folders, wherever a link leads."""
+    for root in (folder / BUILD, folder / ".pio", vendor.hls_project(folder, manifest)):
+        inside = folder.resolve() / root.name
+        for path in [root] if root.is_symlink() else filter(Path.is_symlink, root.rglob("*")):
+            if path == root or not Path(os.path.realpath(path)).is_relative_to(inside):
+                raise Error(
+                    f"{path} is a link, and a build would overwrite or delete what it leads to",
+                    help="remove the link",
+                )
 
 
 def verilog_files(folder: Path, manifest: Mapping[str, Any]) -> tuple[list[Path], list[Path]]:
@@ -167,13 +182,16 @@ def _record(out: Path) -> dict[str, Any]:
 
 def fresh_image(folder: Path) -> str | None:
     record = _record(folder / BUILD)
-    fresh = record.get("sources") == _digest(folder) and (folder / str(record["image"])).is_file()
-    return record["image"] if fresh else None
+    image = str(record.get("image"))
+    # The programmer is handed this name, so it must be one that a build gives.
+    is_own = re.fullmatch(rf"{BUILD}(/\w+)+\.\w+", image, re.ASCII)
+    is_fresh = is_own and record.get("sources") == _digest(folder) and (folder / image).is_file()
+    return image if is_fresh else None
 
 
 def _results(out: Path) -> list[Path]:
     paths = out / _RECORD, out / PAGE, *(out / f"image.{suffix}" for suffix in _IMAGES)
-    return list(filter(Path.exists, paths))
+    return list(filter(os.path.lexists, paths))
 
 
 @contextmanager

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
+from ..schedule.memories import BLOCK_DEPTHS
+
 _UART = ("clock", "rx", "tx")
 
 
@@ -30,6 +32,7 @@ class Fabric:
     deepest_lut_ram: int | None = None  # anything deeper is forced into block RAM
     block_readers: int = 2  # of a ROM in one block, at up to 18 bits
     narrowest_product: tuple[int, int] = (2, 4)  # that gets a DSP: a factor's bits, and its own
+    rounds_depth: bool = False  # whether synthesis rounds a block memory's depth up to a power of 2
 
 
 @dataclass(frozen=True)
@@ -50,7 +53,6 @@ def _depths(words: int, *widths: int) -> dict[int, int]:
 
 
 _4K, _9K = _depths(2048, 2, 4, 8, 16), _depths(8192, 1, 2, 4, 9, 18, 36)
-_18K = _depths(16384, 1, 2, 4, 9, 18, 36)
 
 _ICE40 = Fabric(
     flow="nextpnr",
@@ -71,7 +73,7 @@ _ECP5 = Fabric(
     flow="nextpnr",
     settings=("device", "package", "speed"),
     dsp=(18, 18),
-    block_depths=_18K,
+    block_depths=BLOCK_DEPTHS,
     block_worth=128,
     lut_inputs=4,
     lut_ram_luts=6,
@@ -84,7 +86,7 @@ _XILINX = Fabric(
     flow="vivado",
     settings=("io_standard",),
     dsp=(25, 18),
-    block_depths=_18K,
+    block_depths=BLOCK_DEPTHS,
     block_worth=512,
     lut_inputs=6,
     lut_ram_luts=4,
@@ -92,6 +94,7 @@ _XILINX = Fabric(
     per_register=0,
     link_luts=250,
     level_ns=0.8,
+    rounds_depth=True,
 )
 
 FAMILIES: dict[str, Fabric | Chip] = {

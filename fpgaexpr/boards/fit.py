@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from ..backend.hls.design import design_tasks
 from ..errors import GoalError
 from ..ir import Program
 from ..numerics.lowered import Lowered
@@ -36,8 +37,11 @@ class Trial:
         return self.interval > 1 and self.load(board) <= 1
 
 
-def trial(program: Program, options: Options) -> Trial:
-    hardware = build_hardware(program, options)
+def trial(lowered: Lowered, options: Options) -> Trial:
+    if options.target == "hls":
+        design = design_tasks(lowered, options)
+        return Trial(options.interval, design.interval, Needs.of_hls(design))
+    hardware = build_hardware(lowered.program, options)
     return Trial(options.interval, hardware.rates.interval, Needs.of(hardware))
 
 
@@ -50,20 +54,20 @@ def lowered_to_fit(
         return lower(options), options
     if _may_unroll(model, board):
         whole = replace(options, interval=1)
-        if _unrolled((lowered := lower(whole)).program, options, board):
+        if _unrolled((lowered := lower(whole)), options, board):
             return lowered, whole
     _require_folding(board)
     return lower(replace(options, interval=_likely_interval(model, board))), options
 
 
-def scheduled(program: Program, options: Options, board: Board) -> Options:
+def scheduled(lowered: Lowered, options: Options, board: Board) -> Options:
     """With an interval that fits: the one that was asked for, or else the shortest."""
     options = _clocked(options, board)
     if not options.interval and not options.lanes:
-        return replace(options, interval=_fastest(program, options, board).asked)
-    asked = trial(program, options)
+        return replace(options, interval=_fastest(lowered, options, board).asked)
+    asked = trial(lowered, options)
     if asked.load(board) > 1:
-        best = _fastest(program, replace(options, lanes={}), board)
+        best = _fastest(lowered, replace(options, lanes={}), board)
         if not options.lanes and best.interval <= (options.interval or 0):  # unrolled takes no DSPs
             return replace(options, interval=best.asked)
         raise GoalError(
@@ -108,40 +112,40 @@ def _likely_interval(model: Program, board: Board) -> int:
     return max(model.multiply_accumulates // max(board.budget["dsp"], 1), 2)
 
 
-def _attempt(program: Program, options: Options, interval: int) -> Trial | None:
+def _attempt(lowered: Lowered, options: Options, interval: int) -> Trial | None:
     try:
-        return trial(program, replace(options, interval=interval))
+        return trial(lowered, replace(options, interval=interval))
     except GoalError:  # too fast for a recurrence, or for any FPGA
         return None
 
 
-def _unrolled(program: Program, options: Options, board: Board) -> Trial | None:
-    whole = _attempt(program, options, 1)
+def _unrolled(lowered: Lowered, options: Options, board: Board) -> Trial | None:
+    whole = _attempt(lowered, options, 1)
     return whole if whole and whole.load(board) <= 1 else None
 
 
-def _fastest(program: Program, options: Options, board: Board) -> Trial:
+def _fastest(lowered: Lowered, options: Options, board: Board) -> Trial:
     """Resources fall with the interval, though not strictly."""
-    if _may_unroll(program, board) and (whole := _unrolled(program, options, board)):
+    if _may_unroll(lowered.program, board) and (whole := _unrolled(lowered, options, board)):
         return whole
     _require_folding(board)
-    failing, best = _first_to_fit(program, options, board)
+    failing, best = _first_to_fit(lowered, options, board)
     while best.interval > max(failing * _CLOSE_ENOUGH, failing + 1):
         asked = max(round((failing * best.interval) ** 0.5), failing + 1)
-        if (tried := _attempt(program, options, asked)) and tried.fits_folded(board):
+        if (tried := _attempt(lowered, options, asked)) and tried.fits_folded(board):
             best = tried
         else:
             failing = asked
     return best
 
 
-def _first_to_fit(program: Program, options: Options, board: Board) -> tuple[int, Trial]:
+def _first_to_fit(lowered: Lowered, options: Options, board: Board) -> tuple[int, Trial]:
     """An interval that is too short, and a slower design that fits."""
-    failing, asked = 1, max(_likely_interval(program, board) // 2, 2)
+    failing, asked = 1, max(_likely_interval(lowered.program, board) // 2, 2)
     smallest = None
-    while not (tried := _attempt(program, options, asked)) or not tried.fits_folded(board):
+    while not (tried := _attempt(lowered, options, asked)) or not tried.fits_folded(board):
         if smallest is None:
-            smallest = trial(program, replace(options, interval=_slowest(program)))
+            smallest = trial(lowered, replace(options, interval=_slowest(lowered.program)))
         if asked >= smallest.interval or (tried and _is_hopeless(tried, smallest, board)):
             if not smallest.fits_folded(board):
                 raise _refusal(smallest, board)
@@ -163,8 +167,9 @@ def _is_hopeless(fast: Trial, slow: Trial, board: Board) -> bool:
 
 def _refusal(smallest: Trial, board: Board) -> GoalError:
     share = 1 / smallest.load(board)
-    return GoalError(
+    return room.NoRoom(
         room.shortage(smallest.needs.on(board), board, " even at its smallest"),
-        help=f"about {share:.0%} of this design would fit: loosen the goal or shrink the model"
-        + room.elsewhere(board, lambda other: smallest.load(other) <= 1),
+        f"about {share:.0%} of this design would fit: loosen the goal or shrink the model",
+        board,
+        smallest.load,
     )

@@ -11,15 +11,24 @@ from pathlib import Path
 from ..errors import Error
 from ..progress import step
 from ..tools import process
-from .board import Board
+from .board import Board, shipped
 from .build import BUILD, Built, fresh_image
 
 
-def flash(folder: Path, board: Board, port: str | None, build: Callable[[], Built]) -> str:
+def flash(
+    folder: Path, board: Board, port: str | None, build: Callable[[], Built], trust: bool
+) -> str:
     """Builds first, unless the image is of these very files. Returns the command that was run."""
     if not board.programmer:
         way_out = "add `programmer` to its file" if board.has_serial else "see the folder's README"
         raise Error(f"{board.name} has no programmer", help=way_out)
+    # The board is stored in the design's folder, which may have come from anyone.
+    own = (each.programmer for each in shipped())
+    if not trust and list(board.programmer) not in map(list, own):
+        raise Error(
+            f"this design's board has a programmer of its own: {shlex.join(board.programmer)!r}",
+            help="if that is a command that you want to run, add --trust",
+        )
     if port is None and any("{port}" in word for word in board.programmer):
         raise Error(f"{board.name} is programmed over its serial port", help="name it with --port")
     image = fresh_image(folder) or build().image

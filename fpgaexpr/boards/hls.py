@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..backend.hls.windows import WIDEST_BEAT
+from ..backend.hls.widths import WIDEST_BEAT
 from ..backend.verilog.streams import Packing
 from ..ir import Type
 from ..passes.layout import Order

@@ -66,7 +66,7 @@ def surrounded(emitted: Emitted, manifest: Mapping[str, Any], board: Board | Non
     name, values = manifest["name"], {**manifest, "board": board, "payloads": Payloads(manifest)}
     templates: dict[str, str] = {}
     if "s_axis" in manifest:
-        values["core"] = _core(manifest, emitted)
+        values["core"] = _core(manifest)
         values["memories"] = [path for path in emitted.files if _is_memory(path)]
     if manifest["target"] == "hls":
         values["received"] = list(hls.streams(manifest, "inputs"))
@@ -97,12 +97,12 @@ def surrounded(emitted: Emitted, manifest: Mapping[str, Any], board: Board | Non
     )
 
 
-def _core(manifest: Mapping[str, Any], emitted: Emitted) -> Core:
+def _core(manifest: Mapping[str, Any]) -> Core:
     streams = (Packing.from_json(manifest[side]) for side in ("s_axis", "m_axis"))
     if manifest["target"] == "hls":
         return Core(f"{manifest['name']}_hls", next(streams), next(streams))
-    flagged = "frame_error" in str(emitted.files[f"rtl/{emitted.top}.v"])
-    return Core(emitted.top, next(streams), next(streams), flagged)
+    flagged = any(port["name"] == "frame_error" for port in manifest["ports"])
+    return Core(manifest["top"], next(streams), next(streams), flagged)
 
 
 def _is_memory(path: str) -> bool:

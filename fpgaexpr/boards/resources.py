@@ -12,10 +12,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..backend.hls import parts
+from ..backend.hls.design import HlsDesign
+from ..backend.hls.unrolled import Pipeline
 from ..ir import Expr, Op
 from ..schedule.cost import Cost, Rom, folded_costs, operator_cost, operators, roms, unrolled_costs
 from ..schedule.folded import Folded
 from ..schedule.hardware import Hardware
+from ..schedule.memories import Memory, pieces, vivado_blocks
 from ..schedule.netlist import Accumulator, Netlist, Timing
 from ..schedule.pipeline import LARGEST_LOGIC_ROM
 from ..schedule.unrolled import Unrolled
@@ -28,15 +32,7 @@ _ROM_BITS_PER_FLIP_FLOP = 16  # how Yosys prices a ROM in logic
 _BLOCK_HANDICAP = 2  # what it adds to the price of blocks
 _UNREAD_IN_FLOATS = 0.45  # of an operator's logic: bits that nothing reads, which synthesis trims
 _LUTS_PER_PARTIAL_PRODUCT = 2.5  # of a multiplier that gets no DSP
-
-
-@dataclass(frozen=True)
-class Memory:
-    depth: int
-    width: int
-    writable: bool
-    readers: int = 1
-    variety: float = 1
+_LUTS_PER_TASK, _LUTS_PER_FIFO = 60, 30  # in HLS, for the handshakes and the counters: a guess
 
 
 @dataclass(frozen=True)
@@ -64,7 +60,7 @@ class Needs:
         unread = _UNREAD_IN_FLOATS * floats
         nets = [inner for each in nets for inner in _with_operators(*each)]
         memories += [memory for each in nets for memory in _memories(*each)]
-        request = Memory(_request_bytes(design), 8, True)
+        request = request_memory(_request_bytes(design))
         products = [
             (max(map(net.bits, node.args)), min(map(net.bits, node.args)))
             for net, timing in nets
@@ -77,6 +73,27 @@ class Needs:
         control = 200 + 0.56 * logic * isinstance(design, Folded)
         flip_flops = control + 0.82 * (registers - unread) + 0.65 * sum(map(sum, products))
         return Needs(logic, registers, products, [*memories, request], flip_flops)
+
+    @staticmethod
+    def of_hls(design: HlsDesign) -> Needs:
+        """The multipliers and memories are those of the C++. No HLS tool has been run to fit the
+        logic to, so that is the Verilog's for the same lanes, plus each task's and FIFO's own."""
+        lanes, region = Needs.of(design.hardware), design.region
+        products, memories = parts.products(region), list(parts.memories(region))
+        if any(isinstance(task, Pipeline) for task in region.tasks):  # it prints the same netlists
+            products, memories = list(lanes.products), [*memories, *lanes.memories[:-1]]
+        frame = sum(bus.port.count * bus.port.scalar.size for bus in design.inputs)
+        control = sum(
+            _LUTS_PER_TASK * len(each.tasks) + _LUTS_PER_FIFO * len(each.channels)
+            for each in region.with_inner()
+        )
+        return Needs(
+            lanes.logic + control,
+            lanes.registers,
+            products,
+            [*memories, request_memory(frame)],
+            lanes.flip_flops + control,
+        )
 
     def on(self, board: Board) -> dict[str, int]:
         """By the keys of a board's resources, with the link to the host."""
@@ -97,13 +114,17 @@ class Needs:
         return {key: count for key, count in used.items() if key in board.resources}
 
 
+def request_memory(frame_bytes: int) -> Memory:
+    """The link holds one frame of inputs, with its command and its checksum."""
+    return Memory(frame_bytes + 8, 8, True, can_split=False)
+
+
 def _request_bytes(design: Unrolled | Folded) -> int:
-    """Of one frame of inputs, which the link holds with its command and its checksum."""
     if isinstance(design, Unrolled):
         ports = (port for each in design.program.inputs for port in design.values[each.name])
-        return math.ceil(sum(map(design.wiring.bits, ports)) / 8) + 8
+        return math.ceil(sum(map(design.wiring.bits, ports)) / 8)
     bits = sum(stream.beat * stream.bits for stream in design.source.writes)
-    return design.source.rounds * math.ceil(bits / 8) + 8
+    return design.source.rounds * math.ceil(bits / 8)
 
 
 def _variety(rom: Rom) -> float:
@@ -125,7 +146,7 @@ def _memories(net: Netlist, timing: Timing) -> Iterator[Memory]:
         yield Memory(rom.depth, rom.width, False, readers, _variety(rom))
     for node in timing.reads:
         if isinstance(cell := net.cells.get(node), Accumulator) and cell.slots > 1:
-            yield Memory(cell.slots, net.bits(node), True)
+            yield Memory(cell.slots, net.bits(node), True, can_split=False)
 
 
 def _registers(net: Netlist, timing: Timing) -> int:
@@ -162,6 +183,10 @@ def _placed(memory: Memory, fabric: Fabric) -> tuple[float, int]:
     rival, luts = _in_logic(memory, fabric)
     if price + _BLOCK_HANDICAP >= rival:
         return luts * memory.readers, 0
+    if fabric.rounds_depth:
+        depths = [p.depth for p in pieces(depth, width)] if memory.can_split else [depth]
+        copies = math.ceil(memory.readers / (fabric.block_readers if width <= 18 else 1))
+        count, stacked = copies * sum(vivado_blocks(rows, width) for rows in depths), len(depths)
     return _choosing(width * memory.readers, stacked, fabric), count
 
 

@@ -35,9 +35,17 @@ def shortage(used: Mapping[str, int], board: Board, when: str = "") -> str:
     return f"the design does not fit {board.name}{when}: it is {' and '.join(short)}"
 
 
-def elsewhere(board: Board, fits: Callable[[Board], bool]) -> str:
-    names = [b.name for b in shipped() if type(b.kind) is type(board.kind) and fits(b)]
-    return f"; there is room on {', '.join(names)}" if names else ""
+class NoRoom(GoalError):
+    """A design is too large for its board. `candidates` are the boards that it may fit by a rough
+    estimate: first the tightest, and then from the roomiest down."""
+
+    def __init__(
+        self, message: str, help: str, board: Board, load_on: Callable[[Board], float]
+    ) -> None:
+        super().__init__(message, help=help)
+        alike = (b for b in shipped() if type(b.kind) is type(board.kind) and b != board)
+        roomy = sorted((b for b in alike if load_on(b) <= 1), key=load_on)
+        self.candidates = [*roomy[-1:], *roomy[:-1]]
 
 
 def nonzero_weights(model: Program) -> dict[Table, int]:
@@ -60,12 +68,13 @@ def check_weights(model: Program, number: str, board: Board) -> None:
         return allowed["ram_blocks"] * block + (allowed["lut"] << other.kind.lut_inputs)
 
     if bits > room(board):
-        raise GoalError(
+        raise NoRoom(
             f"the design does not fit {board.name}: its memory is short by at least "
             f"{bits - room(board):,} bits, since {weights:,} weights in {number} must go in "
             f"{room(board):,} bits",
-            help=f"about {room(board) // 8:,} weights would fit as int8"
-            + elsewhere(board, lambda other: room(other) >= max(bits, 8 * weights)),
+            f"about {room(board) // 8:,} weights would fit as int8",
+            board,
+            lambda other: max(bits, 8 * weights) / room(other),
         )
 
 
@@ -77,8 +86,5 @@ def firmware_needs(manifest: Mapping[str, Any], board: Board) -> dict[str, int]:
     }
     if load(used, board) > 1:
         narrower = "--number int8" if manifest["number"] != "int8" else "a smaller model"
-        raise GoalError(
-            shortage(used, board),
-            help=f"use {narrower}" + elsewhere(board, lambda other: load(used, other) <= 1),
-        )
+        raise NoRoom(shortage(used, board), f"use {narrower}", board, lambda b: load(used, b))
     return used

@@ -6,11 +6,12 @@ import math
 import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
-from ..errors import Error, VerificationError
+from ..errors import Error, GoalError, VerificationError
 from ..progress import step
 from ..tools import process
 from .board import PART, Board
@@ -42,7 +43,7 @@ _QUARTUS_ROWS: Sequence[tuple[str, str, float]] = (
 def make(folder: Path, manifest: Mapping[str, Any], board: Board) -> dict[str, Any]:
     """The figures, and `image` within build/."""
     if board.kind.flow == "platformio":
-        _run(folder, [["pio", "run"]])
+        _run(folder, [["pio", "run"]], {})
         figures: dict[str, Any] = {"image": _PLATFORMIO_IMAGE}
     else:
         figures = _implement(folder, manifest, board.kind.flow, HARDWARE, board.clock_mhz)
@@ -97,13 +98,16 @@ def _implement(
     else:
         commands, rows = [["vivado", "-mode", "batch", "-source", script]], _VIVADO_ROWS
         reports = out / "utilization.txt", out / "slack.txt"
+    checks: dict[str, Callable[[], None]] = {}
     if manifest["target"] == "hls":
-        newer = shutil.which("vitis-run") and not shutil.which("vitis_hls")
-        tool = ["vitis-run", "--mode", "hls", "--tcl"] if newer else ["vitis_hls", "-f"]
+        is_old = shutil.which("vitis_hls") and not shutil.which("vitis-run")
+        tool = ["vitis_hls", "-f"] if is_old else ["vitis-run", "--mode", "hls", "--tcl"]
         commands.insert(0, [*tool, export])
+        _synthesis_report(folder, manifest).unlink(missing_ok=True)
+        checks[tool[0]] = lambda: _require_interval(folder, manifest)
     for report in reports:
         report.unlink(missing_ok=True)
-    _run(out, commands)
+    _run(out, commands, checks)
     if not all(map(Path.is_file, reports)):
         raise VerificationError(f"{_TITLES[commands[-1][0]]} left no reports in {out}")
     usage, timing = (report.read_text("latin-1") for report in reports)
@@ -118,6 +122,32 @@ def _implement(
     return {**figures, "fmax_mhz": clock_mhz / (1 - setup * clock_mhz / 1000)}
 
 
+def hls_project(folder: Path, manifest: Mapping[str, Any]) -> Path:
+    if not re.fullmatch(r"\w+", f"{manifest['name']}{manifest['top']}", re.ASCII):
+        raise VerificationError(f"the manifest in {folder} gives the design no plain name")
+    return folder / f"{manifest['name']}_project"
+
+
+def _synthesis_report(folder: Path, manifest: Mapping[str, Any]) -> Path:
+    return hls_project(folder, manifest) / f"solution/syn/report/{manifest['top']}_csynth.xml"
+
+
+def _require_interval(folder: Path, manifest: Mapping[str, Any]) -> None:
+    """Vitis HLS only warns where a loop misses its initiation interval, and exports the IP."""
+    report = _synthesis_report(folder, manifest)
+    try:
+        overall = ".//PerformanceEstimates/SummaryOfOverallLatency/Interval-max"
+        achieved = int(ElementTree.parse(report).findtext(overall, ""))
+    except (OSError, ElementTree.ParseError, ValueError):
+        raise VerificationError(f"Vitis HLS gave no interval in {report}") from None
+    if achieved > manifest["interval"]:
+        raise GoalError(
+            f"Vitis HLS reaches an interval of {achieved:,} clocks, and the design promises "
+            f"{manifest['interval']:,}; {report.with_suffix('.rpt')} shows which task is slow",
+            help="use a slower clock, which shortens its pipelines, or the verilog target",
+        )
+
+
 def _worst_slack(report: str, kind: str, path: Path) -> float:
     found = re.findall(rf"{kind}(?: '.*'\s+Slack :)? (-?\d+\.?\d*)", report)
     if not found:
@@ -125,7 +155,10 @@ def _worst_slack(report: str, kind: str, path: Path) -> float:
     return min(map(float, found))
 
 
-def _run(cwd: Path, commands: Sequence[Sequence[str]]) -> None:
+def _run(
+    cwd: Path, commands: Sequence[Sequence[str]], checks: Mapping[str, Callable[[], None]]
+) -> None:
+    """Run each tool, and after it the check that `checks` has under its name."""
     paths = {command[0]: shutil.which(command[0]) for command in commands}
     if missing := [f"{_TITLES[name]} ({name})" for name, path in paths.items() if not path]:
         raise Error(
@@ -136,3 +169,5 @@ def _run(cwd: Path, commands: Sequence[Sequence[str]]) -> None:
     for name, *arguments in commands:
         with step(f"Running {_TITLES[name]}"):
             process.run([str(paths[name]), *arguments], cwd=cwd, what=_TITLES[name])
+        if name in checks:
+            checks[name]()

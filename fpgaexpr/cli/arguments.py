@@ -63,6 +63,9 @@ def parser() -> ArgumentParser:
     flash = command("flash", "build if need be, and call the board's programmer")
     flash.add_argument("folder", type=Path, metavar="DIR")
     flash.add_argument("--port", help="the serial port, for a programmer that uses one")
+    flash.add_argument(
+        "--trust", action="store_true", help="run the programmer of a board file of your own"
+    )
 
     command("boards", "list the boards")
 

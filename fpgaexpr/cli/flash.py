@@ -8,4 +8,4 @@ from ..api.design import Design
 
 
 def main(args: Namespace) -> None:
-    print(f"Done: {Design.read(args.folder).flash(args.port)}")
+    print(f"Done: {Design.read(args.folder).flash(args.port, args.trust)}")

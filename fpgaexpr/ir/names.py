@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 from collections.abc import Iterable
 
 from .load import Table
@@ -10,13 +11,20 @@ from .program import Program
 
 # No keyword of C, C++, Verilog or the formula language ends like this, so none needs listing.
 VALUE_NAME = re.compile(r"[a-z][a-z0-9]*(_[a-z0-9]+)*_(in|out)")
-_LONGEST_STEM = 48
+_LONGEST_STEM, _LONGEST_NAME = 32, 48  # some identifiers join two stems
 
 
 def identifier(text: str) -> str:
     """Lower-case ASCII words joined by underscores. It may still be a keyword."""
     words = "_".join(re.findall("[a-z0-9]+", text.lower()))[-_LONGEST_STEM:].strip("_")
     return words if words[:1].isalpha() else f"layer{words}"
+
+
+def shortened(name: str) -> str:
+    """Keep the start of a long name, and end it with a digest, so that it stays distinct."""
+    if len(name) <= _LONGEST_NAME:
+        return name
+    return f"{name[: _LONGEST_NAME - 9].rstrip('_')}_{zlib.crc32(name.encode()):08x}"
 
 
 def stem(name: str) -> str:

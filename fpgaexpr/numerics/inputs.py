@@ -17,6 +17,7 @@ from ..errors import Error
 from ..ir import Array, Input, Op, Program, Stage, Type
 from .choices import Format
 from .expressions import compact, constant_value, is_constant, peel, ranked
+from .lowered import Encoding
 from .structure import Price, Structure
 from .tails import Tails
 
@@ -263,6 +264,26 @@ def clamps_itself(model: Program, name: str) -> bool:
     readers = [stage for stage in model.stages() if name in stage.reads]
     grids = [_quantiser(stage) for stage in readers]
     return all(g is not None and np.all(g.high - g.low < _MOST_LEVELS) for g in grids)
+
+
+def on_own_levels(model: Program, name: str, rows: Array) -> Array:
+    """Where one quantiser alone reads an input, move the values near a tie onto the level that
+    float32 division gives. Every format then takes the level that the model's runtime takes."""
+    readers = [node for node in model.nodes if name in node.reads]
+    if len(readers) != 1 or name in model.sinks or not isinstance(stage := readers[0], Stage):
+        return rows
+    grid = _quantiser(stage) if stage.value.op is Op.TO_INT and set(stage.reads) == {name} else None
+    if grid is None or grid.step.size > 1 or np.any(grid.high - grid.low >= _MOST_LEVELS):
+        return rows
+    encoding = Encoding("int16", grid.step.reshape(()))
+    if not encoding.divides_in_float32 or np.abs(grid.zero - np.rint(grid.zero)).max() > 1e-6:
+        return rows
+    with np.errstate(invalid="ignore"):
+        steps = encoding.nearest(rows)
+        is_moved = (np.abs(rows.astype(np.float64) / encoding.scale - steps) > 0.499) & (
+            np.abs(steps) <= _MOST_LEVELS
+        )
+    return np.where(is_moved, steps * encoding.scale, rows) if is_moved.any() else rows
 
 
 def _known_limits(

@@ -29,10 +29,25 @@ class Encoding:
     def is_integer(self) -> bool:
         return "int" in self.dtype
 
+    @property
+    def divides_in_float32(self) -> bool:
+        """Whether this is a quantiser as model files hold them, with a float32 scale.
+
+        Their runtimes divide in float32, and near a tie that decides the level: at a scale of
+        2/255, for a quarter of all pixel values. A power of two divides exactly in either format.
+        """
+        with np.errstate(over="ignore"):
+            single = self.scale.astype(np.float32).astype(np.float64)
+        is_single = self.scale.size == 1 and np.allclose(single, self.scale, 1e-15, 0)
+        is_short = self.dtype.endswith(("int8", "int16"))
+        return bool(is_short and is_single and np.frexp(single)[0] != 0.5)
+
     def nearest(self, real: Array) -> Array:
         """Return the nearest integers, with a tie going to even, before any clamp."""
+        kind = np.float32 if self.divides_in_float32 else np.float64
         with np.errstate(over="ignore"):
-            return np.asarray(np.rint(real.astype(np.float64) / self.scale) + self.zero_point)
+            steps = (real.astype(kind) / self.scale.astype(kind)).astype(np.float64, copy=False)
+        return np.asarray(np.rint(steps) + self.zero_point)
 
     def encode(self, real: Array, source: Input) -> Array:
         """Return the stored form of a batch of one input."""

@@ -61,6 +61,7 @@ class Edge:
     prefilled: bool = False  # a frame of no meaning is there after the reset
     direct: bool = False  # read into an output register, with no pipeline
     least_depth: int = 0  # elements, once the rates are known
+    is_split: bool = False  # whether deep banks are written in `memories.pieces`
 
     @cached_property
     def banks(self) -> Banks:

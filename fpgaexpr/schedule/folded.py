@@ -75,6 +75,7 @@ def fold(flow: Dataflow, plans: Mapping[Task, Schedule], given: Mapping[str, Str
             s,
             Window(size, loops, count * s.beat, np.arange(s.beat)),
             direct=True,
+            is_split=flow.technology.splits_memories,
         )
         for size, s in zip(sizes, outputs, strict=True)
     )
@@ -92,7 +93,12 @@ def _unit(flow: Dataflow, task: Task, plan: Schedule, streams: Mapping[str, Stre
         back = source == task.feedback and (task.carried or bool(load.overhangs))
         name = namer.fresh(source, "_tap")
         edges[load] = Edge(
-            name, streams[source], Window.of(load, plan), back, back and task.carried
+            name,
+            streams[source],
+            Window.of(load, plan),
+            back,
+            back and task.carried,
+            is_split=flow.technology.splits_memories,
         )
     paths = datapaths(plan, edges, flow.proved, flow.technology)
     latency = sum(path.latency for path in paths) + (plan.results > plan.beat)

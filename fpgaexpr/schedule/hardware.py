@@ -36,7 +36,7 @@ class Hardware:
 
 
 def build_hardware(program: Program, options: Options) -> Hardware:
-    technology = Technology(options.dsp, options.levels)
+    technology = Technology(options.dsp, options.levels, splits_memories=options.splits_memories)
     if not unrolls(program, options):
         layout = streaming(program)
         try:

@@ -28,6 +28,7 @@ class Technology:
     dsp: tuple[int, int]  # the widths of a signed multiplier's ports
     levels: float | None = None  # of logic in one clock, where the clock is known
     compresses: bool = False  # whether long sums go through `compressors`
+    splits_memories: bool = False  # whether deep memories are written in `memories.pieces`
 
     def period(self, usual: float) -> float:
         return min(usual, self.levels or usual)

@@ -80,6 +80,12 @@ def packing_shift(packed: Range, shared: Range, dsp: tuple[int, int]) -> int | N
     return shift if fits else None
 
 
+def packed_terms(packed: Range, shared: Range, shift: int) -> int:
+    """How many packed products can be added as they are, before the low half might overflow."""
+    low, high = _product(packed, shared)
+    return ((1 << shift - 1) - 1) // max(-low, high) or 1
+
+
 def packed_sums(net: Netlist, left: Array, right: Array) -> Array:
     """The sum of `left * right` over the last dimension, for each output lane."""
     shared, own = sorted((left, right), key=np.size)
@@ -117,9 +123,7 @@ def _paired(
         high_parts += [multiply(net, factor, high) for factor, _, high in triples]
         return Linear.sum(low_parts), Linear.sum(high_parts)
 
-    # Packed products are added as they are for as long as the low half cannot overflow.
-    each = _product(own, shared)
-    together = ((1 << shift - 1) - 1) // max(-each[0], each[1]) or 1
+    each, together = _product(own, shared), packed_terms(own, shared, shift)
     for start in range(0, len(triples), together):
         group = triples[start : start + together]
         products = [net.make(Op.MUL, x, _pack(net, low, high, shift)) for x, low, high in group]

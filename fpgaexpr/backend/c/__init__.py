@@ -16,6 +16,7 @@ from ...schedule.cpu import Plan, fit
 from ...schedule.cpu.types import BY_DTYPE, FLOATS, UINT32
 from ..emitted import Emitted, Vectors
 from .calls import Calls
+from .port_macros import varying_run
 from .ports import Port, ports, vector_files
 from .rendering import render
 from .stages import Function, StageWriter
@@ -127,10 +128,7 @@ def _by_element(unit: Unit, values: ArrayLike, shape: Shape, dtype: str) -> tupl
 
     Where all are equal there is no table, and the second is the number itself.
     """
-    array, scalar = np.array(values, dtype, ndmin=len(shape)), BY_DTYPE[dtype]
-    varying = [d for d, size in enumerate(array.shape) if size > 1]
-    if array.min() == array.max():
-        return [], unit.literal(array.item(0), scalar)
-    first, last = varying[0], varying[-1] + 1
-    table = np.broadcast_to(array.reshape(array.shape[first:last]), shape[first:last])
-    return unit.rows(table, scalar), f"i / {int(np.prod(shape[last:]))} % {table.size}"
+    (table, stride), scalar = varying_run(np.asarray(values, dtype), shape), BY_DTYPE[dtype]
+    if len(table) == 1:
+        return [], unit.literal(table.item(), scalar)
+    return unit.rows(table, scalar), f"i / {stride} % {table.size}"

@@ -22,6 +22,7 @@ _WIDE = {FLOATS[type].dtype: type for type in (Type.FLOAT80, Type.FLOAT128)}
 class Port:
     name: str  # input, or input0 and input1
     value: str  # its name in the program
+    label: str  # its name in the model
     shape: Shape
     encoding: Encoding
     limits: tuple[Array, Array] | None = None
@@ -41,10 +42,13 @@ def ports(lowered: Lowered, planned: Program) -> tuple[list[Port], list[Port]]:
     for i, (source, encoding) in enumerate(zip(program.inputs, lowered.inputs, strict=True)):
         limits = None if source.low is None or source.high is None else (source.low, source.high)
         name = f"input{i}" if len(program.inputs) > 1 else "input"
-        inputs.append(Port(name, source.name, source.shape, encoding, limits))
+        inputs.append(
+            Port(name, source.name, source.label or source.name, source.shape, encoding, limits)
+        )
     for i, (output, encoding) in enumerate(zip(program.outputs, lowered.outputs, strict=True)):
         name = f"output{i}" if len(program.outputs) > 1 else "output"
-        outputs.append(Port(name, planned.outputs[i].source, output.shape, encoding))
+        value, label = planned.outputs[i].source, output.label or output.source
+        outputs.append(Port(name, value, label, output.shape, encoding))
     return inputs, outputs
 
 

@@ -9,6 +9,8 @@ from typing import Any
 import jinja2
 
 from ... import assets
+from ...ir.names import comment
+from .port_macros import port_macros
 
 
 def code_templates(*folders: Path) -> jinja2.Environment:
@@ -23,7 +25,9 @@ def code_templates(*folders: Path) -> jinja2.Environment:
 
 @cache
 def _environment() -> jinja2.Environment:
-    return code_templates(Path(__file__).with_name("templates"), assets.path("hls_templates"))
+    templates = code_templates(Path(__file__).with_name("templates"), assets.path("hls_templates"))
+    templates.filters["comment"], templates.globals["port_macros"] = comment, port_macros
+    return templates
 
 
 def render(template: str, /, **values: Any) -> str:

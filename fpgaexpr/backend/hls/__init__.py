@@ -7,37 +7,30 @@ from typing import Any
 
 from ...numerics.lowered import Lowered
 from ...options import Options
-from ...passes.layout import Order
-from ...passes.ports import clamp_inputs
 from ...passes.unrolling import work
 from ...progress import step
 from ...schedule.cost import Cost, folded_costs, unrolled_costs
-from ...schedule.cpu.types import BY_DTYPE
-from ...schedule.hardware import Hardware, build_hardware
+from ...schedule.hardware import Hardware
 from ...schedule.unrolled import Unrolled
-from ..c.ports import ports, vector_files
+from ..c.ports import vector_files
 from ..c.rendering import render
 from ..emitted import Emitted, Vectors
-from .buses import Bus, Receive, Send
-from .planning import Planning
-from .regions import Region
-from .unit import HlsUnit
+from .design import HlsDesign, design_tasks
 
 BENCH = "test/bench.cpp"
 _OPERATIONS_A_LANE = 8  # in C simulation, which also moves every operand through a ring
 
 
 def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
-    carried = [BY_DTYPE[encoding.dtype].limits for encoding in lowered.inputs]
     with step("Scheduling the hardware"):
-        hardware = build_hardware(clamp_inputs(lowered.program, carried), options)
+        design = design_tasks(lowered, options)
+    region, inputs, outputs = design.region, design.inputs, design.outputs
     with step("Writing the HLS C++"):
-        region, inputs, outputs = _region(lowered, hardware, options.name)
-        body, _ = region.close([], paced=True)
+        body = region.define()
     name, stateful = options.name, bool(lowered.program.states)
     top = f"{name}_step" if stateful else f"{name}_run"
     manifest = {
-        **_figures(hardware, region),
+        **_figures(design),
         "streams": {
             "inputs": [bus.to_json() for bus in inputs],
             "outputs": [bus.to_json() for bus in outputs],
@@ -76,38 +69,17 @@ def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
         (f"{name}.cpp",),
         manifest,
         render("hls.md", **values),
-        _cost(hardware, manifest),
-        _warnings(manifest),
+        _cost(design.hardware, manifest),
     )
 
 
-def _region(lowered: Lowered, hardware: Hardware, name: str) -> tuple[Region, list[Bus], list[Bus]]:
-    planning = Planning.of(hardware)
-    program = planning.program
-    region = Region(HlsUnit(name, program, hardware.orders), planning, hardware.rates.interval)
-    given, wanted = ports(lowered, program)
-    inputs, outputs = [], []
-    for port, source, beat in zip(given, program.inputs, planning.input_beats(), strict=True):
-        inputs.append(bus := Bus(port, hardware.orders[source.name], beat))
-        value = region.value(source.name, source.type, bus.framing)
-        region.tasks.append(Receive(region.symbol(port.name, "receive"), bus, value))
-    for port, result in zip(wanted, region.compute(program), strict=True):
-        widest = region.values[result].framing.beat
-        beat = next(n for n in range(widest, 0, -1) if port.count % n == 0)
-        order = hardware.orders.get(port.value, Order.unchanged(port.shape))
-        outputs.append(bus := Bus(port, order, beat))
-        channel = region.take(result, bus.framing)
-        region.tasks.append(Send(region.symbol(port.name, "send"), bus, channel))
-    return region, inputs, outputs
-
-
-def _figures(hardware: Hardware, region: Region) -> dict[str, Any]:
-    design = hardware.design
-    costs = unrolled_costs(design) if isinstance(design, Unrolled) else folded_costs(design)
+def _figures(design: HlsDesign) -> dict[str, Any]:
+    lanes, region = design.hardware.design, design.region
+    costs = unrolled_costs(lanes) if isinstance(lanes, Unrolled) else folded_costs(lanes)
     total = sum(costs.values(), Cost())
     return {
-        "interval": hardware.rates.interval,
-        "latency": hardware.rates.latency,
+        "interval": design.interval,
+        "latency": design.latency,
         "longest_task": max(task.steps for task in region.tasks),
         "multipliers": total.multipliers,
         "other_multipliers": total.other_multipliers,
@@ -120,14 +92,6 @@ def _cost(hardware: Hardware, manifest: Mapping[str, Any]) -> tuple[tuple[str, s
     rows = {
         "Speed": f"{kind}: interval {{interval:,}} and latency {{latency:,}}, in clocks, by plan",
         "Size": "{multipliers:,} multipliers and {buffer_bits:,} bits of buffers",
-        "Synthesis": "not run: only Vitis HLS can confirm these figures",
+        "Synthesis": "not run: `build` runs Vitis HLS, and fails if that misses the interval",
     }
     return tuple((title, text.format(**manifest)) for title, text in rows.items())
-
-
-def _warnings(manifest: Mapping[str, Any]) -> tuple[str, ...]:
-    if manifest["longest_task"] <= manifest["interval"]:
-        return ()
-    return (
-        f"The longest task takes {manifest['longest_task']:,} clocks, so expect that interval.",
-    )

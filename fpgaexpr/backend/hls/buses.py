@@ -11,10 +11,9 @@ import numpy as np
 from ...passes.layout import Order
 from ..c.ports import Port
 from ..c.text import Text
-from .channels import Access, Channel, Framing, Task, Value
-from .movers import MOVING_CLOCKS
+from .channels import MOVING_CLOCKS, Access, Channel, Framing, Task, Value
 from .unit import HlsUnit, pipelined, unrolled
-from .windows import WIDEST_BEAT
+from .widths import split_beat
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,11 @@ class Bus:
         """Several, side by side, where a beat is wider than a port can be."""
         name = self.port.name.replace("input", "s_axis").replace("output", "m_axis")
         bits = 8 * self.port.scalar.size
-        most, links = WIDEST_BEAT // bits, []
-        for n, first in enumerate(range(0, self.beat, most)):
-            count = min(most, self.beat - first)
-            links.append(
-                Link(f"{name}_{n}" if self.beat > most else name, first, count, count * bits)
-            )
-        return links
+        counts = split_beat(self.beat, bits)
+        return [
+            Link(f"{name}_{n}" if len(counts) > 1 else name, n * counts[0], count, count * bits)
+            for n, count in enumerate(counts)
+        ]
 
     @property
     def position(self) -> str:
@@ -144,7 +141,7 @@ class Send(_PortTask):
         text, carried = Text(), unit.type_name(self.bus.port.scalar)
         last = f"step == {self.steps - 1}" if self.steps > 1 else "true"
         with pipelined(text, self.steps):
-            text.line(f"const {self.source.beat_type} beat = {self.source.name}.read();")
+            text.line(f"const {self.source.beat_type} beat = {self.source.read()};")
             for link in self.bus.links:
                 word, (lane, at) = f"{link.name}_word", _lane(link)
                 text.line(f"{link.word_type} {word} = fpgaexpr::blank<{link.bits}>({last});")

@@ -16,8 +16,11 @@ import numpy as np
 from ...ir import Array
 from ..c.text import Text
 from .unit import Element, HlsUnit
+from .widths import split_beat
 
 _LEAST_DEPTH = 2
+_CALL_CLOCKS = 3  # for a function to start its loop, and to say that it is done
+MOVING_CLOCKS = 2  # from reading a beat to writing it, where nothing is computed
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ class Framing:
 
 @dataclass(eq=False)
 class Channel:
-    """An `hls::stream`, with one writer and one reader."""
+    """An `hls::stream` with one writer and one reader, or several side by side if a beat is too
+    wide for one."""
 
     name: str
     element: Element
@@ -60,16 +64,40 @@ class Channel:
         return f"fpgaexpr::beat<{self.element.name}, {self.framing.beat}>"
 
     @property
-    def parameter(self) -> str:
-        return f"hls::stream<{self.beat_type}> &{self.name}"
+    def streams(self) -> dict[str, int]:
+        """The name of each stream, with how many elements of a beat it carries."""
+        counts = split_beat(self.framing.beat, 8 * self.element.scalar.size)
+        if len(counts) == 1:
+            return {self.name: counts[0]}
+        return {f"{self.name}_part{n}": count for n, count in enumerate(counts)}
+
+    @property
+    def parameters(self) -> list[str]:
+        return [f"{self._stream_type(count)} &{name}" for name, count in self.streams.items()]
 
     @property
     def bits(self) -> int:
         return self.depth * self.framing.beat * self.element.bits
 
     def declare(self, text: Text) -> None:
-        text.line(f'hls::stream<{self.beat_type}> {self.name}("{self.name}");')
-        text.line(f"#pragma HLS STREAM variable={self.name} depth={self.depth}")
+        for name, count in self.streams.items():
+            text.line(f'{self._stream_type(count)} {name}("{name}");')
+            text.line(f"#pragma HLS STREAM variable={name} depth={self.depth}")
+
+    def read(self) -> str:
+        """Return the expression that takes one beat."""
+        if len(self.streams) == 1:
+            return f"{self.name}.read()"
+        return f"fpgaexpr::read_parts<{self.beat_type}>({', '.join(self.streams)})"
+
+    def write(self, beat: str) -> str:
+        """Return the statement that sends one beat."""
+        if len(self.streams) == 1:
+            return f"{self.name}.write({beat});"
+        return f"fpgaexpr::write_parts<0>({beat}, {', '.join(self.streams)});"
+
+    def _stream_type(self, count: int) -> str:
+        return f"hls::stream<fpgaexpr::beat<{self.element.name}, {count}>>"
 
 
 @dataclass(eq=False)
@@ -90,7 +118,7 @@ class Value:
         runs = framing.size // framing.run
         extents = runs, framing.beats // runs * framing.beat
         text.lines(unit.probe(self.name, f"{beat}.at", self.element.scalar, extents, framing.run))
-        text.lines([f"{c.name}.write({beat});" for c in self.channels] or [f"(void){beat};"])
+        text.lines([c.write(beat) for c in self.channels] or [f"(void){beat};"])
 
 
 @dataclass(frozen=True, eq=False)
@@ -108,6 +136,14 @@ class Task(ABC):
 
     symbol: str
     steps: int
+    pace = 1  # the clocks from one iteration of its loop to the next
+    latency = MOVING_CLOCKS  # the clocks that one iteration takes
+
+    @property
+    def interval(self) -> int:
+        """The clocks from one call to the next. A loop must drain before its function returns,
+        but a function with a single iteration is itself a pipeline."""
+        return self.steps + (self.latency + _CALL_CLOCKS) * (self.steps > self.pace)
 
     @abstractmethod
     def reads(self) -> list[Access]: ...
@@ -129,11 +165,11 @@ class Task(ABC):
 
     @property
     def arguments(self) -> list[str]:
-        return [channel.name for channel in self.channels]
+        return [name for channel in self.channels for name in channel.streams]
 
     @property
     def parameters(self) -> list[str]:
-        return [channel.parameter for channel in self.channels]
+        return [parameter for channel in self.channels for parameter in channel.parameters]
 
 
 def size_channels(tasks: Sequence[Task], paced: bool) -> int:

@@ -5,10 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from ..c.text import Text
-from .channels import Access, Channel, Task, Value
+from .channels import MOVING_CLOCKS, Access, Channel, Task, Value
 from .unit import HlsUnit, partition, pipelined
-
-MOVING_CLOCKS = 2
 
 
 class Fork(Task):
@@ -27,7 +25,7 @@ class Fork(Task):
     def define(self, unit: HlsUnit) -> None:
         text = Text()
         with pipelined(text, self.steps):
-            text.line(f"const {self.source.beat_type} beat = {self.source.name}.read();")
+            text.line(f"const {self.source.beat_type} beat = {self.source.read()};")
             self.value.send(unit, text, "beat")
         unit.function([], self.symbol, self.parameters, text)
 
@@ -63,5 +61,6 @@ class Regroup(Task):
         text.line(f"static {self.source.element.name} held[{given.beat + wanted.beat}];")
         text.line(partition("held"))
         with pipelined(text, self.steps):
-            text.line(f"regrouper.step(held, {self.source.name}, {self.target.name});")
+            text.line(f"if (regrouper.is_short()) regrouper.take(held, {self.source.read()});")
+            text.line(f"if (!regrouper.is_short()) {self.target.write('regrouper.give(held)')}")
         unit.function([], self.symbol, self.parameters, text)

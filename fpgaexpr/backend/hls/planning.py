@@ -26,9 +26,10 @@ class Planning:
     program: Program
     proved: Intervals
     scheduled: Mapping[str, tuple[Schedule, int]]  # by stage, with its pipeline's length
+    dsp: tuple[int, int]
 
     @staticmethod
-    def of(hardware: Hardware) -> Planning:
+    def of(hardware: Hardware, dsp: tuple[int, int]) -> Planning:
         design = hardware.design
         if isinstance(design, Unrolled):
             given = design.program
@@ -37,7 +38,7 @@ class Planning:
             given = design.flow.program
             scheduled = {unit.stream.name: (unit.plan, unit.actor.latency) for unit in design.units}
         program = forwards(_prepared(given))
-        return Planning(hardware, program, intervals(program), scheduled)
+        return Planning(hardware, program, intervals(program), scheduled, dsp)
 
     def schedule(self, stage: Stage, clocks: int) -> tuple[Schedule, int]:
         """A stage that only HLS needs gets the fewest lanes that take at most `clocks`."""

@@ -10,9 +10,9 @@ import numpy as np
 
 from ...ir import Scan, State
 from ...ir.names import comment
+from ..c.expressions import UNARY
 from ..c.text import Text
-from .channels import Access, Channel, Task
-from .movers import MOVING_CLOCKS
+from .channels import MOVING_CLOCKS, Access, Channel, Task
 from .unit import HlsUnit, pipelined, unrolled
 
 
@@ -109,14 +109,15 @@ class Recurrence(Task):
                 given = 0 if carried.state.initial is None else carried.state.initial
                 values = np.broadcast_to(given, source.shape).astype(source.type.dtype)
                 words = np.resize(values, (framing.beats, framing.beat))
-                table, _ = unit.rom(text, f"{source.name}_initial", words, source.type)
+                table = unit.rom(text, f"{source.name}_initial", words, source.type)
                 cast = f"({unit.type_name(carried.current.element.scalar)})"
                 lane = "lane" if framing.beat > 1 else "0"
                 with (
                     pipelined(text, framing.beats, alone=False),
                     unrolled(text, [("lane", framing.beat)]),
                 ):
-                    text.line(f"{_kept(carried)}[step].at[{lane}] = {cast}{table}[step][{lane}];")
+                    initial = table.read("step", lane).within(UNARY)
+                    text.line(f"{_kept(carried)}[step].at[{lane}] = {cast}{initial};")
             text.line(f"{unit.name}_started = true;")
 
     def _step(self, unit: HlsUnit, text: Text) -> None:
@@ -134,9 +135,9 @@ def _kept(carried: Carried) -> str:
 def _keep(unit: HlsUnit, text: Text, carried: Carried, source: Channel) -> None:
     plain = unit.type_name(carried.current.element.scalar)
     with pipelined(text, carried.beats, alone=False):
-        text.line(f"fpgaexpr::convert<{plain}>({_kept(carried)}[step], {source.name}.read());")
+        text.line(f"fpgaexpr::convert<{plain}>({_kept(carried)}[step], {source.read()});")
 
 
 def _give(text: Text, carried: Carried, target: Channel) -> None:
     with pipelined(text, carried.beats, alone=False):
-        text.line(f"{target.name}.write({_kept(carried)}[step]);")
+        text.line(target.write(f"{_kept(carried)}[step]"))

@@ -16,10 +16,11 @@ from .channels import Channel, Framing, Task, Value, size_channels
 from .movers import Fork, Regroup
 from .planning import Planning, around_states
 from .recurrence import Carried, Recurrence, Step
-from .stages import StageTask, Tap, framing
+from .stages import StageTask, framing
 from .unit import Element, HlsUnit
 from .unrolled import Pipeline
-from .windows import WIDEST_BEAT, Ring
+from .widths import WIDEST_BEAT
+from .windows import Ring, Tap
 
 _STATE_BEATS = 2
 
@@ -31,7 +32,7 @@ class Region:
         self.unit, self.planning, self.interval = unit, planning, interval
         self.values: dict[str, Value] = {}
         self.tasks: list[Task] = []
-        self.channels: list[Channel] = []  # its own, once it is closed
+        self.channels: list[Channel] = []  # its own, once it is sized
         self.inner: list[Region] = []
 
     def symbol(self, value: str, role: str) -> str:
@@ -71,22 +72,32 @@ class Region:
         self._nodes(around_states(program))
         return [output.source for output in program.outputs]
 
-    def close(self, boundary: Sequence[Channel], paced: bool) -> tuple[Text, int]:
-        """Print the tasks. Return the region's body, and the clocks that one frame takes."""
-        clocks, text = size_channels(self.tasks, paced), Text()
-        text.line("#pragma HLS DATAFLOW")
+    def size(self, boundary: Sequence[Channel], paced: bool) -> int:
+        """Set the depths of the streams, and return the clocks that a lone frame takes."""
+        clocks = size_channels(self.tasks, paced=False)
+        if paced:
+            size_channels(self.tasks, paced=True)
         self.channels = [
             write.channel
             for task in self.tasks
             for write in task.writes()
             if write.channel not in boundary
         ]
+        return clocks
+
+    def define(self) -> Text:
+        """Print the tasks, and return the region's body."""
+        text = Text()
+        text.line("#pragma HLS DATAFLOW")
         for channel in self.channels:
             channel.declare(text)
         for task in self.tasks:
             task.define(self.unit)
             text.invoke(task.symbol, task.arguments)
-        return text, clocks
+        return text
+
+    def with_inner(self) -> list[Region]:
+        return [self, *(region for inner in self.inner for region in inner.with_inner())]
 
     @property
     def stored_bits(self) -> int:
@@ -110,7 +121,9 @@ class Region:
             taps[node] = Tap(namer.fresh(source.name), self.take(source.name, ring.framing), ring)
         value = self.value(stage.name, stage.type, framing(plan))
         symbol, proved = f"{self.unit.name}_{stage.name}", self.planning.proved
-        self.tasks.append(StageTask(symbol, plan, planned.wait, taps, value, proved, latency))
+        self.tasks.append(
+            StageTask(symbol, plan, planned.wait, taps, value, proved, latency, self.planning.dsp)
+        )
 
     def _unrolled(self, design: Unrolled) -> list[str]:
         inputs = [self.take(source.name) for source in design.program.inputs]
@@ -141,10 +154,14 @@ class Region:
         outputs = [inner.take(output.source) for output in step.outputs]
         nexts = [inner.take(s.next, c.framing) for s, c in zip(step.states, currents, strict=True)]
         boundary += [*currents, *outputs, *nexts]
-        body, clocks = inner.close(boundary, paced=False)
-        called = Step(self.symbol(scan.name, "region"), [c.name for c in boundary], clocks)
+        clocks, streams = (
+            inner.size(boundary, paced=False),
+            [s for c in boundary for s in c.streams],
+        )
+        called = Step(self.symbol(scan.name, "region"), streams, clocks)
         title = ["/* One step, as a region of its own. */"]
-        self.unit.function(title, called.symbol, [c.parameter for c in boundary], body)
+        parameters = [parameter for channel in boundary for parameter in channel.parameters]
+        self.unit.function(title, called.symbol, parameters, inner.define())
 
         results = [replace(c, framing=c.framing.repeated(length)) for c in outputs]
         states = []

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 
+import numpy as np
+
 from ...ir import Array, Program, Type
 from ...ir.names import Namer, identifier
 from ...ir.types import bit_width
@@ -16,6 +18,7 @@ from ...schedule.netlist import full_range
 from ..c.expressions import Code
 from ..c.text import WIDTH, Text, call
 from ..c.unit import Unit
+from .roms import Rom, RomShape
 
 
 @dataclass(frozen=True)
@@ -34,9 +37,11 @@ class Element:
 class HlsUnit(Unit):
     """`orders` has the values that a probe can see."""
 
-    def __init__(self, name: str, program: Program, orders: Mapping[str, Order]) -> None:
+    def __init__(
+        self, name: str, program: Program, orders: Mapping[str, Order], splits_memories: bool
+    ) -> None:
         super().__init__(name, "hls", program)
-        self.orders = orders
+        self.orders, self.splits_memories = orders, splits_memories
         self.namer = Namer(program.names())
         self.widths: dict[str, tuple[str, str]] = {}  # each typedef's exact and plain types
         self.probes: list[dict[str, object]] = []
@@ -53,22 +58,35 @@ class HlsUnit(Unit):
     def counter(self, most: int) -> str:
         return self.type_name(narrowest((0, most)))
 
-    def rom(self, text: Text, hint: str, words: Array, type: Type = Type.INT) -> tuple[str, Scalar]:
-        """Print a table with a row for each address and a column for each lane. Its type is
-        plain, since a compiler takes minutes over a large array of `ap_int`."""
-        integer = type is Type.INT
-        scalar = narrowest((int(words.min()), int(words.max()))) if integer else FLOATS[type]
-        symbol = f"{self.name}_{self._namer.fresh(identifier(hint), '_table')}"
-        rows, columns = words.shape
-        text.line(f"static const {self.type_name(scalar)} {symbol}[{rows}][{columns}] = {{")
-        listed = ["\n     ".join(map(str.strip, self.rows(word, scalar))) for word in words]
-        braced = [f"{{{word.removesuffix(',')}}}," for word in listed]
-        step = max((WIDTH - 8) // (max(map(len, braced)) + 1), 1)
-        text.lines(f"    {' '.join(braced[i : i + step])}" for i in range(0, rows, step))
+    def rom(self, text: Text, hint: str, words: Array, type: Type = Type.INT) -> Rom:
+        """Print a table with a row for each address and a column for each lane. The columns are
+        reshaped into one wide word, so that all the lanes share a memory and its address."""
+        shape = RomShape.of(words, type, self.splits_memories)
+        padded = np.pad(words, [(0, 0), (0, -words.shape[1] % shape.columns)])
+        symbols = []
+        for piece in shape.pieces:
+            symbols.append(f"{self.name}_{self._namer.fresh(identifier(hint), '_table')}")
+            own = padded[piece.start : piece.start + piece.depth]
+            self._table(text, symbols[-1], np.split(own, shape.groups, 1), shape.scalar)
+        return Rom(shape, symbols)
+
+    def _table(self, text: Text, symbol: str, groups: Sequence[Array], scalar: Scalar) -> None:
+        """Its type is plain, since a compiler takes minutes over a large array of `ap_int`."""
+        (rows, columns), is_grouped = groups[0].shape, len(groups) > 1
+        extents = f"[{len(groups)}]" * is_grouped + f"[{rows}][{columns}]"
+        text.line(f"static const {self.type_name(scalar)} {symbol}{extents} = {{")
+        for words in groups:
+            listed = ["\n     ".join(map(str.strip, self.rows(word, scalar))) for word in words]
+            braced = [f"{{{word.removesuffix(',')}}}," for word in listed]
+            step = max((WIDTH - 8) // (max(map(len, braced)) + 1), 1)
+            lines = [f"    {' '.join(braced[i : i + step])}" for i in range(0, rows, step)]
+            text.lines(["{", *lines, "},"] if is_grouped else lines)
         text.line("};")
-        if columns > 1:
-            text.line(partition(symbol, 2 if rows > 1 else 0))
-        return symbol, scalar
+        if rows == 1:
+            text.lines([partition(symbol)] * (columns > 1))
+        else:
+            text.lines([partition(symbol, 1)] * is_grouped)
+            text.lines([reshape(symbol, 2 + is_grouped)] * (columns > 1))
 
     def function(
         self,
@@ -108,6 +126,11 @@ class HlsUnit(Unit):
 def partition(array: str, dimension: int = 0) -> str:
     """Split an array along a dimension, counted from 1, or into registers."""
     return f"#pragma HLS ARRAY_PARTITION variable={array} type=complete dim={dimension}"
+
+
+def reshape(array: str, dimension: int) -> str:
+    """Join the elements along a dimension, counted from 1, into one word."""
+    return f"#pragma HLS ARRAY_RESHAPE variable={array} type=complete dim={dimension}"
 
 
 @contextmanager

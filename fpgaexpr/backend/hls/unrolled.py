@@ -45,7 +45,7 @@ class Pipeline(Task):
         signals = _Signals(unit, design)
         with pipelined(text, 1):
             for source, channel in zip(design.program.inputs, self.inputs, strict=True):
-                text.line(f"const {channel.beat_type} {source.name} = {channel.name}.read();")
+                text.line(f"const {channel.beat_type} {source.name} = {channel.read()};")
                 text.line(f"(void){source.name};")
                 signals.add(source.name, channel.element, design.values[source.name], source=True)
             for block in design.blocks:

@@ -6,7 +6,7 @@ a beat in every step in which it has room, and is large enough that no round eve
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -16,9 +16,12 @@ from ...ir.affine import extent, row_major
 from ...ir.domain import positions
 from ...schedule.banks import Banks, choose_banks
 from ...schedule.window import Window
-from .channels import Framing
+from .channels import Channel, Framing
+from .widths import WIDEST_BEAT
 
-WIDEST_BEAT = 4096  # bits
+# The steps from writing a memory cell to reading it. Within one step, the write and the read would
+# have to share a clock, and the loop could not start a step in every clock.
+MEMORY_DISTANCE = 2
 _WIDENINGS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
 _LUTS_PER_BEAT_BIT = 1.5
 _TOLERATED_LEAD = 0.01  # of the interval, in a stage with no clocks to spare
@@ -29,6 +32,7 @@ class Ring:
     window: Window
     framing: Framing
     bits: int  # of an element
+    distance: int = 0  # the steps before a beat that was taken can be read
 
     @staticmethod
     def fitted(window: Window, given: int, bits: int, interval: int) -> Ring:
@@ -36,9 +40,11 @@ class Ring:
         allowed = max(interval, extent(window.loops) + int(_TOLERATED_LEAD * interval))
         options: list[Ring] = []
         for beat in dict.fromkeys(min(given * factor, window.size) for factor in _WIDENINGS):
-            if options and (beat * bits > WIDEST_BEAT or not options[-1].lead):
+            if options and (beat * bits > WIDEST_BEAT or options[-1].lead <= options[-1].distance):
                 break
-            options.append(Ring(window, Framing.of(window.size, beat), bits))
+            ring = Ring(window, Framing.of(window.size, beat), bits)
+            in_registers = ring.direct or ring.rows == 1
+            options.append(ring if in_registers else replace(ring, distance=MEMORY_DISTANCE))
         return min(options, key=lambda ring: (max(ring.steps, allowed), ring.cost))
 
     @cached_property
@@ -114,7 +120,7 @@ class Ring:
         """The last round in which each beat that is needed can be taken, at one a step."""
         needed = np.maximum.accumulate(self._each_round(self.window.needed))
         starts = np.arange(0, min(needed[-1], self.window.size), self.framing.beat)
-        slack = np.searchsorted(needed, starts, "right") - np.arange(len(starts))
+        slack = np.searchsorted(needed, starts, "right") - np.arange(len(starts)) - self.distance
         return np.asarray(np.minimum.accumulate(slack[::-1])[::-1] + np.arange(len(starts)))
 
     def layout(self, offsets: Array) -> tuple[Array, Array]:
@@ -134,3 +140,12 @@ class Ring:
         """A move of the window's base, in rows and in phases."""
         rows, banks = np.divmod(elements // self.banks.word, self.banks.count)
         return rows % self.rows, banks // self.banks.stride
+
+
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """One load: its stream and its ring. `name` starts the names of its variables."""
+
+    name: str
+    channel: Channel
+    ring: Ring

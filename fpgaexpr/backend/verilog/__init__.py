@@ -19,24 +19,7 @@ from . import bench
 from .folded import folded_core
 from .shell import Core
 from .unrolled import unrolled_core
-
-_USAGE = """\
-`rtl/` holds the design, in Verilog-2005 with no vendor primitives, and its memory files. The top
-level is `{top}`, with `clk`, a synchronous `rst`, and AXI4-Stream ports `s_axis_*` and `m_axis_*`.
-
-An inference is a frame of {inputs.beats} x {inputs.bits} bits in, and {outputs.beats} x \
-{outputs.bits} bits out. In `manifest.json`, `s_axis` and `m_axis` list each tensor's fields: the
-elements go in the row-major order of `reshape(shape).transpose(axes)`, one to a field, in the first
-`beats` beats. {framing}
-
-`make test` runs the stored vectors under Verilator, `make protocol` runs the cocotb tests, and
-`make lint` runs Verilator's lint.
-"""
-_UNROLLED_FRAMING = "`tlast` passes through with its inference."
-_FOLDED_FRAMING = (
-    "`tlast` marks a frame's last beat. If it comes early or late, `frame_error` rises until the "
-    "reset, that frame's result has no meaning, and the next frame is read correctly."
-)
+from .usage import usage
 
 
 def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
@@ -66,11 +49,9 @@ def emit_hardware(hardware: Hardware, name: str, vectors: Vectors) -> Emitted:
         "vectors/outputs.hex": core.outputs.pack([y[rows] for y in vectors.outputs], one_nan=True),
         "Makefile": bench.makefile({**manifest, "top": core.top.name, "sources": sources}),
     }
-    framing = _UNROLLED_FRAMING if isinstance(design, Unrolled) else _FOLDED_FRAMING
-    usage = _USAGE.format(
-        top=core.top.name, inputs=core.inputs, outputs=core.outputs, framing=framing
-    )
-    return Emitted(files, core.top.name, sources, manifest, usage, _cost(hardware, manifest))
+    manifest["data"] = [file for file in rtl if file.endswith(".hex")]
+    text = usage(core, hardware.program, has_memories=bool(manifest["data"]))
+    return Emitted(files, core.top.name, sources, manifest, text, _cost(hardware, manifest))
 
 
 def _manifest(hardware: Hardware, core: Core, costs: Mapping[str, Cost]) -> dict[str, Any]:
@@ -93,6 +74,10 @@ def _manifest(hardware: Hardware, core: Core, costs: Mapping[str, Cost]) -> dict
         **figures(sum(costs.values(), Cost())),
         "settling_frames": hardware.rates.settling,
         "keeps_state": bool(hardware.program.states),
+        "ports": [
+            {"name": name, "direction": way.strip(), "bits": width or 1}
+            for name, (way, width) in core.top.ports.items()
+        ],
         "s_axis": core.inputs.to_json(),
         "m_axis": core.outputs.to_json(),
         "stages": stages,

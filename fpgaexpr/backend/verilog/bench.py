@@ -14,8 +14,15 @@ _MAKEFILE = """\
 # `make test` needs Verilator 5.036 or newer, and `make protocol` needs cocotb 2 as well.
 SOURCES = {sources}
 
+# fpgaexpr fetches a Verilator only where PATH has none that will do, so that one comes first.
+IN_HOME = $(if $(filter Darwin,$(shell uname)),Library/Caches,.cache)
+CACHES = $(or $(XDG_CACHE_HOME),$(HOME)/$(IN_HOME))
+FETCHED = $(or $(FPGAEXPR_CACHE),$(CACHES)/fpgaexpr)/tools/verilator
+WITH_TOOLS = if [ -f "$(FETCHED)/complete" ]; then \\
+  PATH="$$(cd "$(FETCHED)/bin" && pwd):$$PATH"; unset VERILATOR_ROOT; fi &&
+
 # Verilator cannot build under a path with spaces, so the work is done in a temporary folder.
-IN_SCRATCH = work=$$(mktemp -d) && trap 'rm -rf "$$work"' EXIT && \\
+IN_SCRATCH = $(WITH_TOOLS) work=$$(mktemp -d) && trap 'rm -rf "$$work"' EXIT && \\
   cp -R rtl bench vectors "$$work" && cd "$$work" &&
 SIMULATE = $(MAKE) -s -f bench/simulate.mk SOURCES="$(SOURCES)" {settings}
 
@@ -29,9 +36,10 @@ protocol:
 \t  INPUTS=../vectors/inputs.hex OUTPUTS=../vectors/outputs.hex
 
 lint:
-\tverilator --lint-only -Wall --top-module {top} $(SOURCES)
+\t$(WITH_TOOLS) verilator --lint-only -Wall --top-module {top} $(SOURCES)
 
 .PHONY: test protocol lint
+.SUFFIXES:
 """
 
 

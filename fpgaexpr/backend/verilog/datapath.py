@@ -9,6 +9,7 @@ from functools import cache
 from ...ir import Expr, Op
 from ...ir.names import identifier
 from ...ir.types import bit_width
+from ...schedule.memories import pieces
 from ...schedule.netlist import (
     Accumulator,
     Call,
@@ -24,7 +25,7 @@ from ...schedule.netlist import (
 )
 from ...schedule.pipeline import is_registered, is_wiring
 from .bits import ZERO, Bit, Number, Signal, text
-from .module import Module, literal, vector
+from .module import Module, first_clear, literal, vector
 from .operators import (
     adder,
     compared,
@@ -234,9 +235,21 @@ class Printer:
         cells = [cell for node in nodes if isinstance(cell := net.cells[node], Column)]
         widths = [net.bits(node) for node in nodes]
         label, registered = identifier(cells[0].label), is_registered(net, first)
-        where = text(self.at(address, clock).low(max((length - 1).bit_length(), 1)))
-        value = self._roms.read(label, [cell.values for cell in cells], widths, where, registered)
-        bits = self._define(label, sum(widths), clock, value, registered).bits()
+        where = self.at(address, clock).low(max((length - 1).bit_length(), 1))
+        columns, split = [cell.values for cell in cells], pieces(length, sum(widths))
+        if net.technology.splits_memories and len(split) > 1:
+            reads = [
+                self._roms.read_piece(label, columns, widths, text(where[: p.address_bits]), p)
+                for p in split
+            ]
+            held = [self._define(label, sum(widths), clock, read, True) for read in reads]
+            high = [text([where[piece.address_bits]]) for piece in split[:-1]]
+            flags = [self._define("beyond", 1, clock, bit, True) for bit in high]
+            value = first_clear(*([text(s.bits()) for s in signals] for signals in (flags, held)))
+            bits = self._define(label, sum(widths), clock + 1, value, registered=False).bits()
+        else:
+            value = self._roms.read(label, columns, widths, text(where), registered)
+            bits = self._define(label, sum(widths), clock, value, registered).bits()
         for node, width in zip(nodes, widths, strict=True):
             self._numbers[node], bits = Number.holding(net.range(node), bits), bits[width:]
 

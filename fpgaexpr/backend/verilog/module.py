@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+
+from ...ir.names import shortened
 
 
 class Module:
     def __init__(self, design: str, role: str, comment: str) -> None:
         self.design, self.role, self.comment = design, role, comment
-        self.name = f"{design}_{role}"
+        self.name = f"{design}_{shortened(role)}"
         self.ports: dict[str, tuple[str, int | None]] = {}  # direction and width
         self.children: dict[str, Module] = {}
         self.data_files: dict[str, str] = {}
@@ -132,6 +134,12 @@ def joined(parts: Iterable[str]) -> str:
         return listed[0]
     lines = _filled(listed)
     return f"{{{', '.join(listed)}}}" if len(lines) <= 2 else "\n".join(["{", *lines, "}"])
+
+
+def first_clear(bits: Sequence[str], values: Sequence[str]) -> str:
+    """The value that goes with the first bit that is 0. There is one more value than bits."""
+    choices = (f"!{bit} ? {value} : " for bit, value in zip(bits, values[:-1], strict=True))
+    return "".join(choices) + values[-1]
 
 
 def all_of(conditions: Iterable[str]) -> str:

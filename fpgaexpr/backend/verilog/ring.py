@@ -11,11 +11,12 @@ from ...ir.affine import row_major
 from ...ir.domain import positions
 from ...ir.types import bit_width
 from ...schedule.edges import Edge
+from ...schedule.memories import pieces
 from ...schedule.pipeline import LARGEST_LOGIC_ROM
 from ...schedule.plan import loop_steps
 from .loops import Loops
-from .module import Module, joined, literal, part, vector
-from .ring_writer import bank_writes
+from .module import Module, all_of, first_clear, joined, literal, part, vector
+from .ring_writer import Write, bank_writes
 from .roms import Roms
 
 Pointer = tuple[str, str]  # a row, and the phase within it
@@ -173,13 +174,35 @@ class Ring:
         module.clocked([f"{module.reg(name, bits)} <= {row};"])
         return name
 
-    def _bank(self, name: str, write: str, address: str) -> str:
+    def _bank(self, name: str, write: Write, address: str) -> str:
+        module, split = self.module, pieces(self.edge.rows, self._word_bits)
+        if not self.edge.is_split or len(split) == 1:
+            return self._memory(name, self.edge.rows, write, address)
+        row = module.wire(f"{name}_write_row", self._row_bits, write.row)
+        outputs, earlier = [], [write.enable]
+        for piece in split:
+            beyond = f"{row}[{piece.address_bits}]"
+            low, read = (part(signal, 0, piece.address_bits) for signal in (row, address))
+            own = Write(all_of([*earlier, f"!{beyond}"]), low, write.word)
+            outputs.append(self._memory(f"{name}_from_{piece.start}", piece.depth, own, read))
+            earlier.append(beyond)
+        high = joined(f"{address}[{piece.address_bits}]" for piece in split[:-1])
+        flags = module.reg(f"{name}_beyond", len(split) - 1)
+        module.clocked([f"{self._when_read}{flags} <= {high};"])
+        bits = [f"{flags}[{n}]" for n in range(len(split) - 1)]
+        return module.wire(f"{name}_read", self._word_bits, first_clear(bits, outputs))
+
+    @property
+    def _when_read(self) -> str:
+        return "if (step) " * self.edge.direct
+
+    def _memory(self, name: str, rows: int, write: Write, address: str) -> str:
         module, bits = self.module, self._word_bits
         # A word that is read while it is written is never one that a lane uses.
-        module.add(f"(* no_rw_check *) reg {vector(bits)}{name} [0:{self.edge.rows - 1}];")
+        module.add(f"(* no_rw_check *) reg {vector(bits)}{name} [0:{rows - 1}];")
         output = module.reg(f"{name}_read", bits)
-        read = f"{'if (step) ' * self.edge.direct}{output} <= {name}[{address}];"
-        module.clocked([write.format(name), read])
+        stored = f"if ({write.enable}) {name}[{write.row}] <= {write.word};"
+        module.clocked([stored, f"{self._when_read}{output} <= {name}[{address}];"])
         return output
 
     def _rotated(self, name: str, phase: str, seen: Sequence[str]) -> str:

@@ -3,14 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from ...ir.types import bit_width
 from ...schedule.edges import Edge
 from .module import Module, literal, part
 
 
-def bank_writes(module: Module, edge: Edge) -> list[str]:
-    """The statement that writes each bank, with `{}` for the bank's name."""
+class Write(NamedTuple):
+    """The expressions at a bank's write port."""
+
+    enable: str
+    row: str
+    word: str
+
+
+def bank_writes(module: Module, edge: Edge) -> list[Write]:
     banks, size = edge.banks, edge.banks.word * edge.stream.bits
     together, row_bits = edge.stream.beat // banks.word, bit_width(0, edge.rows - 1)
     row, start = divmod(edge.window.size * edge.prefilled // banks.word, banks.count)
@@ -30,7 +38,9 @@ def bank_writes(module: Module, edge: Edge) -> list[str]:
     return writes
 
 
-def _aligned(module: Module, edge: Edge, words: Sequence[str], start: int) -> tuple[str, list[str]]:
+def _aligned(
+    module: Module, edge: Edge, words: Sequence[str], start: int
+) -> tuple[str, list[Write]]:
     turns = edge.banks.count // len(words)
     enables = ["write"]
     if turns > 1:
@@ -41,12 +51,12 @@ def _aligned(module: Module, edge: Edge, words: Sequence[str], start: int) -> tu
         enables = [f"write && {condition}" for condition in here]
     stored = {b % len(words) for copy in edge.banks.copies for b in edge.banks.used(copy)}
     module.ignore(*(word for n, word in enumerate(words) if n not in stored))
-    return enables[-1], [f"if ({on}) {{}}[write_row] <= {w};" for on in enables for w in words]
+    return enables[-1], [Write(on, "write_row", word) for on in enables for word in words]
 
 
 def _unaligned(
     module: Module, edge: Edge, words: Sequence[str], start: int
-) -> tuple[str, list[str]]:
+) -> tuple[str, list[Write]]:
     """After a short beat the next starts in mid-row, and overwrites what was not filled."""
     banks = edge.banks
     bits, size = bit_width(0, banks.count - 1), banks.word * edge.stream.bits
@@ -74,5 +84,5 @@ def _unaligned(
         row = "write_row"
         if bank < len(words) - 1:
             row = f"write_bank > {literal(bank, bits)} ? next_write_row : write_row"
-        writes.append(f"if (write && ({there})) {{}}[{row}] <= turned_{bank % len(words)};")
+        writes.append(Write(f"write && ({there})", row, f"turned_{bank % len(words)}"))
     return "write && ends_row", writes

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from ...ir import Array
-from ...ir.names import Namer
+from ...ir.names import Namer, shortened
+from ...schedule.memories import Piece
 from .module import Module, vector
 from .streams import hex_lines, packed_bits
 
@@ -33,8 +36,21 @@ class Roms:
             (self._memory if memory else self._function)(name, *key[:2])
         return f"{self._names[key]}[{address}]" if memory else f"{self._names[key]}({address})"
 
+    def read_piece(
+        self,
+        label: str,
+        columns: Sequence[Array],
+        widths: Sequence[int],
+        address: str,
+        piece: Piece,
+    ) -> str:
+        """Like `read`, for one piece of a memory. The last piece is filled up with its last row."""
+        rows = np.minimum(piece.start + np.arange(piece.depth), len(columns[0]) - 1)
+        own = [np.asarray(column)[rows] for column in columns]
+        return self.read(f"{label}_from_{piece.start}", own, widths, address, memory=True)
+
     def _memory(self, name: str, words: str, width: int) -> None:
-        file = f"{self._module.name}_{name}.hex"
+        file = f"{self._module.name}_{shortened(name)}.hex"
         self._module.data_files[file] = words
         self._module.add(f"reg {vector(width)}{name} [0:{len(words.split()) - 1}];")
         self._module.add(f'initial $readmemh("{file}", {name});')

@@ -74,7 +74,7 @@ def _quant(node: Node) -> Tensor:
         x = pw.add(x, pw.multiply(zero, scale))
     if bits == 1 and signed:
         return q.dequantise(q.bipolar(x), scale, zero)
-    low, high = q.limits(bits, signed, bool(node.get("narrow", 1)))
+    low, high = q.limits(bits, signed, bool(node.get("narrow", 0)))
     return q.dequantise(q.quantise(x, scale, Tensor.constant(0), low, high, rounding), scale, zero)
 
 

@@ -1,0 +1,95 @@
+"""The part of the folder's README that says how to connect the core."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import groupby
+
+from ...ir import Program
+from ...ir.names import comment
+from .shell import Core
+from .streams import Fields, Packing
+
+_USAGE = """\
+`rtl/` holds the design, in Verilog-2005 with no vendor primitives. The top level is `{top}`.
+
+| Port | Direction | Bits | Meaning |
+|---|---|---|---|
+{ports}
+
+An inference is a frame of {inputs.beats} x {inputs.bits} bits in, and {outputs.beats} x \
+{outputs.bits} bits out. {framing}
+
+| Tensor | Bits of `tdata` | Elements of a beat | Each is | Beats | Order |
+|---|---|---|---|---|---|
+{fields}
+
+The first element is in the lowest bits. `s_axis` and `m_axis` in `manifest.json` say the same.
+{memories}
+`make test` runs the stored vectors under Verilator, `make protocol` runs the cocotb tests, and
+`make lint` runs Verilator's lint. They use the Verilator that fpgaexpr fetched, if there is one.
+"""
+_MEMORIES = """
+`$readmemh` names the `rtl/*.hex` files without a folder. A simulator looks for them in its working
+directory, so run it in `rtl/` or copy them. In Vivado and Quartus, add them to the project; Yosys
+looks beside the source. Without them, the weights are silently zero or unknown.
+"""
+_UNROLLED_FRAMING = "`tlast` passes through with its inference."
+_FOLDED_FRAMING = (
+    "`tlast` marks a frame's last beat. If it comes early or late, that frame's result has no "
+    "meaning, and the next frame is read correctly."
+)
+_MEANINGS = {
+    "clk": "The clock, on its rising edge",
+    "rst": "The reset: synchronous, and active high",
+    "tdata": "One beat, as below",
+    "tvalid": "A beat is offered",
+    "tready": "A beat can be taken",
+    "tlast": "The last beat of a frame",
+    "frame_error": "`s_axis_tlast` came early or late. It stays high until the reset.",
+}
+
+
+def usage(core: Core, program: Program, has_memories: bool) -> str:
+    ports = [
+        f"| `{name}` | {way.strip()} | {width or 1} | {_MEANINGS[name.split('_axis_')[-1]]} |"
+        for name, (way, width) in core.top.ports.items()
+    ]
+    fields = [
+        *_field_rows("s_axis", core.inputs, [x.label or x.name for x in program.inputs]),
+        *_field_rows("m_axis", core.outputs, [y.label or y.source for y in program.outputs]),
+    ]
+    return _USAGE.format(
+        top=core.top.name,
+        ports="\n".join(ports),
+        inputs=core.inputs,
+        outputs=core.outputs,
+        framing=_FOLDED_FRAMING if "frame_error" in core.top.ports else _UNROLLED_FRAMING,
+        fields="\n".join(fields),
+        memories=_MEMORIES * has_memories,
+    )
+
+
+def _field_rows(stream: str, packing: Packing, labels: Sequence[str]) -> Iterator[str]:
+    """Yield a row for each run of fields that are alike."""
+    for label, tensor in zip(labels, packing.tensors, strict=True):
+        first = 0
+        for (bits, is_signed), run in groupby(zip(tensor.bits, tensor.signed, strict=True)):
+            count, low = len(list(run)), tensor.offsets[first]
+            kind = "IEEE 754" if tensor.ieee else "signed" if is_signed else "unsigned"
+            cells = (
+                f"`{comment(label)}`",
+                f"`{stream}_tdata[{low + count * bits - 1}:{low}]`",
+                f"{first} to {first + count - 1}" if count > 1 else str(first),
+                f"{bits} bits, {kind}",
+                str(tensor.beats),
+                _order(tensor),
+            )
+            yield f"| {' | '.join(cells)} |"
+            first += count
+
+
+def _order(tensor: Fields) -> str:
+    if len(tensor.order.blocks()) <= 1:
+        return "row-major"
+    return f"`reshape{tensor.shape}.transpose{tensor.axes}`"
