@@ -7,11 +7,12 @@ from collections.abc import Callable, Iterator, Mapping
 import numpy as np
 
 from ...ir import Array
+from ...ir.expr import FUNCTIONS, walk
 from ...ir.types import bit_width
 from ..choices import Format
 from ..expressions import compact
 from ..problem import Problem
-from ..structure import Price
+from ..structure import Price, Structure
 from .network import Grid, Network
 
 _SHARES = (1.15, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5)  # of a channel's range, before it saturates
@@ -28,13 +29,17 @@ class Value:
         self._format = format
         self.grid = self._grid(format)
         self._bits = bit_width(0, int((format.high - format.low).max()))
+        # A table doubles with every bit of its index. The tuning does not price that, so it may not
+        # widen such a value beyond what the search for widths chose.
+        is_index = _sizes_a_table(problem.structure, name)
+        self._most_bits = self._bits if is_index else max(self._bits, _MOST_BITS)
 
     def choose(self, exact: Array, weights: Array, prices: Array, settled: bool) -> None:
         """The grid with the least `weights * error**2 + prices * bits`. Once the weights around
         it are `settled`, a step can change only by a power of two."""
         if settled:
             return
-        widths = range(max(self._bits - 2, 3), min(self._bits + 2, max(self._bits, _MOST_BITS)) + 1)
+        widths = range(max(self._bits - 2, 3), min(self._bits + 2, self._most_bits) + 1)
         formats = {bits: self._problem.formats.choose(self.name, bits) for bits in widths}
         costs = {
             bits: _cost(self._grid(f), exact, weights, prices).sum() for bits, f in formats.items()
@@ -163,6 +168,14 @@ def values(
             kind = Channels
         found[name] = kind(problem, name, format)
     return found
+
+
+def _sizes_a_table(structure: Structure, name: str) -> bool:
+    """Return whether a value is a layer's curved activation, or the argument of a lone function."""
+    stages = [stage for stage, _ in structure.reads(name) if not stage.multiply_accumulates]
+    if name in structure.stages and structure.stages[name].multiply_accumulates:
+        stages.append(structure.stages[name])
+    return any(node.op in FUNCTIONS for node in walk(*(stage.value for stage in stages)))
 
 
 def _cost(grid: Grid, exact: Array, weights: Array, prices: Array) -> Array:
