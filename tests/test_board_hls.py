@@ -85,7 +85,9 @@ CASES = {
 def test_the_top_level_round_the_ip(tmp_path, need, case):
     need("verilator")
     (options, streams), folder = CASES[case], tmp_path / "out"
-    board = find(path := own_board(tmp_path / "quick.toml", "arty-a7-35", baud=4_000_000))
+    board = find(
+        path := own_board(tmp_path / "quick.toml", "arty-a7-35", baud=4_000_000, lut=60_000)
+    )
     design = written(folder, path, target="hls", **options)
     inputs, outputs = ([x[:ROWS] for x in side] for side in stored_rows(design))
     text = stand_in(design.manifest, inputs, outputs)

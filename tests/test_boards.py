@@ -157,8 +157,8 @@ def test_a_refusal_names_the_shortage_and_what_would_fit(tmp_path):
     with pytest.raises(fx.GoalError, match=r"(?s)DSPs short.*an interval of \d+ would fit"):
         written(tmp_path / "b", "icebreaker", interval=48, **dense(48, 48))
     with pytest.raises(fx.GoalError, match=r"(?s)short by at least.*room on ") as refusal:
-        written(tmp_path / "c", "icebreaker", number="int8", **dense(400, 400))
-    written(tmp_path / "c", str(refusal.value).split()[-1], number="int8", **dense(400, 400))
+        written(tmp_path / "c", "icebreaker", **dense(400, 400))
+    written(tmp_path / "c", str(refusal.value).split()[-1], **dense(400, 400))
     with pytest.raises(fx.GoalError, match=r"(?s)bytes of flash short.*int8"):
         tiny = own_board(tmp_path / "tiny.toml", "arduino-uno", flash_bytes=1100)
         written(tmp_path / "d", tiny)

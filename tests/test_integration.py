@@ -43,12 +43,12 @@ def with_named_ports(tmp_path, first, second, result):
 
 
 def test_the_header_has_each_ports_figures_under_the_models_names(tmp_path, need):
-    program, samples = with_named_ports(tmp_path, "sensors", "input0", "scores")
+    program, samples = with_named_ports(tmp_path, "sensors", "extra", "scores")
     design = fx.compile(program, "c", number="int8", samples=samples)
     design.write(tmp_path / "out")
     source = """int main(void) {
         const double scales[] = MODEL_SENSORS_SCALES;
-        const int shape[MODEL_INPUT0_2_RANK] = MODEL_INPUT0_2_SHAPE;
+        const int shape[MODEL_EXTRA_RANK] = MODEL_EXTRA_SHAPE;
         for (int i = 0; i < MODEL_SENSORS_COUNT; i++)
             printf("%.17g ", scales[i / MODEL_SENSORS_SCALES_STRIDE % MODEL_SENSORS_SCALES_LENGTH]);
         printf("%.17g %d %d", MODEL_SCORES_SCALE, MODEL_SCORES_ZERO_POINT, shape[2]);
@@ -57,6 +57,22 @@ def test_the_header_has_each_ports_figures_under_the_models_names(tmp_path, need
     (sensors, _), (scores,) = design.manifest["inputs"], design.manifest["outputs"]
     expected = [*np.ravel(sensors["scale"]), scores["scale"], scores["zero_point"], 2]
     assert list(map(float, run_c(tmp_path / "out", source, need).split())) == expected
+
+
+def test_ports_that_are_numbered_from_one_cannot_be_mixed_up(tmp_path, need):
+    program, samples = with_named_ports(tmp_path, "input1", "input2", "y")
+    design = fx.compile(program, "c", number="int8", samples=samples)
+    design.write(tmp_path / "out")
+    source = """
+        #ifdef MODEL_INPUT1_SCALE
+        #error "this could be either port"
+        #endif
+        int main(void) {
+            printf("%d %d ", MODEL_PORT_INPUT1_COUNT, MODEL_PORT_INPUT2_COUNT);
+            printf("%d", MODEL_PORT_INPUT2_MAX);
+            return 0;
+        }"""
+    assert run_c(tmp_path / "out", source, need) == f"3 4 {design.manifest['inputs'][1]['max']}"
 
 
 @pytest.mark.parametrize("interval", [1, 6])
@@ -191,6 +207,7 @@ def test_a_quantised_input_takes_onnxruntimes_level_at_every_pixel_value(tmp_pat
         for (int i = 0; i < 256; i++) x[i] = (float)i / 255;
         model_scale_input(x, input), model_run(input, output), model_unscale_output(output, y);
         for (int i = 0; i < 256; i++) printf("%.9g ", y[i]);
+        if (sizeof MODEL_X_SCALE != sizeof(float) || MODEL_X_SCALE != (float)(2.0 / 255)) return 1;
         return 0;
     }"""
     found = np.array(run_c(tmp_path / "out", source, need).split(), float)

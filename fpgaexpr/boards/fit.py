@@ -70,8 +70,11 @@ def scheduled(lowered: Lowered, options: Options, board: Board) -> Options:
         best = _fastest(lowered, replace(options, lanes={}), board)
         if not options.lanes and best.interval <= (options.interval or 0):  # unrolled takes no DSPs
             return replace(options, interval=best.asked)
+        when = f" at an interval of {asked.interval:,}"
+        if asked.interval == 1 != options.interval and options.interval:
+            when = f" fully unrolled, as an interval of {options.interval:,} requires"
         raise GoalError(
-            room.shortage(asked.needs.on(board), board, f" at an interval of {asked.interval:,}"),
+            room.shortage(asked.needs.on(board), board, when),
             help=f"an interval of {best.interval:,} would fit; leave out interval and lanes",
         )
     return options

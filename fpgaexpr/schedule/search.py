@@ -27,6 +27,14 @@ class _PastTheLimit(GoalError):
     exit_status = 2
 
 
+class TooSlow(GoalError):
+    """No number of lanes reaches the interval. `best` is the shortest that some do reach."""
+
+    def __init__(self, message: str, best: int) -> None:
+        super().__init__(message, help=f"the best interval is {best}")
+        self.best = best
+
+
 def fold_to_interval(flow: Dataflow, options: Options) -> tuple[Folded, int]:
     """The smallest design found that meets `options.interval`, and its own interval."""
     _require_causal(flow)
@@ -99,9 +107,7 @@ def _too_slow(asked: int, best: int, design: Folded) -> GoalError:
         looped = _in_loops(design.flow)
         longest = max((u for u in design.units if u.task in looped), key=lambda u: u.actor.latency)
         cause = f"each step of {longest.task.stage.layer} waits for the one before it"
-    return GoalError(
-        f"an interval of {asked} cannot be reached: {cause}", help=f"the best interval is {best}"
-    )
+    return TooSlow(f"an interval of {asked} cannot be reached: {cause}", best)
 
 
 def _graph(flow: Dataflow, carried: bool) -> nx.DiGraph[str]:

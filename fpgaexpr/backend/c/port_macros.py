@@ -19,7 +19,19 @@ def port_macros(design: str, port: Port, ports: Sequence[Port]) -> Iterator[str]
     if port.encoding.is_integer:
         macros |= _by_element("SCALE", port.encoding.scale.astype(np.float64), port.shape)
         macros |= _by_element("ZERO_POINT", port.encoding.zero_point.astype(np.int64), port.shape)
-    prefix, alias = (f"{design}_{name}".upper() for name in (port.name, _own_name(port, ports)))
+    if port.limits is not None:
+        macros |= _by_element("MIN", port.limits[0].astype(np.int64), port.shape)
+        macros |= _by_element("MAX", port.limits[1].astype(np.int64), port.shape)
+        if port.encoding.divides_in_float32:
+            yield "/* Divide in float32, as the model does, since that decides near a tie. */"
+            macros["SCALE"] = f"({port.encoding.scale.item():.8e}f)"
+    own_names = _own_names(ports)
+    prefix, alias = (f"{design}_{name}".upper() for name in (port.name, own_names[port]))
+    if _is_taken(port, ports):
+        yield f"/* The model calls another port {port.name}, so use {alias}_* for this one. */"
+        yield from (f"#define {alias}_{key} {value}" for key, value in macros.items())
+        yield f"#define {alias}_COUNT {port.count}"
+        return
     yield from (f"#define {prefix}_{key} {value}" for key, value in macros.items())
     if alias != prefix:
         yield from (f"#define {alias}_{key} {prefix}_{key}" for key in ("COUNT", *macros))
@@ -37,16 +49,16 @@ def varying_run(values: Array, shape: Shape) -> tuple[Array, int]:
     return table.ravel(), math.prod(shape[last:])
 
 
-def _own_name(port: Port, ports: Sequence[Port]) -> str:
-    """Return the model's name for a port as an identifier that no other port has."""
-    namer = Namer(other.name for other in ports)
-    names = {
-        each: each.name
-        if identifier(each.label) == each.name
-        else namer.fresh(identifier(each.label))
-        for each in ports
-    }
-    return names[port]
+def _is_taken(port: Port, ports: Sequence[Port]) -> bool:
+    """Return whether the model gives another port the name that this one has in C."""
+    return any(identifier(other.label) == port.name for other in ports if other is not port)
+
+
+def _own_names(ports: Sequence[Port]) -> dict[Port, str]:
+    """Return the model's names as distinct identifiers. If one could be mistaken for another
+    port's name in C, as `input1` can, they all start with `port_`."""
+    start, namer = "port_" * any(_is_taken(port, ports) for port in ports), Namer()
+    return {port: namer.fresh(start + identifier(port.label)) for port in ports}
 
 
 def _by_element(key: str, values: Array, shape: Shape) -> dict[str, str]:

@@ -11,6 +11,7 @@ from ...passes.layout import Order
 from ...passes.ports import clamp_inputs
 from ...schedule.cpu.types import BY_DTYPE
 from ...schedule.hardware import Hardware, build_hardware
+from ...schedule.search import TooSlow
 from ..c.ports import ports
 from .buses import Bus, Receive, Send
 from .planning import Planning
@@ -36,16 +37,16 @@ class HlsDesign:
 def design_tasks(lowered: Lowered, options: Options) -> HlsDesign:
     """A task starts each frame with empty rings and ends it by draining its pipeline, so its rounds
     must take fewer clocks than the interval. This finds how many fewer."""
-    best = latest = _design(lowered, options)
-    asked, too_few = options.interval or best.interval, 0
+    best, is_fastest = _design_or_fastest(lowered, options)
+    latest, asked, too_few = best, options.interval or best.interval, 0
     for _ in range(_MOST_ATTEMPTS):
         too_many = latest.hardware.rates.interval
-        if best.interval <= asked or too_many - too_few <= 1:
+        if best.interval <= asked or is_fastest or too_many - too_few <= 1:
             break
         rounds = max(too_many - (latest.interval - asked), (too_few + too_many) // 2)
         try:
-            latest = _design(lowered, replace(options, interval=rounds))
-        except GoalError:
+            latest, is_fastest = _design_or_fastest(lowered, replace(options, interval=rounds))
+        except GoalError:  # it would take more lanes than any FPGA has
             too_few = rounds
         best = min(best, latest, key=lambda design: design.interval)
     if best.interval > asked:
@@ -55,6 +56,14 @@ def design_tasks(lowered: Lowered, options: Options) -> HlsDesign:
             help=f"the best interval is {best.interval}; the verilog target overlaps those clocks",
         )
     return best
+
+
+def _design_or_fastest(lowered: Lowered, options: Options) -> tuple[HlsDesign, bool]:
+    """Where the lanes cannot reach the interval, return the fastest design instead, and True."""
+    try:
+        return _design(lowered, options), False
+    except TooSlow as refusal:
+        return _design(lowered, replace(options, interval=refusal.best)), True
 
 
 def _design(lowered: Lowered, options: Options) -> HlsDesign:

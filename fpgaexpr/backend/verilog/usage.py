@@ -24,7 +24,9 @@ An inference is a frame of {inputs.beats} x {inputs.bits} bits in, and {outputs.
 |---|---|---|---|---|---|
 {fields}
 
-The first element is in the lowest bits. `s_axis` and `m_axis` in `manifest.json` say the same.
+The first element is in the lowest bits. Bits above the last field are zero on an output and ignored
+on an input, so extend a signed field from its own top bit. `manifest.json` has the same fields,
+under `s_axis` and `m_axis`.
 {memories}
 `make test` runs the stored vectors under Verilator, `make protocol` runs the cocotb tests, and
 `make lint` runs Verilator's lint. They use the Verilator that fpgaexpr fetched, if there is one.
