@@ -36,18 +36,18 @@ class Batch:
         return Batch(batches, all(array.shape == source.shape for source, array in pairs))
 
     @staticmethod
-    def for_program(program: Program, given: Sequence[object], what: str = "input") -> Batch:
+    def checked(program: Program, given: Sequence[object], what: str = "input") -> Batch:
         """As `of`, and refuse the integers that the program could only cut short."""
         batch = Batch.of(program.inputs, given, what)
         for source, rows in zip(program.inputs, batch.arrays, strict=True):
             require_integer_room(program, source, rows, f"{what} {label(source)!r}")
-        if not any(stage.value.op is Op.TO_INT for stage in program.stages()):
-            return batch
-        from ..numerics.inputs import on_own_levels  # which only quantised models need
+        return batch
 
-        pairs = zip(program.inputs, batch.arrays, strict=True)
-        arrays = tuple(on_own_levels(program, source.name, rows) for source, rows in pairs)
-        return Batch(arrays, batch.single)
+    @staticmethod
+    def for_program(program: Program, given: Sequence[object]) -> Batch:
+        """As `checked`, and ready to run: see `on_quantiser_levels`."""
+        batch = Batch.checked(program, given)
+        return Batch(on_quantiser_levels(program, batch.arrays), batch.single)
 
     def shaped(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
         """Outputs in the form that the inputs came in."""
@@ -57,6 +57,16 @@ class Batch:
         """What a call returns: an array, or a tuple of several."""
         shaped = self.shaped(outputs)
         return shaped[0] if len(shaped) == 1 else shaped
+
+
+def on_quantiser_levels(program: Program, arrays: Sequence[Array]) -> tuple[Array, ...]:
+    """Settle the ties of the model's own input quantisers as its runtime does. This may copy."""
+    if not any(stage.value.op is Op.TO_INT for stage in program.stages()):
+        return tuple(arrays)
+    from ..numerics.inputs import on_own_levels  # which only quantised models need
+
+    pairs = zip(program.inputs, arrays, strict=True)
+    return tuple(on_own_levels(program, source.name, rows) for source, rows in pairs)
 
 
 def integer_limits(program: Program, source: Input) -> tuple[Array, Array] | None:

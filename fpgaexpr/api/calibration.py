@@ -15,7 +15,15 @@ from ..accuracy.synthetic import synthetic_rows
 from ..errors import Error
 from ..ir import Array, Input, Program, Type
 from ..options import Options
-from .batch import Batch, as_array, integer_limits, label, refuse, require_integer_room
+from .batch import (
+    Batch,
+    as_array,
+    integer_limits,
+    label,
+    on_quantiser_levels,
+    refuse,
+    require_integer_room,
+)
 from .vectors import affordable_rows
 
 _TYPICAL_ELEMENTS = 1 << 16
@@ -46,7 +54,7 @@ def calibration(
     if count > most:
         chosen = np.random.default_rng(0).choice(count, most, replace=False, shuffle=False)
         data = data.take(np.arange(most) if program.states else np.sort(chosen))
-    pairs = zip(program.inputs, data.samples or (), strict=True)
+    pairs = zip(program.inputs, on_quantiser_levels(program, data.samples or ()), strict=True)
     return replace(data, samples=tuple(_computable(source, x) for source, x in pairs))
 
 
@@ -61,7 +69,7 @@ def checked_samples(program: Program, samples: Any) -> tuple[Array, ...]:
     """Return a batch for each input, in the type that it came in, and without a copy."""
     several = isinstance(samples, tuple) or (isinstance(samples, list) and len(program.inputs) > 1)
     given = samples if several else [samples]
-    arrays = Batch.for_program(program, given, "the sample array for").arrays
+    arrays = Batch.checked(program, given, "the sample array for").arrays
     for source, rows in zip(program.inputs, arrays, strict=True):
         what, at_once = f"the sample array for {label(source)!r}", _CHECKED_ELEMENTS // rows[0].size
         for start in range(0, len(rows), at_once + 1):
