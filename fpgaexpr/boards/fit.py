@@ -71,7 +71,7 @@ def scheduled(lowered: Lowered, options: Options, board: Board) -> Options:
         if not options.lanes and best.interval <= (options.interval or 0):  # unrolled takes no DSPs
             return replace(options, interval=best.asked)
         when = f" at an interval of {asked.interval:,}"
-        if asked.interval == 1 != options.interval and options.interval:
+        if options.interval and asked.interval == 1 < options.interval:
             when = f" fully unrolled, as an interval of {options.interval:,} requires"
         raise GoalError(
             room.shortage(asked.needs.on(board), board, when),

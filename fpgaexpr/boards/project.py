@@ -67,7 +67,7 @@ def surrounded(emitted: Emitted, manifest: Mapping[str, Any], board: Board | Non
     templates: dict[str, str] = {}
     if "s_axis" in manifest:
         values["core"] = _core(manifest)
-        values["memories"] = [path for path in emitted.files if _is_memory(path)]
+        values["memories"] = manifest.get("data", [])
     if manifest["target"] == "hls":
         values["received"] = list(hls.streams(manifest, "inputs"))
         values["sent"] = list(hls.streams(manifest, "outputs"))
@@ -105,15 +105,11 @@ def _core(manifest: Mapping[str, Any]) -> Core:
     return Core(manifest["top"], next(streams), next(streams), flagged)
 
 
-def _is_memory(path: str) -> bool:
-    return path.startswith("rtl/") and path.endswith(".hex")
-
-
 def _identity(emitted: Emitted, manifest: Mapping[str, Any]) -> str:
     """Changes with the code, the weights and the meaning of the ports."""
     digest = hashlib.sha256(json.dumps([manifest["inputs"], manifest["outputs"]]).encode())
     headers = [path for path in emitted.files if path.endswith(".h")]
-    for path in [*emitted.sources, *headers, *filter(_is_memory, emitted.files)]:
+    for path in [*emitted.sources, *headers, *manifest.get("data", [])]:
         content = emitted.files[path]
         digest.update(content.encode() if isinstance(content, str) else content)
     return digest.hexdigest()[:8]

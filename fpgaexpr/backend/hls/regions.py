@@ -154,10 +154,8 @@ class Region:
         outputs = [inner.take(output.source) for output in step.outputs]
         nexts = [inner.take(s.next, c.framing) for s, c in zip(step.states, currents, strict=True)]
         boundary += [*currents, *outputs, *nexts]
-        clocks, streams = (
-            inner.size(boundary, paced=False),
-            [s for c in boundary for s in c.streams],
-        )
+        clocks = inner.size(boundary, paced=False)
+        streams = [name for channel in boundary for name in channel.streams]
         called = Step(self.symbol(scan.name, "region"), streams, clocks)
         title = ["/* One step, as a region of its own. */"]
         parameters = [parameter for channel in boundary for parameter in channel.parameters]
