@@ -146,3 +146,13 @@ def test_a_missing_tool_is_named_with_its_command(tmp_path, monkeypatch, board, 
     monkeypatch.setenv("PATH", str(tmp_path))
     result = cli("build", tmp_path / "out")
     assert result.status == 2 and command in result.err
+
+
+def test_the_esp32_is_fitted_to_its_application_partition(tmp_path):
+    design = written(tmp_path / "out", "esp32-c3")
+    assert design.manifest["available"]["flash_bytes"] == 0x140000
+
+
+def test_the_pynq_readme_names_the_board_files(tmp_path):
+    written(tmp_path / "out", "pynq-z2", keep_weights=True)
+    assert "`tul.com.tw:pynq-z2:part0:1.0` first" in (tmp_path / "out/README.md").read_text()
