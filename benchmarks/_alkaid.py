@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from fpgaexpr.ir import Array, Program
-from fpgaexpr.numerics.expressions import unclamp
-from fpgaexpr.numerics.structure import Structure
-from fpgaexpr.numerics.tuning.layers import Dense
+from fpgaexpr.quantise.analysis.expressions import unclamp
+from fpgaexpr.quantise.analysis.structure import Structure
+from fpgaexpr.quantise.retune.layers import Dense
 
 LATENCY_CUTOFF = 5  # in alkaid's own delay model, as in its documentation
 

@@ -14,9 +14,9 @@ from statistics import geometric_mean
 import numpy as np
 
 import fpgaexpr as fx
-from fpgaexpr.api.execution import expected_outputs
 from fpgaexpr.table import table
-from fpgaexpr.tools import emulator
+from fpgaexpr.targets.c.run import emulator
+from fpgaexpr.verify.execution import expected_outputs
 
 MODELS = ("tiny_mlp", "mlp784", "ad01", "lenet", "kws_dscnn", "resnet8", "vww")
 

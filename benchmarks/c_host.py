@@ -15,7 +15,7 @@ import numpy as np
 import onnxruntime
 
 from fpgaexpr.table import table
-from fpgaexpr.tools import compilers, process
+from fpgaexpr.toolchain import compilers, process
 
 from .c import MODELS, compiled
 

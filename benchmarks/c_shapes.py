@@ -9,7 +9,7 @@ from torch import nn
 
 import fpgaexpr as fx
 from fpgaexpr.table import table
-from fpgaexpr.tools import emulator
+from fpgaexpr.targets.c.run import emulator
 
 from .c import cost
 

@@ -9,7 +9,7 @@ import tempfile
 from pathlib import Path
 
 from fpgaexpr.table import table
-from fpgaexpr.tools import process, toolchain
+from fpgaexpr.toolchain import process, tools
 
 from . import _alkaid
 from .unrolled import stored_case
@@ -54,7 +54,7 @@ def routed(folder: Path) -> list[str]:
             _REGISTERED.format(top=top, inputs=inputs, outputs=outputs)
         )
         top, sources = "registered", [*sources, "registered.v"]
-    yosys = toolchain.find("yosys")
+    yosys = tools.find("yosys")
     script = f"read_verilog -sv -defer {' '.join(sources)}; synth_ecp5 -top {top} -json net.json"
     process.run(
         [yosys.path, "-q", "-p", script], cwd=folder, env=yosys.env, timeout=3600, what="Yosys"

@@ -21,7 +21,7 @@ from torch import nn
 
 import fpgaexpr as fx
 from fpgaexpr.table import table
-from fpgaexpr.tools import process
+from fpgaexpr.toolchain import process
 
 SIZES = {"small": (12, 24, 5), "usual": (200, 100, 50, 10), "ten times": (500, 400, 125, 10)}
 COMPARED = (16, 64, 32, 32, 5)

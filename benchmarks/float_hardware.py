@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import json
-import sys
 import tempfile
 from pathlib import Path
 
@@ -12,24 +11,22 @@ import numpy as np
 from torch import nn, zeros
 
 import fpgaexpr as fx
-from fpgaexpr.api.verify import differing
-from fpgaexpr.backend.verilog.datapath import operator_module
+from fpgaexpr.hardware.estimate.cost import operator_cost
+from fpgaexpr.hardware.netlist.graph import Call, Operator
+from fpgaexpr.hardware.plan import build_hardware
 from fpgaexpr.ir import Type
 from fpgaexpr.ir.expr import FUNCTIONS, Op, apply
 from fpgaexpr.options import Options
-from fpgaexpr.schedule.cost import operator_cost
-from fpgaexpr.schedule.hardware import build_hardware
-from fpgaexpr.schedule.netlist import Call, Operator
 from fpgaexpr.table import table
-from fpgaexpr.tools import verilator
-from fpgaexpr.tools.synthesis import xilinx_cells
+from fpgaexpr.targets.verilog import verilator
+from fpgaexpr.targets.verilog.datapath import operator_module
+from fpgaexpr.verify.bits import differing
+from fpgaexpr.verify.synthesis import xilinx_cells
+from fuzz.float_operands import operands, operations, operator_program
+from fuzz.hardware_bench import written
+from fuzz.paper_networks import network
 
 from .clock import routed
-from .formulas import network
-
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from float_operands import operands, operations, operator_program
-from hardware_bench import written
 
 TYPES = (Type.FLOAT32, Type.FLOAT64)
 PAIRS, BATCH = 10_000_000, 250_000

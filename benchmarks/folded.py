@@ -12,9 +12,8 @@ import numpy as np
 import fpgaexpr as fx
 from fpgaexpr.ir import Array
 from fpgaexpr.table import table
-from fpgaexpr.tools.synthesis import xilinx_cells
-
-from .formulas import network
+from fpgaexpr.verify.synthesis import xilinx_cells
+from fuzz.paper_networks import network
 
 INTERVALS = {"lenet": 8_000, "kws_dscnn": 17_000, "resnet8": 70_000}
 WHITE_PAPER = {"vga": 315_000, "skin": None, "faces": None}

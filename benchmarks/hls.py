@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import fpgaexpr as fx
-from fpgaexpr.api.execution import expected_outputs
-from fpgaexpr.api.vectors import hard_inputs, joined
 from fpgaexpr.table import table
-from fpgaexpr.tools import native
-from tests.hls_builds import make_concurrent, vendor_types
+from fpgaexpr.targets.c.run import native
+from fpgaexpr.verify.execution import expected_outputs
+from fpgaexpr.verify.vectors import hard_inputs, joined
+from fuzz.hls_builds import make_concurrent, vendor_types
 
 # The number format, the interval, and the test rows that are simulated.
 MODELS = {"digits": ("fixed", 1, 200), "lenet": ("int8", 8000, 16), "resnet8": ("int8", 70000, 2)}

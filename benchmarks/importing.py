@@ -5,27 +5,23 @@
 
 from __future__ import annotations
 
-import importlib
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from fpgaexpr.table import table
+from fuzz.fault_cases import CASES
+from fuzz.trial import Trial
+from fuzz.zoo import ZOO
 
 PEER = "hls4ml 1.3.1, with its defaults, got 17 right of a set of 40 that includes these 28."
 
 
-def _from_tests(module: str) -> Any:
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
-    return importlib.import_module(module)
-
-
 def _report(names: Sequence[str]) -> None:
-    models = _from_tests("fault_cases").CASES | _from_tests("zoo").ZOO
+    models = CASES | ZOO
     rows, right = [], 0
     for name in names:
-        trial = _from_tests("end_to_end").Trial(models[name])
+        trial = Trial(models[name])
         design = trial.fixed()
         error, share = trial.float_error(), trial.share_within_goal(design)
         exact = trial.is_exact(design)
@@ -36,9 +32,9 @@ def _report(names: Sequence[str]) -> None:
 
 
 def main(models: Path | None) -> None:
-    _report(list(_from_tests("fault_cases").CASES))
+    _report(list(CASES))
     print(PEER)
 
 
 if __name__ == "__main__":
-    _report(list(_from_tests("zoo").ZOO) if sys.argv[1:] == ["zoo"] else sys.argv[1:])
+    _report(list(ZOO) if sys.argv[1:] == ["zoo"] else sys.argv[1:])

@@ -19,7 +19,7 @@ from torch import nn
 import fpgaexpr as fx
 from fpgaexpr.ir import Array
 from fpgaexpr.table import table
-from fpgaexpr.tools.synthesis import count_luts
+from fpgaexpr.verify.synthesis import count_luts
 
 from . import _alkaid
 

@@ -13,8 +13,8 @@ if TYPE_CHECKING:
     from .api.explore import explore
     from .api.program import Program, load, trace
     from .api.recording import formula, recorded
-    from .api.verify import Verification
     from .frontend.tensor import Tensor
+    from .verify.bits import Verification
 
 __version__ = "0.1.0"
 __all__ = [
@@ -39,7 +39,7 @@ _HOMES = {
     "Design": "api.design",
     "Program": "api.program",
     "Tensor": "frontend.tensor",
-    "Verification": "api.verify",
+    "Verification": "verify.bits",
     "compile": "api.compile",
     "explore": "api.explore",
     "formula": "api.recording",

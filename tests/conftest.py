@@ -8,14 +8,14 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 
 from fpgaexpr.errors import Error
-from fpgaexpr.tools import toolchain
+from fpgaexpr.toolchain import tools
 
 
 def _locate(name):
-    if name not in toolchain.NAMES:
+    if name not in tools.NAMES:
         return shutil.which(name)
     try:
-        return str(toolchain.find(name).path)
+        return str(tools.find(name).path)
     except Error:
         return None
 

@@ -14,18 +14,18 @@ from ..accuracy.screening import Calibration
 from ..boards.board import Board
 from ..boards.room import NoRoom
 from ..errors import Error, GoalError, Notice
-from ..numerics.lower import lower
+from ..folder.compiled import Compiled
+from ..mode import unrolls
 from ..options import Options
-from ..passes.unrolling import unrolls
 from ..progress import step
-from .calibration import shipped_rows
-from .compiled import Compiled
+from ..quantise.arithmetic import lower
+from ..samples.calibration import shipped_rows
+from ..verify.onboard import lower_for_board
+from ..verify.trace import TraceCheck
 from .design import Design
 from .job import Data, Job
-from .onboard import lower_for_board
 from .program import Program
 from .settings import checked_options, on_other_board, split_data
-from .source_check import TraceCheck
 
 _TRIED_BOARDS = 4
 
@@ -91,7 +91,7 @@ def _one_thread(options: Options) -> AbstractContextManager[object]:
 
 def _check_unrolling(model: ir.Program, options: Options, data: Calibration) -> None:
     """Has the scheduler refuse what is too large to unroll, before any long search for widths."""
-    from ..schedule.hardware import build_hardware
+    from ..hardware.plan import build_hardware
 
     quick = Options(options.target, "int8", interval=1)
     if not model.states and not unrolls(model, quick):

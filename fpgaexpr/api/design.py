@@ -13,22 +13,22 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..accuracy.wording import method
-from ..backend import project
-from ..backend.emitted import Emitted
-from ..backend.folder import write_folder
 from ..errors import Error
+from ..folder import project
+from ..folder.compiled import STORED, Compiled
+from ..folder.writer import write_folder
 from ..ir import Array, storage
 from ..passes.stateful import run_steps
 from ..progress import step
 from ..report.summary import Summary
-from . import onboard
-from .batch import Batch, as_steps
-from .calibration import checked_labels
-from .compiled import STORED, Compiled
-from .execution import run_folder
+from ..samples.batch import Batch, as_steps
+from ..samples.calibration import checked_labels
+from ..targets.emitted import Emitted
+from ..verify import onboard
+from ..verify.bits import Verification, checked_manifest, verify, verify_on_port
+from ..verify.execution import run_folder
+from ..verify.vectors import stored_vectors
 from .settings import ARITHMETIC, DATA, carried_over, checked_options
-from .vectors import stored_vectors
-from .verify import Verification, checked_manifest, verify, verify_on_port
 
 if TYPE_CHECKING:
     from ..boards.build import Built
@@ -171,7 +171,9 @@ class Design:
     @cached_property
     def emitted(self) -> Emitted:
         compiled, options = self.compiled, self.compiled.options
-        backend = import_module(f"..backend.{options.target}", __package__)
+        backend = import_module(
+            f"..targets.{options.target.replace('c', 'c.emit')}.project", __package__
+        )
         with step(f"Generating the {options.target} code"):
             emitted: Emitted = backend.emit(compiled.lowered, options, stored_vectors(compiled))
         return onboard.with_board(emitted, compiled)

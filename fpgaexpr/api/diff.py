@@ -16,8 +16,8 @@ from ..accuracy.promise import describe
 from ..errors import Error
 from ..ir import Array, Layer, Shape
 from ..passes.stateful import run_steps
+from ..verify.execution import run_folder
 from .design import Design
-from .execution import run_folder
 from .program import Program, load
 
 Subject = Program | Design

@@ -18,20 +18,20 @@ import numpy as np
 
 from .. import __version__
 from ..accuracy.promise import describe
-from ..backend.folder import untouched_files, write_folder
 from ..errors import Error, GoalError, Notice
+from ..folder.writer import untouched_files, write_folder
 from ..ir import storage
+from ..mode import unrolls
 from ..options import Options
 from ..passes.stateful import run_steps
-from ..passes.unrolling import unrolls
 from ..progress import step
 from ..report.pages import render
+from ..verify.trace import TraceCheck
 from .compile import compile_job
 from .design import Design
 from .job import Data, Job
 from .program import Program
 from .settings import checked_options, split_data
-from .source_check import TraceCheck
 
 SWEPT = ("number", "agreement", "tolerance", "max_drop", "interval", "cpu", "ram")
 # Less is better in each. The first that a target has is the cost that the plots are drawn over.
@@ -214,7 +214,7 @@ def _evaluate(job: Job, target: str, options: Mapping[str, Any]) -> dict[str, An
 
 def _emulated_speed(design: Design) -> dict[str, int]:
     """Of one inference on a microcontroller. On the host, it would only measure the load."""
-    from ..tools import emulator
+    from ..targets.c.run import emulator
 
     compiled, cpu = design.compiled, design.compiled.options.cpu
     if cpu == "host" or emulator.obstacle(cpu):

@@ -16,10 +16,10 @@ from ..passes.simplify import simplify
 from ..passes.stateful import one_step
 from ..progress import step
 from ..samples import Reading, read_labels, read_samples
-from .batch import as_steps, shapes
-from .calibration import calibration, checked_samples, typical_rows
+from ..samples.batch import as_steps, shapes
+from ..samples.calibration import calibration, checked_samples, typical_rows
+from ..verify.trace import TraceCheck, check_trace
 from .program import Program
-from .source_check import TraceCheck, check_trace
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,7 +14,7 @@ from ..frontend.traced import Traced
 from ..ir.evaluate import evaluate
 from ..passes.simplify import simplify
 from ..progress import step
-from .batch import Batch, as_array
+from ..samples.batch import Batch, as_array
 
 if TYPE_CHECKING:
     import networkx as nx
@@ -49,7 +49,7 @@ class Program:
     def bounds(self, low: Any, high: Any) -> Any:
         """Guaranteed `(lowest, highest)` outputs for inputs between two arrays, rounded outward.
         Several inputs take tuples, and several outputs give them."""
-        from ..numerics.floats.bounds import bounds
+        from ..floats.bounds import bounds
 
         count = len(self.ir.inputs)
         ends = [
@@ -62,12 +62,12 @@ class Program:
 
     def sympy(self) -> list[Any]:
         """One SymPy expression for each element of the outputs."""
-        from ..backend.formula.symbolic import expressions
+        from ..targets.formula.symbolic import expressions
 
         return expressions(self.ir)
 
     def _repr_latex_(self) -> str:
-        from ..backend.formula.latex import notebook
+        from ..targets.formula.latex import notebook
 
         return notebook(self.ir)
 

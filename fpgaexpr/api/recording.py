@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 
 from .. import ir
-from ..backend.formula.recurring import Recurring, stage_formula
 from ..errors import Error
 from ..frontend.tensor import Tensor
 from ..frontend.traced import Traced
@@ -13,6 +12,7 @@ from ..ir.expr import replace_nodes, walk
 from ..ir.names import Namer, identifier, table_names
 from ..passes.renaming import renamed
 from ..passes.simplify import simplify
+from ..targets.formula.recurring import Recurring, stage_formula
 from .program import Program
 
 _MOST_OPERATIONS = 1000  # in one closed expression, where each shared part is written out again

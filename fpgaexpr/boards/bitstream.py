@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import Error, VerificationError
+from ..hardware.netlist.pipeline import LARGEST_LOGIC_ROM
 from ..progress import step
-from ..schedule.pipeline import LARGEST_LOGIC_ROM
-from ..tools import process
-from ..tools.synthesis import run_yosys
+from ..toolchain import process
+from ..toolchain.yosys import run_yosys
 from .board import Board
 from .families import Fabric
 from .resources import LARGEST_SHARED_LOGIC_ROM

@@ -19,8 +19,8 @@ from .. import assets
 from ..errors import Notice, VerificationError
 from ..ir import Array
 from ..progress import step
-from ..tools import compilers, process, toolchain
-from ..tools.verilator import scratch_model
+from ..targets.verilog.verilator import scratch_model
+from ..toolchain import compilers, process, tools
 from . import firmware
 from .board import Board
 from .build import verilog_files
@@ -98,7 +98,7 @@ def simulated(
     sources: Sequence[Path], memories: Sequence[Path], manifest: Mapping[str, Any], board: Board
 ) -> Iterator[str]:
     """A top level with `clk`, `rx` and `tx`, under Verilator and cocotb."""
-    toolchain.require_libpython()
+    tools.require_libpython()
     files = {f"rtl/{path.name}": path.read_bytes() for path in (*sources, *memories)}
     files["bench/protocol.py"] = (assets.path("sim") / "board.py").read_bytes()
     files["bench/ports.vlt"] = _PORTS.encode()

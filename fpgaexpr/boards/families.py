@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ..schedule.memories import BLOCK_DEPTHS
+from ..device.memories import BLOCK_DEPTHS
 
 _UART = ("clock", "rx", "tx")
 

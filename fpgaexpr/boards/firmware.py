@@ -8,7 +8,7 @@ from typing import Any
 
 from ..errors import Error
 from ..progress import step
-from ..tools import compilers, process
+from ..toolchain import compilers, process
 from .board import Board
 from .protocol import Payloads
 

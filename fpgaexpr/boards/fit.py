@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from ..backend.hls.design import design_tasks
 from ..errors import GoalError
+from ..hardware.plan import build_hardware
 from ..ir import Program
-from ..numerics.lowered import Lowered
+from ..lowered import Lowered
+from ..mode import work
 from ..options import Options
-from ..passes.unrolling import work
-from ..schedule.hardware import build_hardware
+from ..targets.hls.design import design_tasks
 from . import room
 from .board import Board
 from .resources import Needs

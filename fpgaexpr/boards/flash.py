@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import Error
 from ..progress import step
-from ..tools import process
+from ..toolchain import process
 from .board import Board, shipped
 from .build import BUILD, Built, fresh_image
 

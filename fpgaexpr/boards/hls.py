@@ -6,11 +6,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from ..backend.hls.widths import WIDEST_BEAT
-from ..backend.verilog.streams import Packing
 from ..ir import Type
 from ..passes.layout import Order
-from ..schedule.cpu.types import BY_DTYPE
+from ..targets.c.plan.types import BY_DTYPE
+from ..targets.hls.widths import WIDEST_BEAT
+from ..targets.verilog.streams import Packing
 
 
 @dataclass(frozen=True)

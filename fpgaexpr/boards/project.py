@@ -13,11 +13,11 @@ from typing import Any
 
 import jinja2
 
-from ..backend.c.rendering import code_templates
-from ..backend.emitted import Emitted
-from ..backend.verilog.streams import Fields, Packing
-from ..schedule.cpu.types import BY_DTYPE
-from ..tools import compilers
+from ..targets.c.emit.rendering import code_templates
+from ..targets.c.plan.types import BY_DTYPE
+from ..targets.emitted import Emitted
+from ..targets.verilog.streams import Fields, Packing
+from ..toolchain import compilers
 from . import firmware, hls
 from .bitstream import FLOWS
 from .board import Board

@@ -13,10 +13,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ..backend.c.ports import from_records, to_records
-from ..backend.verilog.streams import Packing
 from ..ir import Array
-from ..schedule.cpu.types import BY_DTYPE
+from ..targets.c.emit.ports import from_records, to_records
+from ..targets.c.plan.types import BY_DTYPE
+from ..targets.verilog.streams import Packing
 
 FLAG, ESCAPE = b"\x7e", b"\x7d"
 HELLO, RUN, DAMAGED = b"H", b"R", b"!"  # HELLO also resets a stateful design

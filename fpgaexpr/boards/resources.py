@@ -12,17 +12,25 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..backend.hls import parts
-from ..backend.hls.design import HlsDesign
-from ..backend.hls.unrolled import Pipeline
+from ..device.memories import Memory, pieces, vivado_blocks
+from ..hardware.estimate.cost import (
+    Cost,
+    Rom,
+    folded_costs,
+    operator_cost,
+    operators,
+    roms,
+    unrolled_costs,
+)
+from ..hardware.netlist.graph import Accumulator, Netlist, Timing
+from ..hardware.netlist.pipeline import LARGEST_LOGIC_ROM
+from ..hardware.plan import Hardware
+from ..hardware.schedule.folded import Folded
+from ..hardware.schedule.unrolled import Unrolled
 from ..ir import Expr, Op
-from ..schedule.cost import Cost, Rom, folded_costs, operator_cost, operators, roms, unrolled_costs
-from ..schedule.folded import Folded
-from ..schedule.hardware import Hardware
-from ..schedule.memories import Memory, pieces, vivado_blocks
-from ..schedule.netlist import Accumulator, Netlist, Timing
-from ..schedule.pipeline import LARGEST_LOGIC_ROM
-from ..schedule.unrolled import Unrolled
+from ..targets.hls import parts
+from ..targets.hls.design import HlsDesign
+from ..targets.hls.unrolled import Pipeline
 from .board import Board
 from .families import Fabric
 

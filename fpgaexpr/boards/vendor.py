@@ -13,7 +13,7 @@ from xml.etree import ElementTree
 
 from ..errors import Error, GoalError, VerificationError
 from ..progress import step
-from ..tools import process
+from ..toolchain import process
 from .board import PART, Board
 from .project import HARDWARE, render
 

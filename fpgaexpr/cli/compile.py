@@ -10,8 +10,8 @@ from typing import Any
 from ..api.compile import compile
 from ..api.program import Program
 from ..api.settings import DATA
-from ..backend.folder import untouched_files
 from ..errors import Error
+from ..folder.writer import untouched_files
 from ..options import Options
 from .sources import open_model
 

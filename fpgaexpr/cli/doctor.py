@@ -10,7 +10,7 @@ from importlib import metadata
 
 from .. import __version__
 from ..table import table
-from ..tools import toolchain
+from ..toolchain import tools
 
 _FETCHED = {"verilator": "simulates Verilog", "yosys": "counts LUTs", "c++": "simulates HLS C++"}
 _PROGRAMS = {"cc": "runs C", "arm-none-eabi-gcc": "builds C for Cortex-M"}
@@ -25,11 +25,11 @@ _PACKAGES = {
 
 def main(args: Namespace) -> None:
     """Looks, and fetches nothing."""
-    allowed = toolchain.downloads_allowed()
-    absent = "fetched on first need" if allowed else f"{toolchain.NO_DOWNLOAD} forbids fetching it"
+    allowed = tools.downloads_allowed()
+    absent = "fetched on first need" if allowed else f"{tools.NO_DOWNLOAD} forbids fetching it"
     rows = [("python", "runs fpgaexpr", f"{platform.python_version()}  {sys.executable}")]
     for name, use in _FETCHED.items():
-        tool = toolchain.installed(name)
+        tool = tools.installed(name)
         rows.append((name, use, f"{tool.version}  {tool.path}" if tool else f"missing: {absent}"))
     rows += [(name, use, shutil.which(name) or "missing") for name, use in _PROGRAMS.items()]
     for name, (use, remedy) in _PACKAGES.items():
@@ -37,5 +37,5 @@ def main(args: Namespace) -> None:
             rows.append((name, use, metadata.version(name)))
         except metadata.PackageNotFoundError:
             rows.append((name, use, f"missing: {remedy}"))
-    print(f"fpgaexpr {__version__}, with its cache in {toolchain.cache_folder()}\n")
+    print(f"fpgaexpr {__version__}, with its cache in {tools.cache_folder()}\n")
     print(table(("tool", "what it does", "found"), rows))

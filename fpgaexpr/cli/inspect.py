@@ -14,6 +14,6 @@ def main(args: Namespace) -> None:
     inputs = open_batch(program, args).arrays if args.inputs else None
     print(overview(program))
     if args.precision:
-        from ..api.precision import precision_table
+        from ..floats.precision import precision_table
 
         print(f"\n{precision_table(program, inputs)}")

@@ -10,13 +10,13 @@ import numpy as np
 
 from ..api.design import Design
 from ..api.diff import model_of
-from ..api.promise import Saturation
 from ..errors import Error
 from ..ir import Array, Type, wide
 from ..ir.names import Namer
-from ..numerics.lowered import Encoding
+from ..lowered import Encoding
 from ..passes.stateful import run_steps
 from ..samples.results import check_destination, is_text, write_results
+from ..verify.promise import Saturation
 from .sources import open_batch, open_model_or_design
 
 

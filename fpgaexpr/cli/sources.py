@@ -11,12 +11,12 @@ from pathlib import Path
 from traceback import extract_tb
 
 from .. import ir
-from ..api.batch import Batch, as_steps, shapes
-from ..api.compiled import STORED
 from ..api.design import Design
 from ..api.program import Program, load, trace
 from ..errors import Error
+from ..folder.compiled import STORED
 from ..samples import Reading, read_samples
+from ..samples.batch import Batch, as_steps, shapes
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".h5", ".keras", ".tflite", ".py")
 

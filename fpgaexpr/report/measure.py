@@ -12,7 +12,7 @@ from ..ir import Array, Input, Program, Type
 from ..ir.arithmetic import integers
 from ..ir.evaluate import evaluate
 from ..ir.intervals import Interval, intervals
-from ..numerics.lowered import Encoding, Lowered
+from ..lowered import Encoding, Lowered
 from ..passes.stateful import run_steps
 
 _WORK = 100_000_000  # multiply-accumulates of one run over the rows that are measured

@@ -8,10 +8,10 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from ..backend.formula import stage_formula
 from ..ir import Array, Node, Program, Stage
 from ..ir.names import table_names
 from ..table import cell
+from ..targets.formula.recurring import stage_formula
 from .measure import Measurements
 from .overview import dimensions
 from .plots import Scale, stage_graph

@@ -7,10 +7,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from ..accuracy.wording import Row, table_rows
-from ..backend.emitted import Emitted
-from ..numerics.lowered import Lowered
+from ..lowered import Lowered
 from ..options import Options
 from ..table import table
+from ..targets.emitted import Emitted
 
 _WIDTH = 100
 _MOST_OUTPUTS = 8

@@ -1,0 +1,1 @@
+"""The processors and FPGAs that designs are compiled for."""

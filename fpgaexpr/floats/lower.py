@@ -1,0 +1,96 @@
+"""A real program in an IEEE format."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cache, partial
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ..errors import Error
+from ..ir import Expr, Input, Layer, Node, Op, Program, Scan, Table, Type
+from ..ir.expr import const, load, lookup, rewrite, to_float
+from ..ir.intervals import intervals
+from ..lowered import Encoding, Lowered
+from .expansion import expand
+
+_DTYPES = {Type.FLOAT80: "longdouble", Type.FLOAT128: "binary128"}
+
+
+def lower_floats(program: Program, number: str) -> Lowered:
+    type = Type(number)
+    lowered = retyped(program, type, expand)
+    has_integers = any(value.type is Type.INT for value in lowered.values.values())
+    ranges = intervals(lowered).values if has_integers else {}
+
+    def encoding(name: str) -> Encoding:
+        if name not in ranges:
+            return Encoding(_DTYPES.get(type, number))
+        fits = ranges[name].low >= -(1 << 31) and ranges[name].high < 1 << 31
+        return Encoding("int32" if fits else "int64")
+
+    return Lowered(
+        lowered,
+        number,
+        tuple(encoding(source.name) for source in lowered.inputs),
+        tuple(encoding(output.source) for output in lowered.outputs),
+        {name: encoding(name) for name in lowered.names()},
+    )
+
+
+def retyped(
+    program: Program, type: Type, finish: Callable[[Expr], Expr] = lambda value: value
+) -> Program:
+    """With `type` for every real value, and `finish` applied to each stage's expression."""
+
+    def source(given: Input) -> Input:
+        return replace(given, type=type) if given.type is Type.REAL else given
+
+    def node(given: Node) -> Node:
+        if isinstance(given, Scan):
+            return replace(given, step=retyped(given.step, type, finish))
+        table = cache(partial(_table, type, given.layer))
+        value = rewrite(given.value, partial(_expression, type, given.layer, table))
+        return replace(given, value=finish(value))
+
+    return Program(
+        tuple(map(source, program.inputs)),
+        tuple(map(node, program.nodes)),
+        program.outputs,
+        tuple(replace(state, input=source(state.input)) for state in program.states),
+    )
+
+
+def _expression(type: Type, layer: Layer, table: Callable[[Table], Table], node: Expr) -> Expr:
+    if node.type is not Type.REAL:
+        return to_float(node.args[0], node.type) if node.op is Op.TO_FLOAT else node
+    if node.op is Op.CONST:
+        _require_room(node.number, type, layer)
+        return const(node.number, type)
+    if node.op is Op.LOAD:
+        read = node.load
+        _require_room(read.fill, type, layer)
+        return load(read if node.reads_value else replace(read, source=table(read.source)), type)  # type: ignore[arg-type]
+    if node.op is Op.LOOKUP:
+        return lookup(table(node.table), node.args[0])
+    if node.op is Op.TO_FLOAT:
+        return to_float(node.args[0], type)
+    return Expr(node.op, type, node.args, node.detail)
+
+
+def _table(type: Type, layer: Layer, table: Table) -> Table:
+    _require_room(table.data, type, layer)
+    return Table(table.name, table.data, type)
+
+
+def _require_room(constants: ArrayLike, type: Type, layer: Layer) -> None:
+    given = np.asarray(constants, np.float64)
+    with np.errstate(over="ignore"):
+        lost = given[np.isfinite(given) & np.isinf(given.astype(type.dtype))]
+    if lost.size:
+        raise Error(
+            f"{layer} has the constant {lost[0]:g}, which is too large for {type.value}",
+            "use --number float64, or rescale the layer",
+        )

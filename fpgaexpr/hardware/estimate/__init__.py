@@ -1,0 +1,1 @@
+"""Predicts the resources of a scheduled design, before any synthesis."""

@@ -1,0 +1,1 @@
+"""Word-level netlists, and their division into pipeline stages."""

@@ -1,0 +1,44 @@
+"""In hardware a float is its encoding, held as a signed integer so that it fits NumPy's int64."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from ...floats import expand
+from ...ir import Array, Program, Scan, Stage, Type
+from ...ir.evaluate import evaluate_stage
+from ...ir.intervals import Interval, Intervals, intervals
+from .graph import Range
+
+
+def encoded(values: ArrayLike, type: Type) -> Array:
+    array = np.asarray(values, type.dtype)
+    return array.view(f"i{array.itemsize}").astype(np.int64)
+
+
+def decoded(values: Array, bits: int) -> Array:
+    return values.astype(f"i{bits // 8}").view(f"f{bits // 8}")
+
+
+def tabulate(stage: Stage) -> Array:
+    """The values of a stage that reads nothing."""
+    return encoded(evaluate_stage(replace(stage, value=expand(stage.value)), {}, 1), stage.type)
+
+
+def encodings(type: Type) -> Range:
+    half = 1 << 8 * type.dtype.itemsize - 1
+    return -half, half - 1
+
+
+def wire_intervals(program: Program) -> Intervals:
+    """The proved intervals, and for each float value the range of its encodings."""
+    found, pending = intervals(program), [program]
+    for each in pending:
+        pending += [node.step for node in each.nodes if isinstance(node, Scan)]
+        for name, value in each.values.items():
+            if value.type is not Type.INT:
+                found.values[name] = Interval.of(*encodings(value.type))
+    return found

@@ -1,0 +1,92 @@
+"""Cut a netlist into clocks, by a delay model whose unit is about one level of logic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from ...ir import Expr, Op
+from ...ir.expr import COMPARISONS, walk
+from .graph import Accumulator, Call, Chain, Column, LowBits, Moment, Netlist, Port, Timing
+
+LARGEST_LOGIC_ROM = 64  # entries; a longer ROM is a memory, and is read synchronously
+
+MEMORY_OUTPUT = 1.5
+_GATE, _CARRY_PER_BIT = 0.6, 1 / 40
+
+
+def cut(
+    net: Netlist,
+    roots: Iterable[Expr],
+    period: float,
+    arrivals: Mapping[Expr, Moment] | None = None,
+) -> Timing:
+    """Place every node as early as it fits. `arrivals` overrides when ports are ready."""
+    reads: dict[Expr, int] = {}
+    ready: dict[Expr, Moment] = {}
+    for node in walk(*roots):
+        cell = net.cells.get(node)
+        clock, start = max((ready[arg] for arg in node.args), default=(0, 0.0))
+        if isinstance(cell, Port):
+            clock, start = (arrivals or {}).get(node, (cell.clock, cell.delay))
+        elif isinstance(cell, Column):
+            clock, start = max((clock, start), (cell.clock, 0.0))
+        own = period if node.op is Op.MUL or isinstance(cell, Call) else delay(net, node)
+        if start and own and start + own > period:
+            clock, start = clock + 1, 0.0
+        reads[node] = clock
+        ready[node] = clock, start + own
+        if isinstance(cell, Call | Accumulator) and cell.operator:
+            ready[node] = clock + cell.operator.latency + isinstance(cell, Accumulator), 0.0
+        elif is_registered(net, node):
+            ready[node] = clock + 1, MEMORY_OUTPUT if isinstance(cell, Column) else 0.0
+    return Timing(reads, ready)
+
+
+def is_registered(net: Netlist, node: Expr) -> bool:
+    cell = net.cells.get(node)
+    if isinstance(cell, Column):
+        return len(cell.values) > LARGEST_LOGIC_ROM
+    return node.op is Op.MUL or isinstance(cell, Accumulator)
+
+
+def is_wiring(net: Netlist, node: Expr) -> bool:
+    if node.op in (Op.SHL, Op.SHR):
+        return node.args[1].op is Op.CONST
+    if node.op in (Op.AND, Op.XOR):  # an inverter joins the LUT that it feeds
+        return any(arg.op is Op.CONST for arg in node.args)
+    if node.op is Op.OR:
+        return any(
+            net.range(low)[0] >= 0 and net.bits(low) <= trailing_zeros(high)
+            for low, high in (node.args, node.args[::-1])
+        )
+    return node.op is Op.CONST or isinstance(net.cells.get(node), Port | LowBits)
+
+
+def trailing_zeros(node: Expr) -> int:
+    shifted = node.op is Op.SHL and node.args[1].op is Op.CONST
+    return int(node.args[1].number) if shifted else 0
+
+
+def delay(net: Netlist, node: Expr) -> float:
+    if is_wiring(net, node):
+        return 0.0
+    op, cell = node.op, net.cells.get(node)
+    if isinstance(cell, Chain):
+        return 1 + net.bits(node) * _CARRY_PER_BIT
+    carry = 1 + max(map(net.bits, (node, *node.args))) * _CARRY_PER_BIT
+    if isinstance(cell, Accumulator):
+        return carry + _GATE
+    if op in (Op.MIN, Op.MAX) and node.args[1].op is Op.CONST:
+        inner = node.args[0]
+        if inner.op in (Op.MIN, Op.MAX) and inner.args[1].op is Op.CONST:
+            return 0.0  # both sides of a clamp share their LUTs, so no register may part them
+        return 2 * _GATE
+    if op in (Op.LT, Op.LE) and any(arg.op is Op.CONST for arg in node.args):
+        return _GATE if max(map(net.bits, node.args)) <= 6 else 1.5 * _GATE
+    if op in (Op.MIN, Op.MAX, Op.ABS):
+        return carry + _GATE
+    if op in (Op.ADD, Op.SUB, Op.NEG) or op in COMPARISONS:
+        return carry
+    if op in (Op.SHL, Op.SHR):
+        return _GATE * ((net.bits(node.args[1]) + 1) // 2)
+    return 2 * _GATE if op is Op.BIT_LENGTH else _GATE

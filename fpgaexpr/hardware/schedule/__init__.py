@@ -1,0 +1,1 @@
+"""Decides where and when each operation of a hardware design runs."""

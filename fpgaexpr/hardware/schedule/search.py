@@ -1,0 +1,135 @@
+"""Fold a program to a requested interval, or say what stands in the way."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import networkx as nx
+
+from ...errors import Error, GoalError
+from ...ir import Axis, Type
+from ...ir.affine import extent
+from ...mode import work
+from ...options import LANES_BY_DEFAULT, Options
+from .choice import choose, narrowest, resolve
+from .dataflow import Dataflow, Task
+from .folded import Folded, fold, input_streams
+from .rates import period
+
+_MOST_LANES = 16_384  # more than the largest FPGAs have multipliers for
+
+
+class _PastTheLimit(GoalError):
+    """Searches skip it like any interval out of reach; asked for outright, it is bad input."""
+
+    exit_status = 2
+
+
+class TooSlow(GoalError):
+    """No number of lanes reaches the interval. `best` is the shortest that some do reach."""
+
+    def __init__(self, message: str, best: int) -> None:
+        super().__init__(message, help=f"the best interval is {best}")
+        self.best = best
+
+
+def fold_to_interval(flow: Dataflow, options: Options) -> tuple[Folded, int]:
+    """The smallest design found that meets `options.interval`, and its own interval."""
+    _require_causal(flow)
+    search = _Search(flow, resolve(flow.tasks, options.lanes))
+    macs = flow.program.multiply_accumulates
+    default = max(-(-max(macs, work(flow.program) // 2) // LANES_BY_DEFAULT), 2)
+    # Float operators are large, so by default no stage gets more of them than its order needs.
+    for task in flow.tasks:
+        if task.stage.type is not Type.INT:
+            axes = task.stage.reduce_axes or task.stage.axes
+            default = max(default, task.repeats * task.accumulation * extent(axes))
+    asked = options.interval or default
+    if search.lanes(asked) > _MOST_LANES:
+        raise search.too_wide(asked)
+    attempts = []
+    for design, interval in search.designs(asked):
+        if interval <= asked or not options.interval:
+            return design, interval
+        attempts.append((interval, design))
+    best = min(interval for interval, _ in attempts)
+    # With longer to spare the other stages shrink, and the limit can only stay or rise.
+    while (slower := min(interval for _, interval in search.designs(best))) > best:
+        best = slower
+    raise _too_slow(asked, best, attempts[-1][1])
+
+
+@dataclass
+class _Search:
+    flow: Dataflow
+    overrides: Mapping[Task, Mapping[Axis, int]]
+
+    def lanes_of(self, task: Task, interval: int) -> int:
+        return next(narrowest(task, interval, self.overrides[task])).all_lanes
+
+    def lanes(self, interval: int) -> int:
+        return sum(self.lanes_of(task, interval) for task in self.flow.tasks)
+
+    def designs(self, interval: int) -> Iterator[tuple[Folded, int]]:
+        """Stages in a feedback loop take turns, so try ever fewer clocks for each of them."""
+        looped, inputs = _in_loops(self.flow), input_streams(self.flow, interval)
+        fewest = min((task.repeats for task in looped), default=interval)
+        shares = [share for n in range(48, -1, -1) if fewest <= (share := int(1.4**n)) < interval]
+        for share in dict.fromkeys([interval, *shares, min(fewest, interval)]):
+            budgets = {task: share if task in looped else interval for task in self.flow.tasks}
+            if sum(self.lanes_of(*budget) for budget in budgets.items()) > _MOST_LANES:
+                return
+            plans = choose(self.flow, budgets, self.overrides, inputs)
+            design = fold(self.flow, plans, inputs)
+            yield design, period(design.actors)
+
+    def too_wide(self, asked: int) -> GoalError:
+        intervals = range(asked, work(self.flow.program) + asked + 1)
+        at = bisect.bisect_left(intervals, True, key=lambda n: self.lanes(n) <= _MOST_LANES)
+        widest = max(self.flow.tasks, key=lambda task: self.lanes_of(task, asked))
+        way_out = (
+            f"the best interval is {intervals[at]}" if at < len(intervals) else "ask for fewer"
+        )
+        return _PastTheLimit(
+            f"an interval of {asked} takes {self.lanes(asked):,} lanes, and the limit is "
+            f"{_MOST_LANES:,}; {widest.stage.layer} alone takes "
+            f"{self.lanes_of(widest, asked):,}",
+            help=way_out,
+        )
+
+
+def _too_slow(asked: int, best: int, design: Folded) -> GoalError:
+    slowest = max(design.units, key=lambda unit: unit.actor.rounds)
+    cause = f"{slowest.task.stage.layer} takes {slowest.actor.rounds} clocks with its lanes"
+    if period(design.actors) > slowest.actor.rounds:
+        looped = _in_loops(design.flow)
+        longest = max((u for u in design.units if u.task in looped), key=lambda u: u.actor.latency)
+        cause = f"each step of {longest.task.stage.layer} waits for the one before it"
+    return TooSlow(f"an interval of {asked} cannot be reached: {cause}", best)
+
+
+def _graph(flow: Dataflow, carried: bool) -> nx.DiGraph[str]:
+    graph: nx.DiGraph[str] = nx.DiGraph()
+    graph.add_nodes_from(source.name for source in flow.program.inputs)
+    for task in flow.tasks:
+        if carried or not task.carried:
+            graph.add_edges_from((str(load.source), task.stage.name) for load in task.loads)
+    return graph
+
+
+def _in_loops(flow: Dataflow) -> set[Task]:
+    groups = nx.strongly_connected_components(_graph(flow, carried=True))
+    names = {name for group in groups if len(group) > 1 for name in group}
+    return {task for task in flow.tasks if task.stage.name in names or task.feedback}
+
+
+def _require_causal(flow: Dataflow) -> None:
+    graph = _graph(flow, carried=False)
+    fed = {n for s in flow.program.inputs for n in (s.name, *nx.descendants(graph, s.name))}
+    if not fed.intersection(flow.outputs):
+        raise Error(
+            "no output depends on the same inference's input, so nothing would pace the hardware",
+            help="check the model's weights, or return a value that the input does change",
+        )

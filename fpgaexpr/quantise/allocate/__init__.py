@@ -1,0 +1,1 @@
+"""Chooses the width and the format of every value and weight."""

@@ -1,0 +1,1 @@
+"""Statistics of a real program on sample inputs, from which ranges are chosen."""

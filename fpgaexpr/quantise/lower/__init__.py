@@ -1,0 +1,1 @@
+"""Rewrites a real program in integer arithmetic, once its formats are chosen."""

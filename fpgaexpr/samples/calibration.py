@@ -1,0 +1,154 @@
+"""Checks the data that `compile` is given."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..accuracy.evaluator import FEWEST_SAMPLES
+from ..accuracy.screening import Calibration
+from ..accuracy.synthetic import synthetic_rows
+from ..errors import Error
+from ..ir import Array, Input, Program, Type
+from ..options import Options
+from .batch import (
+    Batch,
+    affordable_rows,
+    as_array,
+    integer_limits,
+    label,
+    on_quantiser_levels,
+    refuse,
+    require_integer_room,
+)
+
+_TYPICAL_ELEMENTS = 1 << 16
+_PERIOD = 2039  # larger random inputs repeat after this prime, so that they compress on disk
+# More samples than this change no figure, and would fill the memory as float64.
+_MOST_SAMPLES, _MOST_ELEMENTS = 200_000, 1 << 25
+_CHECKED_ELEMENTS = 1 << 24  # at a time
+
+
+def calibration(
+    program: Program, options: Options, samples: Any, input_range: Any, labels: Any
+) -> Calibration:
+    if options.max_drop is not None and labels is None:
+        raise Error("max_drop needs the samples' labels", help="give labels as well")
+    if labels is not None and samples is None:
+        raise Error("labels were given without samples", help="give the samples that they label")
+    ranges = None if input_range is None else _ranges(program.inputs, input_range)
+    for source, ends in zip(program.inputs, ranges or (), strict=False):
+        for end in ends:
+            require_integer_room(program, source, end, f"the range of {label(source)!r}")
+    if samples is None:
+        return Calibration(input_range=ranges)
+    rows = checked_samples(program, samples)
+    count, size = len(rows[0]), sum(x[0].size for x in rows)
+    truth = None if labels is None else checked_labels(labels, count)
+    data = Calibration(rows, ranges, truth, tuple(x.dtype.name for x in rows))
+    most = int(np.clip(_MOST_ELEMENTS // size, FEWEST_SAMPLES + 2, _MOST_SAMPLES))
+    if count > most:
+        chosen = np.random.default_rng(0).choice(count, most, replace=False, shuffle=False)
+        data = data.take(np.arange(most) if program.states else np.sort(chosen))
+    pairs = zip(program.inputs, on_quantiser_levels(program, data.samples or ()), strict=True)
+    return replace(data, samples=tuple(_computable(source, x) for source, x in pairs))
+
+
+def _computable(source: Input, rows: Array) -> Array:
+    """Return the rows in the program's own type. Many stay float32, which holds them exactly."""
+    if source.type is Type.REAL and rows.size > _MOST_ELEMENTS and np.can_cast(rows.dtype, "f4"):
+        return np.asarray(rows, np.float32)
+    return np.asarray(rows, source.type.dtype)
+
+
+def checked_samples(program: Program, samples: Any) -> tuple[Array, ...]:
+    """Return a batch for each input, in the type that it came in, and without a copy."""
+    several = isinstance(samples, tuple) or (isinstance(samples, list) and len(program.inputs) > 1)
+    given = samples if several else [samples]
+    arrays = Batch.checked(program, given, "the sample array for").arrays
+    for source, rows in zip(program.inputs, arrays, strict=True):
+        what, at_once = f"the sample array for {label(source)!r}", _CHECKED_ELEMENTS // rows[0].size
+        for start in range(0, len(rows), at_once + 1):
+            faulty = ~np.isfinite(rows[start : start + at_once + 1])
+            refuse(faulty, what, "NaN or infinite", "leave that row out, or fill it in", start)
+    return arrays
+
+
+def checked_labels(given: object, rows: int) -> Array:
+    """Return `(rows, labels)`. A sample has several if its model makes several decisions."""
+    labels = as_array(given, "labels")
+    if labels.size != rows and labels.shape[:1] != (rows,):
+        raise Error(
+            f"labels has shape {labels.shape}, and there are {rows:,} samples",
+            help="give one class number for each sample",
+        )
+    labels = labels.reshape(rows, -1).astype(np.float64)
+    is_faulty = ~np.isfinite(labels) | (labels != np.rint(labels)) | (labels < 0)
+    refuse(is_faulty, "labels", "no class", "give one class number for each sample")
+    return labels.astype(np.int64)
+
+
+def shipped_rows(
+    program: Program, data: Calibration, typical: Sequence[Array]
+) -> tuple[Array, ...]:
+    """Return as many rows as `typical` has, which give away none of the samples."""
+    if data.samples is None:
+        return tuple(typical)
+    pairs = enumerate(zip(program.inputs, data.samples, strict=True))
+    return tuple(
+        synthetic_rows(x, len(typical[0]), seed).astype(source.type.dtype)
+        for seed, (source, x) in pairs
+    )
+
+
+def typical_rows(
+    program: Program, given: Calibration, example: Sequence[Array] | None
+) -> tuple[Array, ...]:
+    """A few inputs to check with: samples from all over the set, or else random ones."""
+    rows = affordable_rows(program, 256, _TYPICAL_ELEMENTS)
+    if given.samples is not None:
+        stride = 1 if program.states else max(len(given.samples[0]) // rows, 1)
+        return tuple(x[::stride][:rows].copy() for x in given.samples)
+    rng, batches = np.random.default_rng(0), []
+    for index, source in enumerate(program.inputs):
+        low, high, limits = np.array(-1), np.array(1), integer_limits(program, source)
+        if given.input_range is not None:
+            low, high = given.input_range[index]
+        elif example is not None and np.ptp(example[index].astype(np.float64)) > 0:
+            low, high = example[index].min().astype(float), example[index].max().astype(float)
+        elif limits is not None and np.max(limits[1] - limits[0]) < 1 << 16:
+            low, high = np.maximum(limits[0], -128), np.minimum(limits[1], 255)
+        shape = (rows, *source.shape)
+        count = math.prod(shape) if math.prod(shape) <= _TYPICAL_ELEMENTS else _PERIOD
+        values = low + (high - low) * np.resize(rng.random(count), shape)
+        if limits is not None:
+            values = np.clip(np.rint(values), *limits)
+        batches.append(values.astype(source.type.dtype))
+    return tuple(batches)
+
+
+def _ranges(inputs: Sequence[Input], given: Any) -> tuple[tuple[Array, Array], ...]:
+    """`(low, high)` for all inputs, or one such pair for each."""
+    try:
+        nested = all(isinstance(part, tuple | list) and len(part) == 2 for part in given)
+        each = nested and len(given) == len(inputs)
+        pairs = [(low, high) for low, high in (given if each else [given] * len(inputs))]
+    except (TypeError, ValueError):
+        raise Error("input_range must be (low, high), or one such pair for each input") from None
+    return tuple(_range(source, *pair) for source, pair in zip(inputs, pairs, strict=True))
+
+
+def _range(source: Input, *bounds: object) -> tuple[Array, Array]:
+    what = f"the range of {label(source)!r}"
+    low, high = (as_array(bound, what).astype(np.float64) for bound in bounds)
+    try:
+        np.broadcast_to(low, source.shape), np.broadcast_to(high, source.shape)
+    except ValueError:
+        raise Error(f"{what} does not broadcast to its shape, {source.shape}") from None
+    if not (np.isfinite(high - low).all() and np.all(low <= high) and np.any(low < high)):
+        raise Error(f"{what} must be finite, with its low end below its high end")
+    return low, high

@@ -1,0 +1,1 @@
+"""The target `c`: C99 with no heap and no dependencies, for microcontrollers and the host."""

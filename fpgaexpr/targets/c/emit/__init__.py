@@ -1,0 +1,1 @@
+"""Prints a scheduled program as C."""

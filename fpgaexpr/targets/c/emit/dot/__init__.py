@@ -1,0 +1,60 @@
+"""The dot-product primitives: plain C, and a quicker one with the same bits for each processor.
+
+Each is `void dot(const X *x, const W *w, S *sums)`, specialised to one `Dot`.
+"""
+
+from __future__ import annotations
+
+from ...plan.nest import Dot
+from ..text import Text, call
+from ..unit import Unit
+from .arm import Smlad, Thumb1, Vfp
+from .assembler import Assembler
+from .portable import portable_loops, vector_loops
+from .riscv import Rv32
+
+_ASSEMBLERS: dict[str, type[Assembler]] = {
+    "smlad": Smlad,
+    "vfp": Vfp,
+    "thumb1": Thumb1,
+    "rv32": Rv32,
+}
+
+
+def dot_product(unit: Unit, dot: Dot) -> str:
+    """The name of the function, which is printed when it is first needed."""
+    if dot not in unit.dots:
+        unit.dots[dot] = f"{unit.name}_dot{len(unit.dots)}"
+        unit.defined.append(unit.dots[dot])
+        unit.body.lines([*str(_definition(unit, dot, unit.dots[dot])).splitlines(), ""])
+    return unit.dots[dot]
+
+
+def _definition(unit: Unit, dot: Dot, symbol: str) -> Text:
+    text, kernel = Text(), dot.kernel.name
+    x, w, sums = map(unit.type_name, (dot.operand, dot.kernel.weight, dot.sum))
+    parameters = [f"const {x} *restrict x", f"const {w} *restrict w", f"{sums} *restrict sums"]
+    text.line(
+        f"/* Sums of {dot.terms} products: {dot.blocks} x {dot.lanes} columns "
+        f"for {dot.pixels} pixel{'s' * (dot.pixels > 1)}. */"
+    )
+    if kernel != "portable":
+        text.line(f"#if {unit.helper(kernel)}")
+        if kernel == "vector":
+            text.lines(call(f"{unit.linkage} void {symbol}", parameters))
+            with text.block(""):
+                vector_loops(unit, dot, text)
+        else:
+            ignored = [f"__attribute__((unused)) {parameter}" for parameter in parameters]
+            text.lines(call(f"{unit.helper('assembly')} void {symbol}", ignored))
+            with text.block(""):
+                code = _ASSEMBLERS[kernel](dot).function()
+                text.lines(["__asm__(", *(f'    "{line}\\n"' for line in code), ");"])
+                unit.code_bytes += len(code) * (2 if kernel == "thumb1" else 4)
+        text.line("#else")
+    text.lines(call(f"{unit.linkage} void {symbol}", parameters))
+    with text.block(""):
+        portable_loops(unit, dot, text)
+    if kernel != "portable":
+        text.line("#endif")
+    return text

@@ -1,0 +1,191 @@
+"""What every dot product in assembly shares: its loops, its addressing, and when it loads.
+
+Each is a whole function, so it owns every register whatever the compiler's options are.
+"""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import product
+
+from ...plan.nest import Dot, Steps
+
+
+@dataclass
+class Cursor:
+    """A pointer register. `position` is its distance in bytes from where the function began."""
+
+    register: str
+    reach: range  # of the offsets that a load can add to it
+    position: int = 0
+
+
+class Assembler(ABC):
+    """The stack frame holds where the next sums go, and then a counter for each level of loop."""
+
+    products_in_a_loop: int  # enough to hide the cost of looping
+    weights_per_load = 1
+    x: Cursor
+    w: Cursor
+    accumulators: Sequence[str]  # by lane, then by pixel
+    spare: Sequence[str]  # registers for inputs and weights
+
+    def __init__(self, dot: Dot) -> None:
+        self.dot = dot
+        self.lines: list[str] = []
+        # Code grows with the steps in a loop, and the time spent on looping falls with them.
+        worthwhile = math.isqrt(dot.calls * dot.blocks * dot.terms // dot.kernel.depth)
+        products = dot.pixels * dot.lanes * dot.kernel.depth
+        self._most_steps = max(min(self.products_in_a_loop // products, worthwhile), 1)
+        self.frame = 8 * math.ceil((len(dot.steps) + 2) / 2)
+        self._labels = self.depth = self._weights_read = 0
+        self._pending: list[int] = []  # where each step that is still to be printed finds its input
+        self._fresh = False  # whether the accumulators have yet to be given a value
+
+    @abstractmethod
+    def enter(self) -> None: ...
+
+    @abstractmethod
+    def leave(self) -> None: ...
+
+    @abstractmethod
+    def add(self, register: str, amount: int) -> None: ...
+
+    @abstractmethod
+    def set_counter(self, slot: int, count: int) -> None: ...
+
+    @abstractmethod
+    def repeat(self, slot: int, label: str, instructions: int) -> None:
+        """Count down, and unless that gives zero go back so many instructions, to the label."""
+
+    @abstractmethod
+    def clear(self) -> None:
+        """Set the accumulators to zero."""
+
+    @abstractmethod
+    def store(self) -> None:
+        """Append the accumulators to the sums."""
+
+    @abstractmethod
+    def steps(self, inputs: Sequence[int], fresh: bool) -> None:
+        """Straight code for steps with inputs at these positions. `fresh` ones begin the sums."""
+
+    def function(self) -> list[str]:
+        dot, size = self.dot, self.dot.operand.size
+        steps = tuple((count, stride * size) for count, stride in dot.steps)
+        if dot.kernel.depth > 1:
+            steps = ((dot.terms // dot.kernel.depth, dot.kernel.depth * size),)
+
+        def block() -> None:
+            self._fresh, rest, start = True, steps, 0
+            if len(steps) == 1 and steps[0][0] > self._most_steps:  # begin the sums before the loop
+                (count, start), self._pending = steps[0], [0]
+                rest = ((count - 1, start),)
+            self._walk(rest, start)
+            self._flush()
+            self.store()
+
+        self.enter()
+        self._loop(dot.blocks, 0, block)
+        self.leave()
+        return self.lines
+
+    def emit(self, *instructions: str) -> None:
+        self.lines += instructions
+
+    def offset(self, cursor: Cursor, position: int) -> int:
+        """What a load adds to the cursor to reach a position. Moves the cursor if it must."""
+        if position - cursor.position not in cursor.reach:
+            self.move(cursor, position - cursor.reach.start)
+        return position - cursor.position
+
+    def move(self, cursor: Cursor, position: int) -> None:
+        if position != cursor.position:
+            self.add(cursor.register, position - cursor.position)
+            cursor.position = position
+
+    def next_weights(self, size: int) -> int:
+        """The position of the next `size` bytes of weights."""
+        self._weights_read += size
+        return self._weights_read - size
+
+    def _walk(self, steps: Steps, start: int) -> None:
+        if not steps:
+            self._pending.append(start)
+            return
+        (count, stride), inner = steps[0], steps[1:]
+        most = max(self._most_steps // math.prod(n for n, _ in inner), 1)
+        each = max(
+            n for n in range(1, min(most, count) + 1) if n + count % n <= most
+        )  # with those left over
+
+        def some(first: int, last: int) -> None:
+            for i in range(first, last):
+                self._walk(inner, start + i * stride)
+
+        self._loop(count // each, each * stride, lambda: some(0, each))
+        some(count - count % each, count)
+
+    def _loop(self, count: int, stride: int, body: Callable[[], None]) -> None:
+        if count == 1:
+            body()
+            return
+        self._flush()
+        if self._fresh:
+            self.clear()
+            self._fresh = False
+        self.depth, self._labels = self.depth + 1, self._labels + 1
+        slot, label = 4 * self.depth, str(self._labels)
+        self.set_counter(slot, count)
+        self.emit(f"{label}:")
+        top, x, w, read = len(self.lines), self.x.position, self.w.position, self._weights_read
+        body()
+        self._flush()
+        length = self._weights_read - read
+        self.move(self.x, x + stride)
+        self.move(self.w, w + length)
+        self.repeat(slot, f"{label}b", len(self.lines) - top)
+        self.x.position, self.w.position = x + count * stride, w + count * length
+        self._weights_read, self.depth = read + count * length, self.depth - 1
+
+    def _flush(self) -> None:
+        if self._pending:
+            self.steps(self._pending, self._fresh)
+            self._pending, self._fresh = [], False
+
+
+class Batching(Assembler):
+    """Loads come in bursts that fill every spare register, as loads in a row cost least."""
+
+    weight_bytes: int
+
+    @abstractmethod
+    def load(self, register: str, cursor: Cursor, position: int) -> None: ...
+
+    @abstractmethod
+    def multiply(self, word: int, weight: str, inputs: Sequence[str], fresh: bool) -> None:
+        """Take one register of weights into the sums of every pixel."""
+
+    def steps(self, inputs: Sequence[int], fresh: bool) -> None:
+        dot = self.dot
+        pixels, words = range(dot.pixels), dot.lanes // self.weights_per_load
+        wanted: list[tuple[tuple[int, str, int], Cursor, int]] = []
+        for step, start in enumerate(inputs):
+            across = dot.pixel_stride * dot.operand.size
+            wanted += [((step, "x", p), self.x, start + p * across) for p in pixels]
+            for word in range(words):
+                wanted.append(((step, "w", word), self.w, self.next_weights(self.weight_bytes)))
+        wanted.reverse()
+        free, held = list(self.spare), {}
+        for step, word in product(range(len(inputs)), range(words)):
+            if (step, "w", word) not in held:
+                while free and wanted:
+                    key, cursor, position = wanted.pop()
+                    held[key] = free.pop(0)
+                    self.load(held[key], cursor, position)
+            weight, xs = held.pop((step, "w", word)), [held[step, "x", p] for p in pixels]
+            self.multiply(word, weight, xs, fresh and step == 0)
+            free += [weight, *(xs if word == words - 1 else ())]

@@ -1,0 +1,280 @@
+"""One stage as one function."""
+
+from __future__ import annotations
+
+import math
+import re
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....ir import Affine, Axis, Expr, Indirect, Load, Op, Stage, Table, Type
+from ....ir.affine import Binding, row_major
+from ....ir.expr import REDUCTIONS
+from ....ir.load import Index
+from ....ir.names import comment, identifier
+from ....ir.types import strides
+from ...formula.recurring import stage_formula
+from ..plan.fit import Plan, scratch_name
+from ..plan.nest import Nest
+from ..plan.types import FLOATS, Scalar, narrowest
+from .expressions import OTHER, Code, Printer, number
+from .indices import affine_text, inside, reach
+from .text import WIDTH, Text, call, plus
+from .unit import Unit
+
+NO_AXIS = Axis("#none", 1)
+
+# Names that are neither keywords nor taken by the code here. The printer's own axes start with #.
+_SAFE_AXIS = re.compile(r"(?!do|if|or)[a-z]([a-z]|[0-9]*)")
+_BYTES_A_WORD = 4  # of machine code, roughly, for each name or number in the source
+_LONGEST_FORMULA = 12  # lines
+
+
+@dataclass(frozen=True)
+class Function:
+    """A printed stage. It takes these arrays of the plan, and then the row if it has one."""
+
+    symbol: str
+    arrays: tuple[str, ...]
+    owns: tuple[str, ...]  # the tables and dot products that it is the first to use
+
+
+class StageWriter:
+    """Plain loops. A subclass may print sums in another way."""
+
+    def __init__(self, unit: Unit, plan: Plan, nest: Nest) -> None:
+        self.unit, self.plan, self.nest, self.stage = unit, plan, nest, nest.stage
+        self.buffer = plan.buffers[nest.stage.name]
+        self.text = Text()
+        self.printer = Printer(unit, self.text, nest.ranges)
+
+    def write(self) -> Function:
+        known = len(self.unit.defined)
+        with self.text.block(""):
+            self._prepare_buffer()
+            self.body()
+        return Function(*self._define(str(self.text)), tuple(self.unit.defined[known:]))
+
+    def body(self) -> None:
+        for binding, lane in self.strips(self.nest.loops, self.nest.lanes):
+            known = self._reduce(lane, binding) if self.stage.reductions else {}
+            with self._when_complete(known, lane, binding), self.across(lane):
+                self.finish(binding, known)
+
+    def strips(self, axes: Sequence[Axis], width: int) -> Iterator[tuple[Binding, Axis]]:
+        """Loops over the axes, with the last in strips of lanes. It yields inside the loops for
+        the whole strips, and once more if some lanes are left over."""
+        *outer, last = axes or [NO_AXIS]
+        width = min(width, last.size)
+        strip, left = Axis(last.name, last.size // width), last.size % width
+        with self.loops(outer):
+            with self.text.block("") if left and strip.size == 1 else self.loops([strip]):
+                lane = Axis("#lane", width)
+                yield {last: Affine.of(strip) * width + lane}, lane
+            if left:
+                with self.text.block(""):
+                    lane = Axis("#lane", left)
+                    yield {last: Affine.of(lane) + (last.size - left)}, lane
+
+    def across(self, lane: Axis) -> AbstractContextManager[None]:
+        """A loop that a compiler is to vectorise on the host, and to unroll elsewhere."""
+        unrolls = lane.size > 1 and self.unit.cpu != "host"
+        return self.loops([lane], self.unit.helper("unroll") if unrolls else "")
+
+    def finish(self, binding: Binding, known: Mapping[Expr, Code]) -> None:
+        value = self.printer.cast(self.print(self.stage.value, binding, known), self.buffer.scalar)
+        position = self.affine(self.nest.target.address.substitute(binding))
+        self.text.line(f"{self.stage.name}[{position}] = {value.text};")
+
+    def print(self, root: Expr, binding: Binding, known: Mapping[Expr, Code] | None = None) -> Code:
+        return self.printer.print(root, lambda leaf: self._leaf(leaf, binding), known or {})
+
+    def loops(self, axes: Iterable[Axis], hint: str = "") -> AbstractContextManager[None]:
+        return self.text.loops([(self._variable(axis), axis.size) for axis in axes], hint)
+
+    def affine(self, value: Affine) -> str:
+        return affine_text(value, self._variable)
+
+    def _variable(self, axis: Axis) -> str:
+        if axis.name.startswith("#") and all(own.name != axis.name for own in self.stage.domain):
+            return axis.name[1:]
+        if _SAFE_AXIS.fullmatch(axis.name):
+            return axis.name
+        place = [own.name for own in self.stage.domain].index(axis.name)
+        return f"{identifier(axis.name)}_{place}"
+
+    def _reduce(self, lane: Axis, binding: Binding) -> dict[Expr, Code]:
+        nest, text = self.nest, self.text
+        length, at = (f"[{lane.size}]", "[lane]") if lane.size > 1 else ("", "")
+        known = {}
+        for i, node in enumerate(self.stage.reductions):
+            scalar = nest.accumulator(node)
+            start = self.printer.cast(number(self._identity(node)), scalar).text
+            if nest.row in self.stage.reduce_axes:
+                kept = self._partial(i, binding)
+                start = f"{self._variable(nest.row)} == 0 ? {start} : {kept}"
+            declared = f"{self.unit.type_name(scalar)} acc{i}"
+            text.line(f"{declared}{length};" if length else f"{declared} = {start};")
+            if length:
+                with self.across(lane):
+                    text.line(f"acc{i}{at} = {start};")
+            known[node] = Code(f"acc{i}{at}", scalar)
+        split = len(nest.inner) - nest.unrolled
+        with self.loops(nest.inner[:split]), self.across(lane):
+            for point in np.ndindex(*(axis.size for axis in nest.inner[split:])):
+                fixed = dict(zip(nest.inner[split:], point, strict=True))
+                self._accumulate(known, {**binding, **fixed})
+        return known
+
+    def _accumulate(self, totals: Mapping[Expr, Code], binding: Binding) -> None:
+        for node, total in totals.items():
+            scalar, op = self.nest.accumulator(node), REDUCTIONS[node.op]
+            term = self.printer.cast(self.print(node.args[0], binding), scalar)
+            if op is Op.ADD:
+                self.text.line(f"{total.text} += {term.text};")
+            else:
+                combine = self.printer.extreme if op in (Op.MIN, Op.MAX) else self.printer.infix
+                self.text.line(f"{total.text} = {combine(op, scalar, total, term).text};")
+
+    def _identity(self, node: Expr) -> int | float:
+        low, high = self.nest.ranges.get(node, (-math.inf, math.inf))
+        return {Op.SUM: 0, Op.PRODUCT: 1, Op.LARGEST: low, Op.SMALLEST: high}[node.op]
+
+    def _partial(self, i: int, binding: Binding) -> str:
+        return f"partial{i}[{self.affine(row_major(self.stage.axes).substitute(binding))}]"
+
+    @contextmanager
+    def _when_complete(
+        self, totals: Mapping[Expr, Code], lane: Axis, binding: Binding
+    ) -> Iterator[None]:
+        """Where the caller steps through a reduction axis, only its last row finishes."""
+        row = self.nest.row
+        guard: AbstractContextManager[None] = nullcontext()
+        if row in self.stage.reduce_axes:
+            with self.across(lane):
+                for i, total in enumerate(totals.values()):
+                    self.text.line(f"{self._partial(i, binding)} = {total.text};")
+            guard = self.text.block(f"if ({self._variable(row)} == {row.size - 1})")
+        with guard:
+            yield
+
+    def _leaf(self, node: Expr, binding: Binding) -> Code:
+        if node.op is Op.INDEX:
+            return self._index(node.affine.substitute(binding))
+        load = self.nest.reads[node].substitute(binding)
+        if any(i.high < 0 or i.low >= size for i, size in zip(load.index, load.view, strict=True)):
+            return number(load.fill)
+        if isinstance(load.source, Table):
+            found = Code(*self.unit.read(load.source, self._address(load)))
+        else:
+            scalar = self.plan.buffers[load.source].scalar
+            found = Code(f"{load.source}[{self._address(load)}]", scalar)
+        if node.type is not Type.INT:
+            found = self.printer.cast(found, FLOATS[node.type])
+        if not load.overhangs:
+            return found
+        condition = inside(load, self._position)
+        return self.printer.choose(condition, found, number(load.fill), self.printer.working(node))
+
+    def _index(self, value: Affine) -> Code:
+        if not value.terms:
+            return number(value.offset)
+        scalar, text = narrowest((-reach(value), reach(value))), self.affine(value)
+        if scalar.size <= self.unit.word:
+            return Code(text, None, OTHER if " " in text or "-" in text else 0)
+        cast = f"({self.unit.type_name(scalar)})"
+        return Code(re.sub(r"\b(?=[a-z])", cast, text), scalar, OTHER)
+
+    def _position(self, index: Index) -> str:
+        if isinstance(index, Affine):
+            return self.affine(index)
+        return f"(int){self.unit.read(index.table, self.affine(index.position))[0]}"
+
+    def _address(self, load: Load) -> str:
+        jumps = [
+            f"{stride} * " * (stride > 1) + self._position(index)
+            for index, stride in zip(load.index, strides(load.view), strict=True)
+            if isinstance(index, Indirect)
+        ]
+        plain = [self.affine(load.address)] * (load.address != Affine() or not jumps)
+        return " + ".join(plain + jumps)
+
+    def _prepare_buffer(self) -> None:
+        """Fill the margins, or move a window on by a row."""
+        buffer, row, text = self.buffer, self.nest.row, self.text
+        if buffer.rows is None:
+            if buffer.extents != buffer.shape:
+                with text.block(f"if ({self._variable(row)} == 0)") if row else nullcontext():
+                    self._fill_margins()
+            return
+        assert row is not None
+        at, length = self._variable(row), buffer.count // buffer.rows
+        older = buffer.count - length
+        if older or buffer.extents[1:] != buffer.shape[1:]:
+            text.line(f"if ({at} == 0) {self._fill(0, buffer.count)}")
+        if older:
+            name, size = buffer.name, older * buffer.scalar.size
+            text.line(f"else {self.unit.helper('move')}({name}, {name} + {length}, {size});")
+        if self.plan.firings[buffer.name].calls > row.size:
+            with text.block(f"if ({at} >= {row.size})"):
+                text.lines([self._fill(older, length), "return;"])
+
+    def _fill_margins(self) -> None:
+        extents = self.buffer.extents
+        for d, (margin, stride) in enumerate(
+            zip(self.buffer.margins, strides(extents), strict=True)
+        ):
+            line = Axis("#line", math.prod(extents[:d]))
+            start = Affine.of(line) * (extents[d] * stride)
+            with self.loops([line] if any(margin) else []):
+                for first, width in zip((0, extents[d] - margin[1]), margin, strict=True):
+                    if width:
+                        self.text.line(
+                            self._fill(self.affine(start + first * stride), width * stride)
+                        )
+
+    def _fill(self, offset: object, length: int) -> str:
+        buffer = self.buffer
+        value = self.printer.cast(number(buffer.fill), buffer.scalar).text
+        function = self.unit.helper("fill", buffer.scalar)
+        return f"{function}({plus(buffer.name, offset)}, {length}, {value});"
+
+    def _define(self, body: str) -> tuple[str, tuple[str, ...]]:
+        stage, unit, words = self.stage, self.unit, set(re.findall(r"\w+", body))
+        arrays = {stage.name: _parameter(unit, stage.name, self.buffer.scalar, True)}
+        for name in filter(words.__contains__, stage.reads):
+            arrays[name] = _parameter(unit, name, self.plan.buffers[name].scalar, False)
+        for name, (scalar, _) in self.nest.scratch.items():
+            arrays[scratch_name(stage, name)] = _parameter(unit, name, scalar, True)
+        row = [f"int {self._variable(self.nest.row)}"] if self.nest.row else []
+        if self.nest.row and self._variable(self.nest.row) not in words:
+            body = body.replace("\n", f"\n    (void){self._variable(self.nest.row)};\n", 1)
+        symbol = f"{unit.name}_{stage.name}_stage"
+        unit.code_bytes += _BYTES_A_WORD * len(re.findall(r"\w+", body))
+        unit.body.lines(heading(stage, unit.table_names))
+        unit.body.lines(call(f"{unit.linkage} void {symbol}", [*arrays.values(), *row]))
+        unit.body.lines([*body.splitlines(), ""])
+        return symbol, tuple(arrays)
+
+
+def heading(stage: Stage, table_names: Mapping[Table, str]) -> list[str]:
+    """The comment before a stage: its layer and its formula."""
+    layer = stage.layer
+    title = ", ".join(comment(part) for part in (layer.name, layer.kind, layer.line) if part)
+    formula = stage_formula(stage, table_names)
+    lines = [
+        line.replace("*/", "* /").replace("/*", "/ *")
+        for part in formula.splitlines()
+        for line in textwrap.wrap(part, WIDTH - 3, subsequent_indent="    ")
+    ]
+    if len(lines) > _LONGEST_FORMULA:
+        lines[_LONGEST_FORMULA:] = ["    ..."]
+    return [f"/* {title}", *(f" * {line}" for line in lines), " */"]
+
+
+def _parameter(unit: Unit, array: str, scalar: Scalar, written: bool) -> str:
+    return f"{'' if written else 'const '}{unit.type_name(scalar)} *restrict {array}"

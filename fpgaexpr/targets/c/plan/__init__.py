@@ -1,0 +1,1 @@
+"""Schedules a program for a processor: loops, register tiles and the arena."""

@@ -1,0 +1,1 @@
+"""Builds generated C and runs it, on the host or in an emulator."""

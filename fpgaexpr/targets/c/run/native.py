@@ -1,0 +1,124 @@
+"""Builds a C or HLS folder with this machine's compiler, and runs it in a process of its own."""
+
+from __future__ import annotations
+
+import math
+import struct
+import tempfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .... import progress
+from ....errors import VerificationError
+from ....ir import Array
+from ....passes.layout import Order
+from ....toolchain import compilers, process
+from ...run import Run
+from ..emit.ports import from_records, to_records
+
+_BUILD_SECONDS = 900
+_START_SECONDS = 15
+_SLOWEST_OPERATIONS_A_SECOND = 2e7
+_SLOWEST_WIDE_OPERATIONS_A_SECOND = 2e5
+
+# Each record is a value's number and its length, and then its bytes.
+_PROBE = """
+#include <stdio.h>
+void fpgaexpr_probe(int value, const void *bytes, unsigned long count) {
+    static FILE *file;
+    const long long heading[2] = {value, (long long)count};
+    if (!file) file = fopen("probes.bin", "wb");
+    fwrite(heading, sizeof heading, 1, file);
+    fwrite(bytes, 1, count, file);
+}
+"""
+
+
+def run(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    inputs: Sequence[Array],
+    probe: bool = False,
+    options: Sequence[str] = ("-O2",),
+) -> Run:
+    """`options` go to the compiler."""
+    rows, folder = len(inputs[0]), folder.resolve()
+    language, label = ("c++", "HLS C++") if manifest["target"] == "hls" else ("c", "C")
+    compiler = compilers.host(language)
+    with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as temporary:
+        scratch = Path(temporary)
+        sources = [folder / path for path in (*manifest["sources"], manifest["bench"])]
+        if probe:
+            sources.append(scratch / f"probe{sources[0].suffix}")
+            sources[-1].write_text(_PROBE)
+            options = [*options, f"-D{manifest['name'].upper()}_WATCH=fpgaexpr_probe"]
+        with progress.step(f"Building the {label}"):
+            process.run(
+                [*compiler.command, *options, *sources, "-lm", "-o", "bench"],
+                cwd=scratch,
+                env=compiler.env,
+                timeout=_BUILD_SECONDS,
+                what=f"building the {label}",
+            )
+        dtypes = [port["dtype"] for port in manifest["inputs"]]
+        (scratch / "inputs.bin").write_bytes(to_records(inputs, dtypes))
+        with progress.step(f"Running the {label}"):
+            process.run(
+                [scratch / "bench", "inputs.bin", "-o", "outputs.bin"],
+                cwd=scratch,
+                env=compiler.env,
+                timeout=_patience(manifest, rows),
+                what=f"the generated {label}",
+            )
+        outputs = read_outputs(_contents(scratch / "outputs.bin"), manifest, rows)
+        probes = _probes(_contents(scratch / "probes.bin"), manifest, rows) if probe else {}
+    return Run(outputs, probes)
+
+
+def read_outputs(raw: bytes, manifest: Mapping[str, Any], rows: int) -> tuple[Array, ...]:
+    ports = manifest["outputs"]
+    try:
+        outputs = from_records(raw, [p["shape"] for p in ports], [p["dtype"] for p in ports])
+    except ValueError:
+        raise VerificationError("the generated code gave results of the wrong size") from None
+    if len(outputs[0]) != rows:
+        raise VerificationError(f"the generated code gave {len(outputs[0])} results, not {rows}")
+    return outputs
+
+
+def _patience(manifest: Mapping[str, Any], rows: int) -> float:
+    """Seconds after which the code counts as hung."""
+    wide = manifest["number"] in ("float80", "float128")
+    speed = _SLOWEST_WIDE_OPERATIONS_A_SECOND if wide else _SLOWEST_OPERATIONS_A_SECOND
+    return math.ceil(_START_SECONDS + rows * int(manifest["operations"]) / speed)
+
+
+def _contents(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
+def _probes(raw: bytes, manifest: Mapping[str, Any], rows: int) -> dict[str, Array]:
+    """The values that were seen whole: an edit may have removed or changed a probe."""
+    seen: dict[int, bytearray] = {}
+    position = 0
+    while position + 16 <= len(raw):
+        number, size = struct.unpack_from("=qQ", raw, position)
+        seen.setdefault(number, bytearray()).extend(raw[position + 16 : position + 16 + size])
+        position += 16 + size
+    found = {}
+    for number, probe in enumerate(manifest["probes"]):
+        order = Order(tuple(probe["shape"]), tuple(probe["axes"]))
+        try:
+            (held,) = from_records(bytes(seen[number]), [probe["extents"]], [probe["dtype"]])
+        except (KeyError, ValueError):
+            continue
+        inside = [slice(a, a + n) for a, n in zip(probe["starts"], probe["sizes"], strict=True)]
+        if len(held) == rows:
+            found[probe["name"]] = value = order.undo(held[:, *inside])
+            if probe.get("omitted"):  # unrolled hardware leaves out what no output needs
+                found[probe["name"]] = masked = np.ma.array(value)
+                masked[:, probe["omitted"]] = np.ma.masked
+    return found

@@ -1,0 +1,1 @@
+"""The target `formula`: closed-form formulas, in each syntax."""

@@ -1,0 +1,87 @@
+"""The files of a formula design."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from pathlib import Path
+
+import numpy as np
+
+from ...ir import Type
+from ...lowered import Lowered
+from ...options import Options
+from ..emitted import Emitted, Vectors
+from .latex import latex_document
+from .notation import numerals
+from .paceval import LISTS, flat_rows, paceval_files
+from .plain import plain_text
+from .scalar import scalar_text
+from .symbolic import sympy_module
+
+_MOST_VECTOR_NUMBERS = 100_000
+_COMMENTS = {".tex": "%.*", ".py": "#.*"}
+_BENCH = "test/bench.py"
+_TEST = f"PYTHON ?= python3\n\n.PHONY: test\ntest:\n\t$(PYTHON) {_BENCH}\n"
+_TYPESET = "\n{name}.pdf: {name}.tex\n\tpdflatex -halt-on-error $<\n"
+_USAGE = {
+    "plain": "`{name}.fx` has one indexed formula a stage, and then the tables.",
+    "scalar": "`{name}.fx` has one formula a neuron.",
+    "paceval": "`formulas/` has one file a formula, and `examples/` has inputs and their outputs.",
+    "latex": "`make {name}.pdf` typesets the formulas. `{name}.fx` has their tables.",
+    "sympy": "`{name}.py` defines SymPy expressions. `{name}.fx` has the same formulas as text.",
+}
+
+
+def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
+    program, syntax, name = lowered.program, options.syntax, options.name
+    views: dict[str, str] = {}
+    if syntax == "latex":
+        views[f"{name}.tex"] = latex_document(program)
+    elif syntax == "sympy":
+        views[f"{name}.py"] = sympy_module(program, options.closed)
+    if syntax == "paceval":
+        files = paceval_files(program, vectors)
+        sources: tuple[str, ...] = LISTS
+    else:
+        ports, sources = (lowered.inputs, lowered.outputs), (*views, f"{name}.fx")
+        if syntax == "scalar":
+            text = scalar_text(program, *ports, options.closed)
+        else:
+            text = plain_text(program, *ports)
+        files = {**views, f"{name}.fx": text, **_vector_files(vectors)}
+    files[_BENCH] = Path(__file__).with_name("bench.py").read_text("utf-8")
+    files["Makefile"] = _TEST + (_TYPESET.format(name=name) if syntax == "latex" else "")
+    size = sum(len(text) for path, text in files.items() if path in sources or "formulas/" in path)
+    return Emitted(
+        files,
+        name,
+        sources,
+        {
+            "syntax": syntax,
+            "characters": size,
+            "views": {path: digest(path, text) for path, text in views.items()},
+        },
+        f"{_USAGE[syntax].format(name=name)} `fpgaexpr` reads this folder back as a model, and "
+        "`make` checks the formulas against the stored vectors with nothing but Python.",
+        (("Formulas", f"{size:,} characters in the syntax {syntax}"),),
+    )
+
+
+def digest(path: str, text: str) -> str:
+    """Of a LaTeX or SymPy file, whatever its comments, blank lines and line ends."""
+    lines = re.sub(_COMMENTS[path[path.rindex(".") :]], "", text).splitlines()
+    return hashlib.sha256("\n".join(filter(None, map(str.rstrip, lines))).encode()).hexdigest()
+
+
+def _vector_files(vectors: Vectors) -> dict[str, str]:
+    """One line a sample, of stored values."""
+    ports = {"inputs": flat_rows(vectors.inputs), "outputs": flat_rows(vectors.outputs)}
+    rows = _MOST_VECTOR_NUMBERS // sum(values.shape[1] for values in ports.values())
+    return {
+        f"vectors/{name}.csv": "".join(
+            ",".join(numerals(row, Type.REAL)) + "\n" for row in np.asarray(values[:rows])
+        )
+        for name, values in ports.items()
+        if rows
+    }

@@ -1,0 +1,151 @@
+"""The AXI4-Stream ports, and the tasks between them and the region's own streams."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ...passes.layout import Order
+from ..c.emit.ports import Port
+from ..c.emit.text import Text
+from .channels import MOVING_CLOCKS, Access, Channel, Framing, Task, Value
+from .unit import HlsUnit, pipelined, unrolled
+from .widths import split_beat
+
+
+@dataclass(frozen=True)
+class Link:
+    """One AXI4-Stream. It carries `count` elements of each beat, from the one at `first`."""
+
+    name: str
+    first: int
+    count: int
+    bits: int
+
+    @property
+    def word_type(self) -> str:
+        return f"fpgaexpr::word<{self.bits}>"
+
+    @property
+    def parameter(self) -> str:
+        return f"hls::stream<{self.word_type}> &{self.name}"
+
+
+@dataclass(frozen=True, eq=False)
+class Bus:
+    """How a tensor travels: each element as its C type, in the order that the stages work in."""
+
+    port: Port
+    order: Order
+    beat: int
+
+    @property
+    def framing(self) -> Framing:
+        return Framing.of(self.port.count, self.beat)
+
+    @cached_property
+    def links(self) -> list[Link]:
+        """Several, side by side, where a beat is wider than a port can be."""
+        name = self.port.name.replace("input", "s_axis").replace("output", "m_axis")
+        bits = 8 * self.port.scalar.size
+        counts = split_beat(self.beat, bits)
+        return [
+            Link(f"{name}_{n}" if len(counts) > 1 else name, n * counts[0], count, count * bits)
+            for n, count in enumerate(counts)
+        ]
+
+    @property
+    def position(self) -> str:
+        """Where the element that travels as number `n` is in the model's row-major order."""
+        terms, inner = [], self.port.count
+        for stride, size in self.order.blocks():
+            inner //= size
+            terms.append(f"n / {inner} % {size} * {stride}")
+        return " + ".join(terms) if len(terms) > 1 else "n"
+
+    @property
+    def description(self) -> str:
+        frame = f"{self.framing.beats} beats of {self.beat} x {self.port.scalar.dtype}"
+        if len(self.order.blocks()) <= 1:
+            return f"{frame}, row-major"
+        return f"{frame}, in the order of reshape{self.order.shape}.transpose{self.order.axes}"
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "ports": [link.name for link in self.links],
+            "elements_per_beat": self.beat,
+            "beats": self.framing.beats,
+            "shape": list(self.order.shape),
+            "axes": list(self.order.axes),
+        }
+
+
+class _PortTask(Task):
+    def __init__(self, symbol: str, bus: Bus) -> None:
+        self.symbol, self.bus, self.steps = symbol, bus, bus.framing.beats
+
+    @property
+    def arguments(self) -> list[str]:
+        return [link.name for link in self.bus.links] + super().arguments
+
+    @property
+    def parameters(self) -> list[str]:
+        return [link.parameter for link in self.bus.links] + super().parameters
+
+
+def _lane(link: Link) -> tuple[str, str]:
+    """An element's place in the link's word, and in the whole beat."""
+    lane = "lane" if link.count > 1 else "0"
+    return lane, f"{link.first} + {lane}" if link.first else lane
+
+
+class Receive(_PortTask):
+    def __init__(self, symbol: str, bus: Bus, value: Value) -> None:
+        super().__init__(symbol, bus)
+        self.value = value
+
+    def reads(self) -> list[Access]:
+        return []
+
+    def writes(self) -> list[Access]:
+        return [Access(c, np.arange(self.steps), MOVING_CLOCKS) for c in self.value.channels]
+
+    def define(self, unit: HlsUnit) -> None:
+        text, carried = Text(), unit.type_name(self.bus.port.scalar)
+        with pipelined(text, self.steps):
+            text.line(f"{self.value.beat_type} beat;")
+            for link in self.bus.links:
+                word, (lane, at) = f"{link.name}_word", _lane(link)
+                text.line(f"const {link.word_type} {word} = {link.name}.read();")
+                with unrolled(text, [("lane", link.count)]):
+                    text.line(f"beat.at[{at}] = fpgaexpr::unpack<{carried}>({word}.data, {lane});")
+            self.value.send(unit, text, "beat")
+        unit.function([], self.symbol, self.parameters, text)
+
+
+class Send(_PortTask):
+    def __init__(self, symbol: str, bus: Bus, source: Channel) -> None:
+        super().__init__(symbol, bus)
+        self.source = source
+
+    def reads(self) -> list[Access]:
+        return [Access(self.source, np.arange(self.steps))]
+
+    def writes(self) -> list[Access]:
+        return []
+
+    def define(self, unit: HlsUnit) -> None:
+        text, carried = Text(), unit.type_name(self.bus.port.scalar)
+        last = f"step == {self.steps - 1}" if self.steps > 1 else "true"
+        with pipelined(text, self.steps):
+            text.line(f"const {self.source.beat_type} beat = {self.source.read()};")
+            for link in self.bus.links:
+                word, (lane, at) = f"{link.name}_word", _lane(link)
+                text.line(f"{link.word_type} {word} = fpgaexpr::blank<{link.bits}>({last});")
+                with unrolled(text, [("lane", link.count)]):
+                    text.line(f"fpgaexpr::pack({word}.data, {lane}, ({carried})beat.at[{at}]);")
+                text.line(f"{link.name}.write({word});")
+        unit.function([], self.symbol, self.parameters, text)

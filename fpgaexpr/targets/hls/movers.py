@@ -1,0 +1,66 @@
+"""Tasks that only move beats: to several readers, or into beats of another width."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..c.emit.text import Text
+from .channels import MOVING_CLOCKS, Access, Channel, Task, Value
+from .unit import HlsUnit, partition, pipelined
+
+
+class Fork(Task):
+    """Gives a stream that has one reader to any number of them."""
+
+    def __init__(self, symbol: str, source: Channel, value: Value) -> None:
+        self.symbol, self.source, self.value = symbol, source, value
+        self.steps = source.framing.beats
+
+    def reads(self) -> list[Access]:
+        return [Access(self.source, np.arange(self.steps))]
+
+    def writes(self) -> list[Access]:
+        return [Access(c, np.arange(self.steps), MOVING_CLOCKS) for c in self.value.channels]
+
+    def define(self, unit: HlsUnit) -> None:
+        text = Text()
+        with pipelined(text, self.steps):
+            text.line(f"const {self.source.beat_type} beat = {self.source.read()};")
+            self.value.send(unit, text, "beat")
+        unit.function([], self.symbol, self.parameters, text)
+
+
+class Regroup(Task):
+    """In each step it reads if it lacks a beat to write, and then writes if it has one."""
+
+    def __init__(self, symbol: str, source: Channel, target: Channel) -> None:
+        self.symbol, self.source, self.target = symbol, source, target
+        complete = np.searchsorted(target.framing.ends, source.framing.ends, "right")
+        released = np.diff(complete, prepend=0)
+        spent = np.maximum(released, 1)
+        self._read = np.cumsum(spent) - spent
+        self._written = np.repeat(self._read - complete + released, released)
+        self._written += np.arange(len(self._written))
+        self.steps = int(spent.sum())
+
+    def reads(self) -> list[Access]:
+        return [Access(self.source, self._read)]
+
+    def writes(self) -> list[Access]:
+        return [Access(self.target, self._written, MOVING_CLOCKS)]
+
+    @property
+    def stored_bits(self) -> int:
+        return (self.source.framing.beat + self.target.framing.beat) * self.source.element.bits
+
+    def define(self, unit: HlsUnit) -> None:
+        given, wanted, text = self.source.framing, self.target.framing, Text()
+        grain = np.gcd.reduce([given.beat, given.run, wanted.beat, wanted.run])
+        sizes = f"{given.beat}, {given.run}, {wanted.beat}, {wanted.run}, {grain}"
+        text.line(f"fpgaexpr::regrouper<{self.source.element.name}, {sizes}> regrouper;")
+        text.line(f"static {self.source.element.name} held[{given.beat + wanted.beat}];")
+        text.line(partition("held"))
+        with pipelined(text, self.steps):
+            text.line(f"if (regrouper.is_short()) regrouper.take(held, {self.source.read()});")
+            text.line(f"if (!regrouper.is_short()) {self.target.write('regrouper.give(held)')}")
+        unit.function([], self.symbol, self.parameters, text)

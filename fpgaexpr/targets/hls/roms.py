@@ -1,0 +1,77 @@
+"""How a table of constants is laid out in memories, and how a lane reads it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...device.memories import Memory, Piece, pieces
+from ...hardware.schedule.loops import Schedule
+from ...ir import Array, Axis, Expr, Table, Type
+from ...ir.domain import gather
+from ..c.emit.expressions import ATOM, OTHER, Code
+from ..c.plan.types import FLOATS, Scalar, narrowest
+from .widths import split_beat
+
+
+@dataclass(frozen=True)
+class RomShape:
+    """The lanes are divided into `groups`, each of which reads one word of `columns` elements."""
+
+    scalar: Scalar
+    rows: int
+    groups: int
+    columns: int
+    pieces: Sequence[Piece]
+
+    @staticmethod
+    def of(words: Array, type: Type, can_split: bool) -> RomShape:
+        """`words` has a row for each address, and a column for each lane."""
+        is_integer = type is Type.INT
+        scalar = narrowest((int(words.min()), int(words.max()))) if is_integer else FLOATS[type]
+        (rows, lanes), bits = words.shape, 8 * scalar.size
+        groups = len(split_beat(lanes, bits))
+        columns = -(-lanes // groups)
+        split = pieces(rows, columns * bits) if can_split else [Piece(0, rows)]
+        return RomShape(scalar, rows, groups, columns, split)
+
+    @property
+    def memories(self) -> list[Memory]:
+        """A table of one row is wired in, and takes none."""
+        memory = Memory(self.rows, 8 * self.scalar.size * self.columns, writable=False)
+        return [memory] * self.groups * (self.rows > 1)
+
+
+@dataclass(frozen=True)
+class Rom:
+    shape: RomShape
+    symbols: Sequence[str]  # of the pieces
+
+    def read(self, row: str, lane: str) -> Code:
+        shape, group, column = self.shape, "", f"[{lane}]"
+        if shape.groups > 1:
+            group, column = (f"[({lane}) {operator} {shape.columns}]" for operator in "/%")
+        choices = []
+        for piece, symbol in zip(shape.pieces, self.symbols, strict=True):
+            end, own = piece.start + piece.depth, f"{row} - {piece.start}" if piece.start else row
+            choices.append(
+                f"{row} < {end} ? " * (end < shape.rows) + f"{symbol}{group}[{own}]{column}"
+            )
+        return Code(" : ".join(choices), shape.scalar, OTHER if choices[1:] else ATOM)
+
+
+def table_axes(node: Expr, plan: Schedule) -> list[Axis]:
+    return [axis for axis in plan.stage.domain if axis in node.axes]
+
+
+def table_words(node: Expr, table: Table, plan: Schedule) -> Array:
+    """Return what a load reads of a table, with a row for each round and a column for each lane."""
+    axes = table_axes(node, plan)
+    split = [part.size for axis in axes for part in (plan.time(axis), plan.lane(axis))]
+    values = gather(node.load, table.data[None], axes)[0, ...]
+    if axes:
+        values = np.pad(values, [(0, -a.size % plan.lane(a).size) for a in axes], "edge")
+    order = [*range(0, len(split), 2), *range(1, len(split), 2)]
+    return np.asarray(values.reshape(split).transpose(order).reshape(-1, plan.width(axes)))

@@ -1,0 +1,151 @@
+"""The ring that holds what one load still needs of its stream, and when that ring takes a beat.
+
+A stage waits `lead` steps for its first window, and then runs a round every step. The ring takes
+a beat in every step in which it has room, and is large enough that no round ever comes too early.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from ...hardware.schedule.banks import Banks, choose_banks
+from ...hardware.schedule.window import Window
+from ...ir import Affine, Array
+from ...ir.affine import extent, row_major
+from ...ir.domain import positions
+from .channels import Channel, Framing
+from .widths import WIDEST_BEAT
+
+# The steps from writing a memory cell to reading it. Within one step, the write and the read would
+# have to share a clock, and the loop could not start a step in every clock.
+MEMORY_DISTANCE = 2
+_WIDENINGS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256)
+_LUTS_PER_BEAT_BIT = 1.5
+_TOLERATED_LEAD = 0.01  # of the interval, in a stage with no clocks to spare
+
+
+@dataclass(frozen=True, eq=False)
+class Ring:
+    window: Window
+    framing: Framing
+    bits: int  # of an element
+    distance: int = 0  # the steps before a beat that was taken can be read
+
+    @staticmethod
+    def fitted(window: Window, given: int, bits: int, interval: int) -> Ring:
+        """The cheapest that keeps the interval. Beats wider than the `given` fill it sooner."""
+        allowed = max(interval, extent(window.loops) + int(_TOLERATED_LEAD * interval))
+        options: list[Ring] = []
+        for beat in dict.fromkeys(min(given * factor, window.size) for factor in _WIDENINGS):
+            if options and (beat * bits > WIDEST_BEAT or options[-1].lead <= options[-1].distance):
+                break
+            ring = Ring(window, Framing.of(window.size, beat), bits)
+            in_registers = ring.direct or ring.rows == 1
+            options.append(ring if in_registers else replace(ring, distance=MEMORY_DISTANCE))
+        return min(options, key=lambda ring: (max(ring.steps, allowed), ring.cost))
+
+    @cached_property
+    def direct(self) -> bool:
+        """Whether each round reads exactly the next beat, so that nothing need be kept."""
+        window, beat = self.window, self.framing.beat
+        whole = window.offsets.ravel().tolist() == list(range(beat)) and not window.jumps
+        in_step = window.base == row_major(window.loops) * beat
+        return whole and in_step and self.framing.beats == extent(window.loops)
+
+    @cached_property
+    def banks(self) -> Banks:
+        return choose_banks(self.window, self.framing.beat, 0, self.bits)
+
+    @property
+    def lead(self) -> int:
+        return -int(self._deadlines.min(initial=0))
+
+    @property
+    def steps(self) -> int:
+        return max(self.lead + extent(self.window.loops), self.framing.beats)
+
+    @cached_property
+    def rows(self) -> int:
+        beat, deadlines = self.framing.beat, self._deadlines
+        live = beat * np.arange(1, len(deadlines) + 1) - self._dead[np.maximum(deadlines, 0)]
+        depth = min(int(live.max(initial=beat)), self.framing.beats * beat)
+        return -(-depth // (self.banks.word * self.banks.count))
+
+    @property
+    def capacity(self) -> int:
+        return self.rows * self.banks.count * self.banks.word
+
+    @property
+    def wraps(self) -> bool:
+        return self.capacity < self.framing.beats * self.framing.beat
+
+    @property
+    def outlasts_rounds(self) -> bool:
+        """Whether the frame ends with beats that have no room until the last round is over."""
+        room = self._dead[-1] + self.capacity
+        return self.wraps and bool(room < self.framing.beats * self.framing.beat)
+
+    @property
+    def stored_bits(self) -> int:
+        used = sum(len(self.banks.used(copy)) for copy in self.banks.copies)
+        return 0 if self.direct else used * self.banks.word * self.rows * self.bits
+
+    @property
+    def cost(self) -> float:
+        regrouping = _LUTS_PER_BEAT_BIT * self.framing.beat * self.bits
+        return self.banks.cost(self.capacity, self.bits) + regrouping
+
+    def arrivals(self, lead: int) -> Array:
+        """The step in which each beat is taken, in a stage whose first round is step `lead`."""
+        beats = np.arange(self.framing.beats)
+        if self.direct:
+            return beats + lead
+        room = np.searchsorted(self._dead, (beats + 1) * self.framing.beat - self.capacity)
+        earliest = np.where(room > 0, room + lead, 0) * self.wraps
+        return np.asarray(beats + np.maximum.accumulate(earliest - beats))
+
+    def _each_round(self, value: Affine) -> Array:
+        loops = self.window.loops
+        return np.broadcast_to(positions(value, loops), [loop.size for loop in loops]).ravel()
+
+    @cached_property
+    def _dead(self) -> Array:
+        return self._each_round(self.window.dead)
+
+    @cached_property
+    def _deadlines(self) -> Array:
+        """The last round in which each beat that is needed can be taken, at one a step."""
+        needed = np.maximum.accumulate(self._each_round(self.window.needed))
+        starts = np.arange(0, min(needed[-1], self.window.size), self.framing.beat)
+        slack = np.searchsorted(needed, starts, "right") - np.arange(len(starts)) - self.distance
+        return np.asarray(np.minimum.accumulate(slack[::-1])[::-1] + np.arange(len(starts)))
+
+    def layout(self, offsets: Array) -> tuple[Array, Array]:
+        """For each bank of each copy, how many rows past the window's base it is read; and for
+        each offset, which element of the words that are read it is."""
+        banks = self.banks
+        ahead = np.zeros((len(banks.copies), banks.count), np.int64)
+        slots = {}
+        for copy, words in enumerate(banks.copies):
+            for word in words:
+                ahead[copy, word % banks.count] = word // banks.count % self.rows
+                slots[word] = copy * banks.count + word % banks.count
+        pairs = (divmod(offset, banks.word) for offset in offsets.ravel().tolist())
+        return ahead, np.array([slots[word] * banks.word + within for word, within in pairs])
+
+    def move(self, elements: Array) -> tuple[Array, Array]:
+        """A move of the window's base, in rows and in phases."""
+        rows, banks = np.divmod(elements // self.banks.word, self.banks.count)
+        return rows % self.rows, banks // self.banks.stride
+
+
+@dataclass(frozen=True, eq=False)
+class Tap:
+    """One load: its stream and its ring. `name` starts the names of its variables."""
+
+    name: str
+    channel: Channel
+    ring: Ring

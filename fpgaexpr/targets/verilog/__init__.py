@@ -1,0 +1,1 @@
+"""The target `verilog`: Verilog-2005 with AXI4-Stream ports, unrolled or folded."""

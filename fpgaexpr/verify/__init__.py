@@ -1,0 +1,1 @@
+"""Checks a trace against its source model, and generated code against the evaluator."""

@@ -1,0 +1,320 @@
+"""Holds the files in a folder to the design's exact bits, and measures them against the model."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..accuracy.record import figures
+from ..accuracy.wording import table_rows
+from ..errors import Error, Notice, VerificationError
+from ..folder import project
+from ..folder.compiled import STORED, Compiled
+from ..ir import Array, Program
+from ..passes.stateful import run_steps
+from ..progress import step
+from ..samples.batch import affordable_rows
+from ..table import table
+from . import onboard
+from .execution import expected_outputs, run_folder
+from .promise import Saturation, measure, require_promise
+from .vectors import hard_inputs, joined
+
+if TYPE_CHECKING:
+    from ..targets.c.run.emulator import Emulation
+
+_TIMINGS = ("interval", "latency")
+_PROTOCOL_ROWS = 8
+_HARD_ROWS = 256
+_SERIAL_ROWS, _SERIAL_ELEMENTS = 32, 16_384  # of each kind, that a board replays unasked
+_HARD_WORK = 20_000_000  # multiply-accumulates that the hard inputs may take in all
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What a check that passed has measured. The errors are against the float64 model."""
+
+    exact: bool
+    samples: int
+    max_error: float
+    agreement: float  # on the first output
+    hard_inputs: int  # extreme and out-of-range rows, which were exact too
+    measured: Mapping[str, int]  # by the simulator or the emulator
+    clamped_inputs: int  # rows in which an input lay beyond the design's limits
+    saturated_outputs: int  # rows in which the model's output lay beyond the design's ceiling
+    accuracy: Mapping[str, Any] = field(repr=False)  # by column and by class, as in the manifest
+    findings: str = field(repr=False)  # the same in words
+    emulation: Emulation | None = None  # of a microcontroller
+    device: str | None = None  # the serial port, or what stood in for the board
+    device_rows: int = 0
+
+    @property
+    def interval(self) -> int | None:
+        return self.measured.get("interval")
+
+    @property
+    def latency(self) -> int | None:
+        return self.measured.get("latency")
+
+    def as_dict(self) -> dict[str, Any]:
+        """What `verify --json` prints."""
+        keys: tuple[str, ...] = ("exact", "samples", "max_error", "agreement", "hard_inputs")
+        keys += ("clamped_inputs", "saturated_outputs", "accuracy")
+        entries = {key: getattr(self, key) for key in keys} | dict(self.measured)
+        if self.emulation is not None:
+            entries["layers"] = list(map(asdict, self.emulation.layers))
+        if self.device is not None:
+            entries |= {"device": self.device, "device_rows": self.device_rows}
+        return entries
+
+    def __str__(self) -> str:
+        lines = []
+        if self.emulation is not None:
+            lines.append(
+                f"It is exact in the emulator too, on {len(self.emulation.outputs[0])} rows:"
+            )
+            lines.append(str(self.emulation))
+        elif self.measured:
+            counts = (f"{k.replace('_', ' ')} {v:,}" for k, v in self.measured.items())
+            lines.append(f"Measured: {', '.join(counts)}.")
+        if self.device is not None:
+            lines.append(
+                f"It is exact over the serial link to {self.device}, on {self.device_rows} rows."
+            )
+        return "\n\n".join([self.findings, *(["\n".join(lines)] if lines else [])])
+
+
+def _judged(
+    compiled: Compiled,
+    inputs: Sequence[Array],
+    stored: Sequence[Array],
+    labels: Array | None,
+    is_given: bool,
+    hard: int,
+) -> Verification:
+    """Measure the exact outputs against the model. On given inputs, they must keep the promise."""
+    rows, goal = len(inputs[0]), compiled.goal
+    with step("Running the model"):
+        expected, _ = run_steps(compiled.model, inputs)
+    got = compiled.decode([y[:rows] for y in stored])
+    metrics, saturation = (
+        measure(compiled, got, expected, labels),
+        Saturation.of(compiled, inputs, expected),
+    )
+    if labels is not None and not any(counts.labels for counts in metrics.classes):
+        raise Error("the labels do not fit the model's decisions", "give a class for each decision")
+    kind = "given" if is_given else "stored" if compiled.options.keep_samples else "synthetic"
+    parts = [f"The code is exact on {rows:,} {kind} inputs and {hard:,} extreme ones."]
+    if is_given:
+        require_promise(compiled, metrics, saturation)
+        if compiled.lowered.accuracy is not None:
+            parts[0] += " They show no miss of the goal."
+        found = table_rows(goal, {kind: metrics}, len(got))
+        parts.append(table(("Accuracy", "Measured", "Goal"), found))
+        if any(encoding.is_integer for encoding in compiled.lowered.inputs):
+            parts.append(str(saturation))
+    else:
+        parts[0] += " Give inputs of your own to check the goal too."
+    return Verification(
+        True,
+        rows,
+        metrics.largest_error,
+        metrics.agreement,
+        hard,
+        {},
+        saturation.clamped_inputs,
+        saturation.saturated_outputs,
+        figures(goal, metrics, len(got)),
+        "\n\n".join(parts),
+    )
+
+
+def verify(
+    folder: Path, compiled: Compiled, given: Sequence[Array] | None, labels: Array | None
+) -> Verification:
+    manifest, lowered = checked_manifest(folder, compiled), compiled.lowered
+    samples = given or compiled.samples
+    rows = len(samples[0])
+    hard = min(_HARD_ROWS, max(4, _HARD_WORK // max(compiled.model.multiply_accumulates, 1)))
+    inputs = joined(compiled.encode(samples), hard_inputs(compiled, hard))
+    with step("Evaluating the design"):
+        expected = expected_outputs(lowered, inputs)
+
+    run = run_folder(folder, manifest, inputs)
+    if any(differing(*pair).any() for pair in zip(run.outputs, expected, strict=True)):
+        raise _mismatch(folder, manifest, lowered.program, inputs, run.outputs, expected, rows)
+    for key in _TIMINGS:
+        if key in run.measured and run.measured[key] != manifest.get(key):
+            raise VerificationError(
+                f"the {key} is {run.measured[key]} clocks; the manifest says {manifest.get(key)}"
+            )
+    if manifest["target"] == "verilog":
+        from ..targets.verilog import verilator
+        from ..toolchain import tools
+
+        tools.require_libpython()
+        few = slice(_PROTOCOL_ROWS)
+        verilator.check_protocol(
+            folder, manifest, [x[few] for x in inputs], [y[few] for y in expected]
+        )
+    emulation = None
+    if compiled.options.cpu != "host":
+        emulation = _emulate(folder, manifest, compiled, inputs, rows)
+    mixed, device_rows = [x[_turns(rows, hard)] for x in inputs], 0
+    device, outputs = onboard.run_on_stand_in(folder, manifest, compiled.options, mixed) or (
+        None,
+        (),
+    )
+    if device is not None:
+        device_rows = _exact_on(device, outputs, compiled, mixed)
+    return replace(
+        _judged(compiled, samples, run.outputs, labels, given is not None, hard),
+        measured=run.measured if emulation is None else emulation.measured,
+        emulation=emulation,
+        device=device,
+        device_rows=device_rows,
+    )
+
+
+def verify_on_port(
+    folder: Path,
+    compiled: Compiled,
+    given: Sequence[Array] | None,
+    labels: Array | None,
+    port: onboard.Port,
+) -> Verification:
+    """Of the board alone: nothing is built or simulated."""
+    hard = affordable_rows(compiled.model, _SERIAL_ROWS, _SERIAL_ELEMENTS)
+    samples = given or [x[:hard] for x in compiled.samples]
+    inputs = joined(compiled.encode(samples), hard_inputs(compiled, hard))
+    got = onboard.run_on_port(checked_manifest(folder, compiled), compiled.options, port, inputs)
+    device_rows = _exact_on(str(port), got, compiled, inputs)
+    verified = _judged(compiled, samples, got, labels, given is not None, hard)
+    return replace(verified, device=str(port), device_rows=device_rows)
+
+
+def _exact_on(
+    device: str, outputs: Sequence[Array], compiled: Compiled, inputs: Sequence[Array]
+) -> int:
+    """Demand the design's bits of a device, and return the number of rows that it ran."""
+    rows = len(outputs[0])
+    pairs = zip(
+        outputs, expected_outputs(compiled.lowered, [x[:rows] for x in inputs]), strict=True
+    )
+    wrong = np.hstack([differing(*pair).reshape(rows, -1) for pair in pairs]).any(axis=1)
+    if wrong.any():
+        raise VerificationError(
+            f"{device} differs from the design on {wrong.sum():,} of {rows:,} rows, "
+            f"first on row {wrong.argmax()}",
+            help="undo any edit, or compile the model again; then build and flash it",
+        )
+    return rows
+
+
+def _turns(typical: int, hard: int) -> Array:
+    """Where there is time for the first few rows only, samples and extreme inputs take turns."""
+    return np.argsort(np.r_[:typical, :hard], kind="stable")
+
+
+def _emulate(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    compiled: Compiled,
+    inputs: Sequence[Array],
+    typical: int,
+) -> Emulation | None:
+    """The host runs the portable C. Only this runs what was written for the processor."""
+    from ..targets.c.run import emulator
+
+    cpu, budget = compiled.options.cpu, compiled.options.ram
+    if obstacle := emulator.obstacle(cpu):
+        remark = f"the code was run on this machine, but not as {cpu} code; for that, {obstacle}"
+        warnings.warn(remark, Notice, stacklevel=4)
+        return None
+    turns = _turns(typical, len(inputs[0]) - typical)
+    emulation = emulator.run(folder, manifest, [x[turns] for x in inputs])
+    ran = turns[: len(emulation.outputs[0])]
+    expected = expected_outputs(compiled.lowered, [x[ran] for x in inputs])
+    if any(differing(*pair).any() for pair in zip(emulation.outputs, expected, strict=True)):
+        raise VerificationError(f"the code is exact on this machine, but not as {cpu} code")
+    if budget is not None and (used := emulation.total.ram_bytes) > budget:
+        raise VerificationError(f"the code takes {used:,} bytes of RAM, and {budget:,} are allowed")
+    return emulation
+
+
+def checked_manifest(folder: Path, compiled: Compiled) -> dict[str, Any]:
+    """Callers scale their values by the manifest, so it is part of what must be right."""
+    manifest = project.read_manifest(folder)
+    promised = {"target": compiled.options.target, **project.ports(compiled.lowered)}
+    for key, value in promised.items():
+        given = manifest.get(key)
+        if isinstance(value, list) and isinstance(given, list) and len(given) == len(value):
+            same = all(
+                isinstance(theirs, dict) and ours.items() <= theirs.items()
+                for ours, theirs in zip(value, given, strict=True)
+            )
+        else:
+            same = given == value
+        if not same:
+            raise VerificationError(f"{key!r} in {project.MANIFEST} is not that of {STORED}")
+    return manifest
+
+
+def differing(got: Array, expected: Array) -> Array:
+    """Where the bits differ. The sign of a zero counts, and the payload of a NaN does not."""
+    got = got.reshape(expected.shape)
+    with np.errstate(invalid="ignore"):  # a signalling NaN
+        signs = np.signbit(got.astype(float)) == np.signbit(expected.astype(float))
+    same = (got == expected) & signs
+    return np.asarray(~(same | ((got != got) & (expected != expected))))
+
+
+def _mismatch(
+    folder: Path,
+    manifest: Mapping[str, Any],
+    program: Program,
+    inputs: Sequence[Array],
+    outputs: Sequence[Array],
+    expected: Sequence[Array],
+    typical: int,
+) -> VerificationError:
+    rows = len(inputs[0])
+    faults = [differing(*pair).reshape(rows, -1) for pair in zip(outputs, expected, strict=True)]
+    wrong = np.flatnonzero(np.concatenate(faults, axis=1).any(axis=1))
+    row = wrong[0]
+    port = next(i for i, fault in enumerate(faults) if fault[row].any())
+    element = faults[port][row].argmax()
+    message = (
+        f"the generated code differs from the design on {len(wrong):,} of {rows:,} rows: for "
+        + (f"sample {row}" if row < typical else f"extreme input {row - typical}")
+        + f", element {element} of output {manifest['outputs'][port]['name']!r} is "
+        f"{outputs[port][row].flat[element]}, not {expected[port][row].flat[element]}"
+    )
+    part = slice(0 if program.states else row, row + 1)
+    with suppress(Error):  # an edit may well have broken the probes
+        message += _first_divergence(folder, manifest, program, [x[part] for x in inputs])
+    return VerificationError(message, help="undo the edit, or compile the model again")
+
+
+def _first_divergence(
+    folder: Path, manifest: Mapping[str, Any], program: Program, inputs: Sequence[Array]
+) -> str:
+    probes = run_folder(folder, manifest, inputs, probe=True).probes
+    values: dict[str, Array] = {}
+    run_steps(program, inputs, observe=values.__setitem__)
+    for node in program.nodes:
+        for name in node.writes:
+            if name not in probes:
+                continue
+            computed = ~np.ma.getmaskarray(probes[name][-1])  # hardware omits what nothing needs
+            probe = np.ma.getdata(probes[name][-1])
+            if (differing(probe, values[name][-1].ravel()) & computed).any():
+                return f"\n  the first to diverge is {node.layer}, in {name}"
+    last = [n for n in program.nodes if {*n.writes} & {*program.sinks} - probes.keys()]
+    return f"\n  the values that can be probed agree up to {last[0].layer}" if last else ""

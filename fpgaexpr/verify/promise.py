@@ -1,0 +1,81 @@
+"""Measures a finished design on the user's own inputs, and holds it to its promise."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..accuracy.checks import check
+from ..accuracy.metrics import Metrics, Reference
+from ..accuracy.wording import miss, share
+from ..errors import GoalError
+from ..folder.compiled import Compiled
+from ..ir import Array
+from ..quantise.calibrate.inputs import clamps_itself
+
+_FAINT = 0.01  # of an input's range; pixels from 0 to 1 use less of one from 0 to 255
+_FEWEST_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Saturation:
+    """How many rows met the limits of an integer design's ports."""
+
+    rows: int
+    clamped_inputs: int  # rows in which an input lies beyond its limits
+    saturated_outputs: int  # rows in which the model's output lies beyond the design's ceiling
+    is_faint: bool = False  # whether an input uses hardly any of its range
+
+    @staticmethod
+    def of(compiled: Compiled, inputs: Sequence[Array], expected: Sequence[Array]) -> Saturation:
+        lowered, rows = compiled.lowered, len(inputs[0])
+        clamped, saturated = np.zeros(rows, bool), np.zeros(rows, bool)
+        is_faint = False
+        for source, encoding, x in zip(lowered.program.inputs, lowered.inputs, inputs, strict=True):
+            if encoding.is_integer and not clamps_itself(compiled.model, source.name):
+                stored = encoding.nearest(x)
+                clamped |= _any_in_row((stored < source.low) | (stored > source.high))
+                assert source.low is not None and source.high is not None
+                span = np.max(source.high.astype(np.float64) - source.low)
+                is_faint |= rows >= _FEWEST_ROWS and bool(np.ptp(stored) < _FAINT * span)
+        for index, (y, columns) in enumerate(zip(expected, compiled.goal.columns, strict=False)):
+            (low, high), step = lowered.real_limits(index), lowered.outputs[index].scale
+            is_beyond = (y < low - step) | (y > high + step)
+            saturated |= _any_in_row(is_beyond & (y > columns.layout.mask_level))
+        return Saturation(rows, int(clamped.sum()), int(saturated.sum()), is_faint)
+
+    def __str__(self) -> str:
+        return (
+            f"Inputs were clamped in {share(self.clamped_inputs, self.rows)} rows, and outputs "
+            f"saturated in {share(self.saturated_outputs, self.rows)}."
+        ) + self.is_faint * (
+            "\nThese inputs use very little of the design's range; check that they are scaled as "
+            "its samples were."
+        )
+
+
+def _any_in_row(marks: Array) -> Array:
+    return np.asarray(marks.reshape(len(marks), -1).any(1))
+
+
+def measure(
+    compiled: Compiled, got: Sequence[Array], expected: Sequence[Array], labels: Array | None = None
+) -> Metrics:
+    """Return the metrics of a design's real outputs against the model's."""
+    return Reference(compiled.goal, expected, labels).measure(got)
+
+
+def require_promise(compiled: Compiled, metrics: Metrics, saturation: Saturation) -> None:
+    """Raise a `GoalError` if the metrics show, beyond chance, that the promise is missed."""
+    for each in check(compiled.goal, metrics, every_class=True):
+        if (entry := each.beyond_chance()) is not None:
+            limited = saturation.clamped_inputs or saturation.saturated_outputs
+            raise GoalError(
+                "the code is exact, but the design misses its goal: "
+                + miss(each, entry, "given inputs")
+                + (f". {saturation}" if limited else ""),
+                help="the samples that it was compiled with do not cover these inputs; check that "
+                "both are scaled alike, and compile again with more samples or an `input_range`",
+            )

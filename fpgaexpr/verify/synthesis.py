@@ -1,0 +1,86 @@
+"""Runs Yosys on generated Verilog, and counts its cells."""
+
+from __future__ import annotations
+
+import json
+import re
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from ..errors import VerificationError
+from ..folder.project import read_manifest
+from ..toolchain.yosys import run_yosys
+
+_ONLY_LUTS = """
+read_verilog -lib +/xilinx/cells_sim.v
+hierarchy -check -top {top}
+proc; flatten; memory; opt_expr; opt_clean; opt_dff; wreduce; opt_merge; opt_clean -purge
+techmap -map one_chain.map
+alumacc
+techmap -map +/techmap.v -D LUT_SIZE=6 -map +/xilinx/arith_map.v
+opt_expr -fine; opt_merge; opt_dff -nodffe -nosdff; opt_clean -purge
+abc -lut 6 -script +strash;if,-a,-K,6
+opt_clean -purge
+"""
+_XILINX = "synth_xilinx -family xcup -flatten -noiopad -noclkbuf -top {top}"
+
+# For each resource, the cells that use it and how much of it each takes.
+_ONLY_LUTS_CELLS = {"lut": {r"\$lut": 1}, "ff": {r"\$_\w*DFF\w*": 1}, "carry4": {"CARRY4": 1}}
+_XILINX_CELLS = {
+    "lut": {r"LUT\d": 1},
+    "inverter": {"INV": 1},
+    "lut_ram": {
+        r"SRLC?\d+E|RAM(32|64)X1S": 1,
+        r"RAM(32|64)X1D|RAM128X1S": 2,
+        r"RAM(32|64)M|RAM128X1D|RAM256X1S": 4,
+        r"RAM32M16|RAM64M8|RAM256X1D|RAM512X1S|RAM32X16DR8|RAM64X8SW": 8,
+    },
+    "ff": {r"FD\w+": 1},
+    "carry4": {"CARRY4": 1, "CARRY8": 2},
+    "wide_mux": {r"MUXF\d": 1},
+    "dsp": {r"DSP48E\d": 1},
+    "bram18": {r"RAMB18E\d": 1, r"RAMB36E\d": 2},
+    "uram": {"URAM288": 1},
+}
+
+
+def count_luts(folder: Path) -> dict[str, int]:
+    """`lut`, `ff` and `carry4` of an unrolled design. Multipliers and memories become six-input
+    LUTs and each adder gets one carry chain, so nothing hides in a hard block."""
+    return _tally(_synthesise(folder, _ONLY_LUTS), _ONLY_LUTS_CELLS)
+
+
+def xilinx_cells(folder: Path) -> dict[str, int]:
+    """The resources of any design on UltraScale+, with DSPs and block RAM inferred."""
+    return _tally(_synthesise(folder, _XILINX), _XILINX_CELLS)
+
+
+def _synthesise(folder: Path, recipe: str) -> dict[str, int]:
+    manifest = read_manifest(folder)
+    with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as scratch:
+        # Memory files are named relative to the sources, so Yosys runs among a copy of them.
+        sources = [Path(name) for name in manifest["sources"]]
+        work = shutil.copytree(folder / sources[0].parent, Path(scratch, "work"))
+        names = [source.name for source in sources]
+        if not all(re.fullmatch(r"\w[\w.]*", name) for name in (manifest["top"], *names)):
+            raise VerificationError(f"the manifest in {folder} names no plain Verilog sources")
+        recipe = recipe.format(top=manifest["top"])
+        run_yosys(work, names, f"{recipe}\ntee -q -o cells.json stat -json")
+        counted = json.loads((work / "cells.json").read_text())
+    cells: dict[str, int] = counted["design"]["num_cells_by_type"]
+    cells.pop("$scopeinfo", None)
+    return cells
+
+
+def _tally(cells: Mapping[str, int], resources: Mapping[str, Mapping[str, int]]) -> dict[str, int]:
+    """Fails on a cell that no resource covers, so that none is left out of a comparison."""
+    totals = dict.fromkeys(resources, 0)
+    kinds = [(name, *kind) for name, patterns in resources.items() for kind in patterns.items()]
+    for cell, count in cells.items():
+        found = [(name, each) for name, pattern, each in kinds if re.fullmatch(pattern, cell)]
+        if not found:
+            raise VerificationError(f"the count of cells does not cover {cell}")
+        totals[found[0][0]] += count * found[0][1]
+    return totals

@@ -1,0 +1,143 @@
+"""Holds a trace to the model that it came from. Nothing else can find a front end's mistake."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from ..accuracy.metrics import absolute_errors
+from ..errors import VerificationError
+from ..frontend.traced import Reference, ReferenceUnavailable
+from ..ir import Array, Expr, Op, Program, Stage, Type
+from ..ir.evaluate import evaluate
+from ..ir.expr import COMPARISONS, rewrite, walk
+from ..samples.batch import integer_limits
+
+_ROWS = 8
+_SURVEY_WORK = 2e9  # multiply-accumulates, to find the rows whose outputs differ the most
+_ROUNDINGS = {Op.FLOOR, Op.ROUND, Op.TO_INT}
+_FLOAT32_NOISE = 2.0**-23
+# Runtimes compute these to a few units of float32's last place at 1, however small the result is.
+_SATURATING = {Op.SIGMOID, Op.TANH, Op.ERF}
+_MASKED = 1e7  # an output this large may be a masked score, which says nothing of the spread
+
+
+@dataclass(frozen=True)
+class TraceCheck:
+    """What the check has to say, in the report and in the summary."""
+
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def check_trace(program: Program, reference: Reference, samples: Sequence[Array]) -> TraceCheck:
+    """Raise a `VerificationError` if the program differs from its source on a few of the samples.
+
+    The source runs in float32, so it is allowed what such rounding does to this very program. Next
+    to a threshold, that can be a whole step: a program that has any may differ on a few rows.
+    """
+    surveyed = int(max(_SURVEY_WORK / max(program.multiply_accumulates, 1), _ROWS))
+    inputs = [_as_given(program, i, x[:surveyed]) for i, x in enumerate(samples)]
+    traced, is_defined = _outputs(program, inputs)
+    chosen = _varied_rows(traced, is_defined)
+    inputs, traced, rows = (
+        [x[chosen] for x in inputs],
+        tuple(y[chosen] for y in traced),
+        len(chosen),
+    )
+    try:
+        answers = [reference([x[row, ...] for x in inputs]) for row in range(rows)]
+    except ReferenceUnavailable as reason:
+        return TraceCheck(
+            warnings=(f"The trace was not checked against the source model: {reason}.",)
+        )
+
+    ops = {node.op for node in walk(*(stage.value for stage in program.stages()))}
+    share = 0.02 if ops & _ROUNDINGS else 0.001
+    excused = (rows + 2) // 4 if ops & (_ROUNDINGS | COMPARISONS) else 0
+    largest = 0.0
+    for index, (output, ours) in enumerate(zip(program.outputs, traced, strict=True)):
+        name = output.label or output.source
+        theirs = np.array([answer[index] for answer in answers], np.float64)
+        if theirs.size != ours.size:
+            raise _differs(f"output {name!r} has shape {output.shape}, not {theirs.shape[1:]}")
+        theirs = theirs.reshape(ours.shape)
+        finite = theirs[np.isfinite(theirs)]
+        usual = finite[finite > -_MASKED] if np.any(finite > -_MASKED) else finite
+        allowed = share * np.ptp(usual) + 1e-5 * np.abs(usual).max() if usual.size else 0
+        errors = absolute_errors(ours, theirs)
+        errors = np.where(
+            errors <= 1e-5 * np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)), 0, errors
+        )
+        error = errors.reshape(rows, -1).max(axis=1)
+        if error.max() > allowed and ours.dtype.kind == "f":
+            allowed += _rounding_noise(program, inputs, index, ours, bool(ops & _ROUNDINGS))
+        if np.count_nonzero(error > allowed + 1e-30) > excused:
+            raise _differs(f"output {name!r} is off by {error.max():.3g}; {allowed:.3g} is allowed")
+        largest = max(largest, float(absolute_errors(ours, theirs).max()))
+    return TraceCheck((f"The trace is within {largest:.2g} of the source model on {rows} inputs.",))
+
+
+def _outputs(program: Program, inputs: Sequence[Array]) -> tuple[tuple[Array, ...], Array]:
+    """Return the outputs, and the rows on which no value is NaN. Random rows may lie outside the
+    model's domain, and runtimes differ in what they make of a NaN, such as in an argmax."""
+    parts: dict[str, list[Array]] = {name: [] for name in program.values}
+
+    def observe(name: str, value: Array) -> None:
+        if name in parts:
+            parts[name].append((value == value).reshape(len(value), -1).all(1))
+
+    outputs = evaluate(program, inputs, observe)
+    return outputs, np.all([np.concatenate(found) for found in parts.values()], 0)
+
+
+def _varied_rows(outputs: Sequence[Array], is_defined: Array) -> Array:
+    """Choose the rows with the most extreme outputs, such as a rare class's, and then others."""
+    rows = np.flatnonzero(is_defined) if is_defined.any() else np.arange(len(is_defined))
+    flat = np.nan_to_num(np.hstack([y.reshape(len(y), -1) for y in outputs]).astype(np.float64))
+    flat = flat[rows].clip(-1e100, 1e100)
+    distances = (np.abs(flat - np.median(flat, 0)) / (flat.std(0) + 1e-300)).max(1)
+    extreme = np.argsort(-distances, kind="stable")[: _ROWS // 4]
+    return rows[list(dict.fromkeys([*extreme, *range(len(flat))]))[:_ROWS]]
+
+
+def _as_given(program: Program, index: int, values: Array) -> Array:
+    """Return values that both sides can hold exactly."""
+    source = program.inputs[index]
+    if (limits := integer_limits(program, source)) is not None:
+        return np.asarray(np.clip(np.rint(values), *limits), source.type.dtype)
+    return values.astype("f4").astype("f8")
+
+
+def _rounding_noise(
+    program: Program, inputs: Sequence[Array], index: int, output: Array, rounds: bool
+) -> float:
+    """Estimate what float32 may do to an output, by shaking the inputs and the functions."""
+
+    def moved(each: Program, rows: Sequence[Array]) -> float:
+        errors = absolute_errors(evaluate(each, rows)[index], output)
+        return float(np.median(errors.reshape(len(output), -1).max(axis=1)))
+
+    def raised(node: Expr) -> Expr:
+        return node + _FLOAT32_NOISE if node.op in _SATURATING and node.type is Type.REAL else node
+
+    def with_raised(stage: Stage) -> Stage:
+        return replace(stage, value=rewrite(stage.value, raised))
+
+    of_inputs = 0 if rounds else 16 * moved(program, list(map(_shaken, inputs)))
+    return of_inputs + 8 * moved(program.map_stages(with_raised), inputs)
+
+
+def _shaken(values: Array) -> Array:
+    if values.dtype.kind != "f":
+        return values
+    return values * (1 + np.random.default_rng(0).uniform(-1, 1, values.shape) * _FLOAT32_NOISE)
+
+
+def _differs(how: str) -> VerificationError:
+    return VerificationError(
+        f"the traced program differs from the source model: {how}",
+        help="if the model gives the same result on every call, this is a fault in fpgaexpr",
+    )

@@ -1,0 +1,1 @@
+"""Random programs, and the independent checks that they are held to."""

@@ -1,0 +1,299 @@
+"""Takes a random network through a random front end, format, schedule and CPU to every target, and
+holds each result to an independent one."""
+
+import logging
+import re
+import tempfile
+import time
+import traceback
+import warnings
+from collections import Counter
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+import onnx
+import torch
+from onnxruntime.quantization import quantize_static
+
+import fpgaexpr as fx
+from fpgaexpr.options import CPUS
+from fpgaexpr.targets.c.run import emulator, native
+from fpgaexpr.targets.verilog import verilator
+from fpgaexpr.verify.bits import differing
+from fpgaexpr.verify.execution import expected_outputs, run_folder
+from fpgaexpr.verify.vectors import hard_inputs, joined
+
+from . import icarus, promise
+from .hls_builds import quick_build
+from .random_networks import Dice, Network, Recipe, random_recipe
+from .trial import as_tuple
+
+SAMPLES, UNSEEN = 400, 600
+MOST_LUTS = 40_000
+UNREACHABLE = {
+    "interval": "interval",
+    "ram": "RAM",
+    "stateful": "stateful|one step at a time",
+    "syntax": "paceval",
+}
+DRAWS = {
+    "normal": lambda rng, shape: rng.standard_normal(shape),
+    "offset": lambda rng, shape: rng.uniform(1, 3, shape),
+    "units": lambda rng, shape: rng.standard_normal(shape) * np.geomspace(0.02, 4, shape[-1]),
+    "pixels": lambda rng, shape: rng.integers(0, 16, shape) / 16,
+}
+
+
+RANGES = {"offset": (1, 3), "pixels": (0, 15 / 16)}
+
+
+class Case(NamedTuple):
+    recipe: Recipe
+    front_end: str
+    data: str
+    arithmetic: dict
+    targets: dict  # each one's options; the arithmetic is chosen for the first
+    thorough: bool = False  # also through a folder and `verify`: Verilator, cocotb, the optimiser
+
+
+def random_case(seed):
+    dice = Dice(np.random.default_rng(seed))
+    number = dice.pick(*["fixed"] * 4, "int8", "int8", "int16", "float32", "float32", "float64")
+    arithmetic = {"number": number}
+    if number == "fixed":
+        arithmetic |= dice.pick({}, {}, {"agreement": 0.95}, {"tolerance": 0.1})
+        arithmetic |= dice.pick({}, *[{"keep_weights": True}] * 2)
+    recipe = random_recipe(dice.rng, most_steps=3 if "float" in number else 6)
+    recurrent = any(step.kind == "recur" for step in recipe.steps)
+    if recurrent and dice.pick(False, True):
+        arithmetic["stateful"] = True
+
+    def hardware():
+        interval = dice.pick(None, 1, 4, 9, 16, 30, 64, 150)
+        if "float" in number and (recurrent or len(recipe.steps) > 1):  # unrolled, it takes minutes
+            interval = None if recurrent else dice.pick(None, 100, 400)
+        return {"interval": interval, "dsp": dice.pick((27, 18), (27, 18), (18, 18), (16, 16))}
+
+    cpus = [cpu for cpu in CPUS if (cpu, number) != ("avr", "float64")]
+    targets = {
+        "verilog": hardware(),
+        "hls": hardware(),
+        "c": {"cpu": dice.pick(*cpus), "ram": dice.pick(None, None, 200, 500)},
+        "formula": {"syntax": dice.pick("plain", "scalar", *["paceval"] * ("float" in number))},
+    }
+    first = dice.pick("verilog", "verilog", "hls", "c", "c")
+    front_end, data = dice.pick("torch", *["onnx"] * 3), dice.pick("normal", *DRAWS)
+    targets, thorough = {first: targets[first]} | targets, not dice.rng.integers(100)
+    targets["verilog"]["lut_inputs"] = dice.pick(6, 6, 4)
+    if data in RANGES and dice.pick(False, False, True):
+        arithmetic |= {"samples": None, "input_range": RANGES[data]}
+    if front_end == "onnx" and not dice.rng.integers(8):
+        front_end = dice.pick("qdq", "qdq by channel")
+    return Case(recipe, front_end, data, arithmetic, targets, thorough)
+
+
+class Outcome:
+    def __init__(self):
+        self.passed, self.refusals, self.faults, self.seconds = [], {}, {}, Counter()
+
+    @contextmanager
+    def check(self, name):
+        """A refusal by name is no fault. Anything else is, a stray warning included."""
+        start = time.perf_counter()
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("error", RuntimeWarning)
+                warnings.simplefilter("ignore", fx.Notice)
+                yield
+        except Exception as error:
+            refused = isinstance(error, fx.Error) and not isinstance(error, fx.VerificationError)
+            (self.refusals if refused else self.faults)[name] = error
+        else:
+            self.passed.append(name)
+        self.seconds[name] += time.perf_counter() - start
+
+    def kinds(self):
+        """Faults are of a kind if the same check fails at the same place."""
+        return {
+            (name, type(error).__name__, traceback.extract_tb(error.__traceback__)[-1].name)
+            for name, error in self.faults.items()
+        }
+
+
+def try_case(case):
+    outcome, rng = Outcome(), np.random.default_rng(0)
+    samples, unseen = (
+        tuple(np.float32(DRAWS[case.data](rng, (rows, *shape))) for shape in case.recipe.shapes)
+        for rows in (SAMPLES, UNSEEN)
+    )
+    with outcome.check("trace"):
+        program = traced(Network(case.recipe), samples, case.front_end)
+        if "qdq" not in case.front_end:  # `compile` holds those to onnxruntime
+            hold_to_source(case.recipe, program, unseen)
+    if "trace" not in outcome.passed:
+        return outcome
+    first = next(iter(case.targets))
+    with outcome.check("arithmetic"):
+        options = case.arithmetic | case.targets[first]
+        design = within_reach(partial(fx.compile, program, samples=samples), first, options)
+        if not design.compiled.model.states:
+            hold_to_goal(design, program, samples, unseen, case)
+    if "arithmetic" not in outcome.passed:
+        return outcome
+    inputs = joined(
+        design.compiled.encode([x[:4] for x in design.compiled.samples]),
+        hard_inputs(design.compiled, 7),
+    )
+    for target, options in case.targets.items():
+        with outcome.check(target):
+            each = design if target == first else within_reach(design.retarget, target, options)
+            hold_to_bits(each, inputs)
+            if case.thorough and each.manifest.get("estimated_lut", 0) < MOST_LUTS / 4:
+                with tempfile.TemporaryDirectory() as folder:
+                    each.write(folder)
+                    fx.Design.read(folder).verify()
+    return outcome
+
+
+def traced(network, samples, front_end):
+    examples = tuple(torch.as_tensor(x[:1]) for x in samples)
+    if front_end != "torch":
+        with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):
+            path = Path(folder, "net.onnx")
+            try:
+                torch.onnx.export(network, examples, path, dynamo=False)
+            except RuntimeError:
+                pass  # ONNX lacks an operator
+            else:
+                if "qdq" in front_end:
+                    quantise(path, samples, per_channel="channel" in front_end)
+                return fx.load(path)
+    return fx.trace(network, *examples)
+
+
+def quantise(path, samples, per_channel):
+    names = [source.name for source in onnx.load(path).graph.input]
+    rows = (
+        {n: x[row : row + 1] for n, x in zip(names, samples, strict=False)} for row in range(32)
+    )
+    reader = SimpleNamespace(get_next=lambda: next(rows, None))
+    logging.disable(logging.WARNING)
+    try:
+        quantize_static(path, path, reader, per_channel=per_channel)
+    except (ValueError, AssertionError):
+        pass  # it gives up on some graphs, which then stay as they are
+    finally:
+        logging.disable(logging.NOTSET)
+
+
+def within_reach(attempt, target, options):
+    """An option that the model cannot have, such as too short an interval, is left out."""
+    try:
+        return attempt(target, **options)
+    except fx.Error as error:
+        for key, refusal in UNREACHABLE.items():
+            if options.get(key) and re.search(refusal, error.message):
+                return within_reach(attempt, target, options | {key: None})
+        raise
+
+
+def flat(results):
+    return [np.asarray(y, float).reshape(len(y), -1) for y in as_tuple(results)]
+
+
+def hold_to_source(recipe, program, inputs):
+    """Against torch in float64. ONNX rounds attributes, which can tip a tie on a few rows."""
+    with torch.no_grad():
+        single = flat(Network(recipe)(*map(torch.as_tensor, inputs)))
+        double = flat(Network(recipe).double()(*(torch.tensor(x).double() for x in inputs)))
+    for ours, theirs, noisy in zip(flat(program(*inputs)), double, single, strict=True):
+        allowed = 1e-5 * np.abs(theirs).max() + 30 * np.abs(noisy - theirs).max(1, keepdims=True)
+        wrong = np.mean(~np.all(np.abs(ours - theirs) <= allowed + 1e-9, axis=1))
+        assert wrong <= 0.01, f"the trace differs from torch on {wrong:.1%} of the rows"
+
+
+def hold_to_goal(design, program, samples, unseen, case):
+    """The promise, by the tests' own arithmetic, with room for the chance in a few hundred rows."""
+    options = design.compiled.options
+    if case.arithmetic.get("samples", samples) is None:  # the spreads are then those of the range
+        rng, (low, high) = np.random.default_rng(1), case.arithmetic["input_range"]
+        samples = tuple(rng.uniform(low, high, x.shape) for x in samples)
+    results = (as_tuple(y) for y in (design(*unseen), program(*unseen), program(*samples)))
+    for index, (got, exact, seen) in enumerate(zip(*results, strict=True)):
+        output = promise.Output(got, exact, seen, design.compiled.goal.columns[index].layout)
+        if options.agreement and index == 0:
+            rule = design.compiled.goal.decisions[0]
+            promise.require_agreement(rule.classes(got), rule.classes(exact), options.agreement)
+        elif options.tolerance:
+            output.require_within(options.tolerance)
+        elif options.number == "fixed":
+            output.require_within()
+        elif "float" in options.number and "qdq" not in case.front_end:
+            # Not so a quantised model: it has exact ties, which any rounding can tip by a step.
+            output.require_within({"float64": 1e-9, "float32": 1e-3}[options.number] * output.size)
+        else:
+            output.require_floor()
+
+
+def hold_to_bits(design, inputs):
+    manifest, options = design.manifest, design.compiled.options
+    if manifest.get("interval") == 1 and "float" not in options.number:  # rows cost next to nothing
+        inputs = joined(inputs, hard_inputs(design.compiled, 60))
+    with design.on_disk() as folder:
+        if options.target == "verilog":
+            run = simulated(folder, manifest, inputs)
+            promised = {key: manifest[key] for key in run.measured}
+            assert run.measured == promised, f"measured {run.measured}, promised {promised}"
+        elif options.target == "formula":
+            run = run_folder(folder, manifest, inputs)
+        elif options.cpu == "host":
+            run = native.run(
+                folder, manifest, inputs, options=quick_build() if options.hardware else ["-O2"]
+            )
+        else:
+            run = emulator.run(folder, manifest, inputs)
+    expected = expected_outputs(design.compiled.lowered, inputs)
+    for got, wanted in zip(run.outputs, expected, strict=True):
+        wrong = differing(got, wanted[: len(got)])
+        assert not wrong.any(), f"{wrong.sum()} of {wrong.size} elements differ"
+
+
+def simulated(folder, manifest, inputs):
+    """Verilator takes seconds to build anything, and Icarus minutes to run a large design."""
+    if manifest["estimated_lut"] > MOST_LUTS:
+        raise fx.Error("too large to simulate in a few seconds")
+    try:
+        return icarus.run(folder, manifest, inputs, seconds=3)
+    except fx.VerificationError as error:
+        if "did not finish" not in error.message:
+            raise
+    return verilator.run(folder, manifest, inputs)
+
+
+def shrunk(case, kind):
+    """The case without all that a fault of this kind does not need."""
+    for smaller in simplifications(case):
+        if kind in try_case(smaller).kinds():
+            return shrunk(smaller, kind)
+    return case
+
+
+def simplifications(case):
+    recipe, first = case.recipe, next(iter(case.targets))
+    for target in case.targets.keys() - {first}:
+        yield case._replace(targets={k: v for k, v in case.targets.items() if k != target})
+    for n in range(len(recipe.steps)):
+        yield case._replace(recipe=recipe._replace(steps=recipe.steps[:n] + recipe.steps[n + 1 :]))
+    simpler = [
+        case._replace(thorough=False),
+        case._replace(recipe=recipe._replace(ending="scores")),
+        case._replace(recipe=recipe._replace(shapes=recipe.shapes[:1])),
+        case._replace(data="normal"),
+        case._replace(arithmetic={"number": case.arithmetic["number"]}),
+        *(case._replace(targets=case.targets | {target: {}}) for target in case.targets),
+    ]
+    yield from (each for each in simpler if each != case)

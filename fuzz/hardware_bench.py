@@ -1,0 +1,72 @@
+"""Takes an integer program to Verilog and holds the simulation to the evaluator."""
+
+import numpy as np
+
+from fpgaexpr.hardware.netlist.graph import Technology
+from fpgaexpr.hardware.plan import Hardware, streaming
+from fpgaexpr.hardware.schedule.choice import candidates
+from fpgaexpr.hardware.schedule.dataflow import dataflow
+from fpgaexpr.hardware.schedule.folded import fold, input_streams
+from fpgaexpr.hardware.schedule.rates import period, size_buffers
+from fpgaexpr.passes.stateful import run_steps
+from fpgaexpr.targets.emitted import Vectors
+from fpgaexpr.targets.verilog import verilator
+from fpgaexpr.targets.verilog.project import emit_hardware
+from fpgaexpr.toolchain import process, tools
+from fpgaexpr.verify.bits import differing
+
+from .random_programs import random_inputs
+
+
+def randomly_folded(program, seed):
+    rng = np.random.default_rng(seed)
+    layout = streaming(program)
+    flow = dataflow(layout.program, Technology((27, 18)))
+    plans = {}
+    for task in flow.tasks:
+        legal = list(candidates(task, 1 << 30, {}))
+        narrow = [plan for plan in legal if plan.all_lanes <= rng.choice([4, 40])] or legal[:1]
+        plans[task] = narrow[rng.integers(len(narrow))]
+    design = fold(flow, plans, input_streams(flow, int(rng.choice([7, 30, 1000]))))
+    return Hardware(
+        program, design, size_buffers(design.actors, period(design.actors)), layout.orders
+    )
+
+
+def lint(folder, manifest):
+    tool = tools.find("verilator")
+    flags = [
+        "--lint-only",
+        "-Wall",
+        "--default-language",
+        "1364-2005",
+        "--top-module",
+        manifest["top"],
+    ]
+    process.run([tool.path, *flags, *manifest["sources"]], cwd=folder, env=tool.env)
+
+
+def written(hardware, folder, inputs, expected):
+    """The design's files, and as much of a manifest as the simulator needs."""
+    emitted = emit_hardware(hardware, "net", Vectors(tuple(inputs), tuple(expected)))
+    for name, text in emitted.files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+    shapes = [{"shape": output.shape} for output in hardware.program.outputs]
+    return {**emitted.manifest, "top": emitted.top, "sources": emitted.sources, "outputs": shapes}
+
+
+def check_hardware(hardware, folder, inputs=None, protocol=False):
+    """Clean under lint, exact with and without stalls, and as fast as predicted."""
+    inputs = inputs or random_inputs(hardware.program, 12)
+    expected, _ = run_steps(hardware.program, inputs)
+    manifest = written(hardware, folder, inputs, expected)
+    lint(folder, manifest)
+    runs = [verilator.run(folder, manifest, inputs, stall_seed=seed) for seed in range(4)]
+    for run in runs:
+        for got, wanted in zip(run.outputs, expected, strict=True):
+            assert not differing(got, wanted).any()
+    assert runs[0].measured == {key: manifest[key] for key in ("interval", "latency")}
+    if protocol:
+        verilator.check_protocol(folder, manifest, inputs, expected)
+    return manifest

@@ -1,0 +1,78 @@
+"""Models that bring their own quantisers keep them, and need no samples."""
+
+import numpy as np
+import onnxruntime
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+from product import onnx_model, saved
+from test_numbers import outputs
+
+from fpgaexpr.accuracy.screening import Calibration
+from fpgaexpr.frontend.onnx import load
+from fpgaexpr.ir.evaluate import evaluate
+from fpgaexpr.options import Options
+from fpgaexpr.passes.simplify import simplify
+from fpgaexpr.quantise.arithmetic import lower
+
+
+def qdq_model(rng, scales):
+    model = onnx_model(
+        """(float[1, 2, 6, 6] x) => (float[1, 3, 3, 3] y) {
+            xq = QuantizeLinear(x, sx, zx)  xr = DequantizeLinear(xq, sx, zx)
+            w = DequantizeLinear<axis = 0>(wq, sw)
+            c = Conv<pads = [1, 1, 1, 1]>(xr, w)
+            cq = QuantizeLinear(c, sy, zy)  cr = DequantizeLinear(cq, sy, zy)
+            p = MaxPool<kernel_shape = [2, 2], strides = [2, 2]>(cr)
+            pq = QuantizeLinear(p, sy, zy)  y = DequantizeLinear(pq, sy, zy) }""",
+        **scales,
+    )
+    weights = rng.integers(-9, 10, (3, 2, 3, 3)).astype(np.int8)
+    model.graph.initializer.append(numpy_helper.from_array(weights, "wq"))
+    for name, zero in [("zx", -20), ("zy", 7)]:
+        model.graph.initializer.append(helper.make_tensor(name, TensorProto.INT8, [], [zero]))
+    return model, weights
+
+
+@pytest.mark.parametrize("options", [Options("c", "int8"), Options("verilog", "fixed")])
+@pytest.mark.parametrize(
+    ("scales", "share"),
+    [
+        ({"sx": 0.0213, "sw": [0.031, 0.012, 0.047], "sy": 0.0317}, 0.999),
+        ({"sx": 1 / 64, "sw": [1 / 4, 1 / 8, 1 / 2], "sy": 1 / 16}, 1),  # ties are common
+    ],
+)
+def test_qdq_gives_the_codes_of_onnxruntime(options, scales, share, tmp_path):
+    rng = np.random.default_rng(0)
+    model, weights = qdq_model(rng, scales)
+    path = saved(model, tmp_path / "qdq.onnx")
+    lowered = lower(simplify(load(path).program), options, Calibration())
+
+    settings = onnxruntime.SessionOptions()
+    settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    session = onnxruntime.InferenceSession(path, settings)
+    rows = rng.normal(size=(200, 1, 2, 6, 6)).astype(np.float32)
+    expected = np.stack([session.run(None, {"x": x})[0] for x in rows])
+    assert np.mean(np.abs(outputs(lowered, [rows])[0] - expected) < 1e-5) >= share
+    assert lowered.inputs[0].scale == pytest.approx(scales["sx"])
+    assert any(np.array_equal(table.data, weights) for table in lowered.program.tables())
+
+
+def test_a_binary_network_takes_one_bit_an_input(tmp_path):
+    rng = np.random.default_rng(0)
+    model = onnx_model(
+        """(float[1, 12] x) => (float[1, 5] y) {
+            c = Sub(x, half)  a = qonnx.custom_op.general.BipolarQuant(c, one)
+            w = qonnx.custom_op.general.BipolarQuant(real, one)
+            m = MatMul(a, w)  g = Mul(m, gain)  b = Add(g, bias)
+            y = qonnx.custom_op.general.BipolarQuant(b, one) }""",
+        half=0.5,
+        one=1,
+        real=rng.normal(size=(12, 5)),
+        gain=[0.5, -0.5, 2, -1.3, 0],
+        bias=[1, 1, 0, 0.4, -1],  # some sums land exactly on the threshold
+    )
+    program = simplify(load(saved(model, tmp_path / "binary.onnx")).program)
+    lowered = lower(program, Options("verilog", "fixed"), Calibration())
+    rows = [rng.integers(0, 5, (500, 12)) / 4]
+    np.testing.assert_array_equal(outputs(lowered, rows)[0], evaluate(program, rows)[0])
+    assert lowered.program.inputs[0].high - lowered.program.inputs[0].low == 1
