@@ -43,7 +43,7 @@ PEER_RAM = {"kws_dscnn": 19008, "resnet8": 53332}  # int8 on Cortex-M4
 PEER_AGREEMENT = {"lenet": 0.9955, "mlp784": 0.9925}  # onnxruntime's static per-channel int8
 
 
-def cost(design: fx.Design) -> tuple[int, emulator.Cost]:
+def cost(design: fx.Design) -> tuple[int, emulator.LayerCost]:
     """The cycles, or else the instructions, of an inference that has given the design's bits."""
     compiled = design.compiled
     inputs = compiled.encode([rows[:1] for rows in compiled.samples])

@@ -12,11 +12,11 @@ from torch import nn, zeros
 
 import fpgaexpr as fx
 from fpgaexpr.hardware.estimate.cost import operator_cost
-from fpgaexpr.hardware.netlist.graph import Call, Operator
-from fpgaexpr.hardware.plan import build_hardware
+from fpgaexpr.hardware.netlist.graph import Operator, OperatorCall
+from fpgaexpr.hardware.plan import schedule_hardware
 from fpgaexpr.ir import Type
 from fpgaexpr.ir.expr import FUNCTIONS, Op, apply
-from fpgaexpr.options import Options
+from fpgaexpr.options import Request
 from fpgaexpr.table import table
 from fpgaexpr.targets.verilog import verilator
 from fpgaexpr.targets.verilog.datapath import operator_module
@@ -43,7 +43,7 @@ def exactness(scratch: Path) -> None:
     for type in TYPES:
         known = operations(type)
         program = operator_program(type, {name: pair[0] for name, pair in known.items()})
-        hardware = build_hardware(program, Options("verilog", type.value, interval=1))
+        hardware = schedule_hardware(program, Request("verilog", type.value, interval=1))
         wrong, manifest = 0, None
         for seed in range(1, 1 + PAIRS // BATCH):
             a, b = operands(type.dtype, BATCH, seed)
@@ -67,14 +67,16 @@ def sizes(scratch: Path) -> None:
         a, b = expressions["add"].args
         for op in sorted(FUNCTIONS, key=lambda op: op.value):
             expressions[op.value] = apply(op, *(a, b)[: 1 + (op is Op.POW)])
-        options = Options("verilog", type.value, interval=1)
+        options = Request("verilog", type.value, interval=1)
         for name, expression in expressions.items():
             net = (
-                build_hardware(operator_program(type, {name: expression}), options)
+                schedule_hardware(operator_program(type, {name: expression}), options)
                 .design.blocks[0]
                 .net
             )
-            (operator,) = (cell.operator for cell in net.cells.values() if isinstance(cell, Call))
+            (operator,) = (
+                cell.operator for cell in net.cells.values() if isinstance(cell, OperatorCall)
+            )
             cost = operator_cost(operator)
             luts, dsps = f"~{cost.luts:,.0f}", f"~{cost.dsps}"
             if name in SYNTHESISED:

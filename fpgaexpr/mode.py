@@ -5,7 +5,7 @@ from __future__ import annotations
 from .ir import Program, Scan
 from .ir.affine import extent
 from .ir.unroll import scalar_operations
-from .options import UNROLL_BY_DEFAULT, Options
+from .options import UNROLL_BY_DEFAULT, Request
 
 _MOST_LANES = 100_000
 _FLOAT_OPERATIONS = 1000  # by default: a float operation is about a hundred times an integer one
@@ -19,7 +19,7 @@ def work(program: Program) -> int:
     )
 
 
-def unrolls(program: Program, options: Options) -> bool:
+def unrolls(program: Program, options: Request) -> bool:
     if not options.hardware or options.lanes or program.states:
         return False
     if options.interval:

@@ -8,7 +8,7 @@ from typing import Any
 
 
 @dataclass(frozen=True)
-class Options:
+class Request:
     """Checked options with every default filled in. Plain values only, so they store as JSON."""
 
     target: str

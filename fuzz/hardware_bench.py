@@ -3,7 +3,7 @@
 import numpy as np
 
 from fpgaexpr.hardware.netlist.graph import Technology
-from fpgaexpr.hardware.plan import Hardware, streaming
+from fpgaexpr.hardware.plan import HardwarePlan, streaming
 from fpgaexpr.hardware.schedule.choice import candidates
 from fpgaexpr.hardware.schedule.dataflow import dataflow
 from fpgaexpr.hardware.schedule.folded import fold, input_streams
@@ -28,7 +28,7 @@ def randomly_folded(program, seed):
         narrow = [plan for plan in legal if plan.all_lanes <= rng.choice([4, 40])] or legal[:1]
         plans[task] = narrow[rng.integers(len(narrow))]
     design = fold(flow, plans, input_streams(flow, int(rng.choice([7, 30, 1000]))))
-    return Hardware(
+    return HardwarePlan(
         program, design, size_buffers(design.actors, period(design.actors)), layout.orders
     )
 

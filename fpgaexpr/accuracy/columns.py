@@ -26,7 +26,7 @@ _ALL = slice(None)
 
 
 @dataclass(frozen=True, eq=False)
-class Layout:
+class ColumnLayout:
     """How an output divides into columns, and what kind of values they hold."""
 
     name: str
@@ -61,7 +61,7 @@ class Layout:
 class Columns:
     """An output's layout, and how each column varies over some rows, gross outliers aside."""
 
-    layout: Layout
+    layout: ColumnLayout
     low: Array
     high: Array
     spread: Array
@@ -70,7 +70,7 @@ class Columns:
 
     @staticmethod
     def of(
-        layout: Layout, batch: Array, epsilon: float = 0.0, usual: Array | slice = _ALL
+        layout: ColumnLayout, batch: Array, epsilon: float = 0.0, usual: Array | slice = _ALL
     ) -> Columns:
         """Describe a batch of the model's outputs. `epsilon` is its own relative rounding error,
         and only the `usual` rows set the scale of a measurement."""
@@ -113,7 +113,7 @@ class Columns:
         return replace(self, deviation=np.maximum(self.deviation, other.deviation))
 
 
-def outlying_rows(layout: Layout, arranged: Array) -> Array:
+def outlying_rows(layout: ColumnLayout, arranged: Array) -> Array:
     """Mark the rows in which a column is a gross outlier. Classes and probabilities have none."""
     if layout.is_integer or layout.is_probability.all():
         return np.zeros(len(arranged), bool)

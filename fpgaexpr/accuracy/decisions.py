@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import Error
 from ..ir import Array, Shape
-from .columns import Layout
+from .columns import ColumnLayout
 
 _ONE_AT_A_TIME = 0.8  # the share of rows with just one sigmoid on, in a one-against-all classifier
 
@@ -107,7 +107,7 @@ class Decision:
 
 
 def decision_rules(
-    layout: Layout,
+    layout: ColumnLayout,
     axis: int | None,
     outputs: Array,
     are_sigmoids: bool,

@@ -11,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from ..ir import Array, Program
-from ..options import Options
+from ..options import Request
 from ..passes.masks import Masks
 from ..progress import step
 from .checks import Check, Clause, check
@@ -20,7 +20,7 @@ from .goal import WITHIN, Goal
 from .metrics import Metrics, Reference
 from .promise import describe, settle, with_scores
 from .result import Finding, Result
-from .rows import Batches, Kind, Population, Source
+from .rows import Batches, Kind, Population, RowSource
 from .screening import Calibration
 from .statistics import samples_needed
 from .streams import LONGEST_MEMORY, memory_length, pick_rows, run_streams, stream_length
@@ -67,9 +67,9 @@ class Evaluator:
     def __init__(
         self,
         program: Program,
-        options: Options,
+        options: Request,
         data: Calibration,
-        sources: Sequence[Source],
+        sources: Sequence[RowSource],
         masks: Masks,
         work: float,
     ) -> None:
@@ -122,7 +122,7 @@ class Evaluator:
         return _Rows(inputs, expected, weights, origins)
 
     def _settle(
-        self, options: Options, data: Calibration, samples: _Rows, outputs: int, memory: int
+        self, options: Request, data: Calibration, samples: _Rows, outputs: int, memory: int
     ) -> Goal:
         assert samples.origins is not None
         labels = None if data.labels is None else data.labels[samples.origins]

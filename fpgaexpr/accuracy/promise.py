@@ -10,8 +10,8 @@ import numpy as np
 
 from ..errors import Error, GoalError
 from ..ir import Array, Program, Type
-from ..options import Options
-from .columns import Columns, Layout
+from ..options import Request
+from .columns import ColumnLayout, Columns
 from .decisions import Decision, decision_rules
 from .goal import CLASS_FACTOR, WITHIN, Goal
 from .metrics import ClassCounts, Reference, finite_rows
@@ -40,7 +40,7 @@ def describe(
     usual = ~outlying if 0 < 2 * outlying.sum() < len(outlying) else slice(None)
     columns, are_sigmoids = [], []
     for output, batch, marks in zip(program.outputs, outputs, sigmoids, strict=True):
-        layout = Layout(
+        layout = ColumnLayout(
             output.label or output.source,
             output.shape,
             column_axes(program, output),
@@ -76,7 +76,7 @@ def with_scores(program: Program) -> Program:
 
 def settle(
     described: Goal,
-    options: Options,
+    options: Request,
     outputs: Sequence[Array],
     labels: Array | None,
     *,

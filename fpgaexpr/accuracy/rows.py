@@ -40,7 +40,7 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Source:
+class RowSource:
     """What is known about one input. Arrays but `samples` broadcast to its shape."""
 
     samples: Array
@@ -70,7 +70,7 @@ class Source:
 class Population:
     """Makes rows like those that a design will meet. Everything is seeded."""
 
-    def __init__(self, sources: Sequence[Source], stretches: bool = False) -> None:
+    def __init__(self, sources: Sequence[RowSource], stretches: bool = False) -> None:
         self.sources, self.stretches = tuple(sources), stretches
         self.samples = tuple(source.samples for source in sources)
         self.count = len(self.samples[0])
@@ -234,7 +234,7 @@ def _at_other_levels(
     return np.asarray((gain - 1).reshape(shape) * rows + (own * ~is_moved).reshape(shape) * noise)
 
 
-def _moved_within(source: Source, start: Array, shake: Array) -> Array:
+def _moved_within(source: RowSource, start: Array, shake: Array) -> Array:
     """Turn back at a limit, where clipping would pile rows up on it. Flags stay as they are."""
     shake = np.where(source.flags, 0, shake) if source.flags.any() else shake
     moved = start + shake

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..ir import Array, Program
-from ..options import Options
+from ..options import Request
 from ..passes.masks import Masks, Run, find_masks
 from .promise import describe
 from .rows import Batches, outlying_samples, spread_over
@@ -66,7 +66,7 @@ def _compared_rows(program: Program) -> int:
 
 
 def without_outliers(
-    program: Program, options: Options, data: Calibration
+    program: Program, options: Request, data: Calibration
 ) -> tuple[Calibration, list[str]]:
     """Set aside the isolated samples that hold a gross outlier, such as a marker for a missing
     value, so that they set no scale. Returns the rest, and a warning if there were any.
@@ -103,7 +103,7 @@ def _listed(data: Calibration, rows: Array) -> str:
     return f"{len(numbers):,} of the {len(rows):,} samples (row {listed}, counted from 0)"
 
 
-def _carry_a_class(program: Program, options: Options, samples: Batches, outlying: Array) -> bool:
+def _carry_a_class(program: Program, options: Request, samples: Batches, outlying: Array) -> bool:
     """Return whether the outliers are over a tenth of the rows in one of their classes."""
     usual = np.flatnonzero(~outlying)
     others = np.random.default_rng(0).permutation(usual)[: _compared_rows(program)]

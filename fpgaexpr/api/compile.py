@@ -16,9 +16,9 @@ from ..boards.room import NoRoom
 from ..errors import Error, GoalError, Notice
 from ..folder.compiled import Compiled
 from ..mode import unrolls
-from ..options import Options
+from ..options import Request
 from ..progress import step
-from ..quantise.arithmetic import lower
+from ..quantise.arithmetic import quantise
 from ..samples.calibration import shipped_rows
 from ..verify.onboard import lower_for_board
 from ..verify.trace import TraceCheck
@@ -53,7 +53,7 @@ def compile(program: Program, target: str | None = None, **options: Any) -> Desi
         raise
 
 
-def _fits(job: Job, options: Options, board: Board) -> bool:
+def _fits(job: Job, options: Request, board: Board) -> bool:
     """Only compiling tells, since boards differ in their multipliers, clocks and processors."""
     try:
         with (
@@ -66,12 +66,12 @@ def _fits(job: Job, options: Options, board: Board) -> bool:
     return True
 
 
-def compile_job(job: Job, options: Options, trace: TraceCheck) -> Design:
+def compile_job(job: Job, options: Request, trace: TraceCheck) -> Design:
     model, data = job.model, job.data
     if options.interval == 1 and options.number == "fixed":
         _check_unrolling(model, options, data)
     with step(f"Choosing the {options.number} arithmetic"), _one_thread(options):
-        lowered, chosen = lower_for_board(model, options, lambda each: lower(model, each, data))
+        lowered, chosen = lower_for_board(model, options, lambda each: quantise(model, each, data))
     lowered = replace(
         lowered, notes=(*trace.notes, *lowered.notes), warnings=(*trace.warnings, *lowered.warnings)
     )
@@ -80,7 +80,7 @@ def compile_job(job: Job, options: Options, trace: TraceCheck) -> Design:
     return Design.generate(Compiled(model, lowered, chosen, rows), typical)
 
 
-def _one_thread(options: Options) -> AbstractContextManager[object]:
+def _one_thread(options: Request) -> AbstractContextManager[object]:
     """The search makes many small matrix calls. On a busy machine, BLAS threads that wait for each
     other slow it many times over; and the result should not depend on how many there are."""
     if options.hardware and options.number == "fixed":
@@ -89,11 +89,11 @@ def _one_thread(options: Options) -> AbstractContextManager[object]:
     return limit
 
 
-def _check_unrolling(model: ir.Program, options: Options, data: Calibration) -> None:
+def _check_unrolling(model: ir.Program, options: Request, data: Calibration) -> None:
     """Has the scheduler refuse what is too large to unroll, before any long search for widths."""
-    from ..hardware.plan import build_hardware
+    from ..hardware.plan import schedule_hardware
 
-    quick = Options(options.target, "int8", interval=1)
+    quick = Request(options.target, "int8", interval=1)
     if not model.states and not unrolls(model, quick):
         with warnings.catch_warnings(action="ignore", category=Notice):  # the real run gives them
-            build_hardware(lower(model, quick, data).program, quick)
+            schedule_hardware(quantise(model, quick, data).program, quick)

@@ -22,7 +22,7 @@ from ..errors import Error, GoalError, Notice
 from ..folder.writer import untouched_files, write_folder
 from ..ir import storage
 from ..mode import unrolls
-from ..options import Options
+from ..options import Request
 from ..passes.stateful import run_steps
 from ..progress import step
 from ..report.pages import render
@@ -140,7 +140,7 @@ def _combinations(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         yield dict(zip(options, values, strict=True))
 
 
-def _default_sweep(job: Job, options: Options, given: Mapping[str, Any]) -> dict[str, Any]:
+def _default_sweep(job: Job, options: Request, given: Mapping[str, Any]) -> dict[str, Any]:
     if options.target in _NUMBERS:
         return {"number": _NUMBERS[options.target]}
     sweep: dict[str, Any] = {}

@@ -11,7 +11,7 @@ from .. import ir
 from ..accuracy.screening import Calibration
 from ..errors import Error
 from ..frontend.traced import Traced
-from ..options import Options
+from ..options import Request
 from ..passes.simplify import simplify
 from ..passes.stateful import one_step
 from ..progress import step
@@ -61,7 +61,7 @@ class Job:
     typical: tuple[ir.Array, ...]  # a few inputs of the model
 
     @staticmethod
-    def of(program: Program, options: Options, given: Data) -> Job:
+    def of(program: Program, options: Request, given: Data) -> Job:
         if not isinstance(program, Program):
             raise Error(
                 f"cannot compile a {type(program).__name__}",

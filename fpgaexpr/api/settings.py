@@ -12,7 +12,7 @@ from typing import Any
 
 from ..boards import board as boards
 from ..errors import Error
-from ..options import CPUS, DEFAULT_NUMBER, NUMBERS, SYNTAXES, TARGETS, Options
+from ..options import CPUS, DEFAULT_NUMBER, NUMBERS, SYNTAXES, TARGETS, Request
 
 ARITHMETIC = (
     *("number", "agreement", "tolerance", "max_drop", "threshold"),
@@ -40,7 +40,7 @@ def split_data(options: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, An
     return data, {key: value for key, value in options.items() if key not in DATA}
 
 
-def checked_options(target: object, given: Mapping[str, object]) -> Options:
+def checked_options(target: object, given: Mapping[str, object]) -> Request:
     """An option that is None was not given."""
     if target is None:
         if given.get("board") is None:
@@ -68,7 +68,7 @@ def checked_options(target: object, given: Mapping[str, object]) -> Options:
         raise Error(f"{values['number']} is for the target c only", help="use float64")
     if values.get("closed") and values.get("syntax") not in ("scalar", "sympy"):
         raise Error("closed expressions need the syntax scalar or sympy")
-    return Options(**values | (_set_by_board(values) if "board" in values else {}))
+    return Request(**values | (_set_by_board(values) if "board" in values else {}))
 
 
 def _set_by_board(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -88,11 +88,11 @@ def _set_by_board(values: Mapping[str, Any]) -> dict[str, Any]:
     return {"board": asdict(board), "cpu": board.cpu, "ram": min(values.get("ram", ram), ram)}
 
 
-def on_other_board(options: Options, board: boards.Board) -> Options:
+def on_other_board(options: Request, board: boards.Board) -> Request:
     return replace(options, **_set_by_board({"target": options.target, "board": board}))
 
 
-def carried_over(options: Options, target: object, new_board: bool) -> dict[str, object]:
+def carried_over(options: Request, target: object, new_board: bool) -> dict[str, object]:
     """The options that still apply under another target. A board goes, with what it chose, and a
     new one chooses those afresh."""
     dropped = _OF_A_BOARD if options.board or new_board else ()

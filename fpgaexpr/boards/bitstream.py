@@ -17,7 +17,7 @@ from ..progress import step
 from ..toolchain import process
 from ..toolchain.yosys import run_yosys
 from .board import Board
-from .families import Fabric
+from .families import Device
 from .resources import LARGEST_SHARED_LOGIC_ROM
 
 
@@ -105,7 +105,7 @@ def synthesise(work: Path, sources: Sequence[str], top: str, board: Board) -> No
     run_yosys(work, sources, script)
 
 
-def _memory_styles(fabric: Fabric) -> Iterator[str]:
+def _memory_styles(fabric: Device) -> Iterator[str]:
     """Where Yosys would choose badly. It spends near-empty blocks on a short, wide ROM, and prices
     a table with many readers as if logic held only one copy. `resources` expects these rules."""
     yield f'setattr -set rom_style "logic" r:SIZE<={LARGEST_LOGIC_ROM} r:WR_PORTS=0 %i'

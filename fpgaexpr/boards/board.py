@@ -14,7 +14,7 @@ from typing import Any
 from .. import assets
 from ..errors import Error
 from ..options import CPUS
-from .families import FAMILIES, Chip, Fabric
+from .families import FAMILIES, Chip, Device
 
 NOUNS = {
     "lut": "LUTs",
@@ -49,12 +49,12 @@ class Board:
     relative_speed: float = 1  # of its logic, against the slowest parts of its family
 
     @property
-    def kind(self) -> Fabric | Chip:
+    def kind(self) -> Device | Chip:
         return FAMILIES[self.family]
 
     @property
-    def fabric(self) -> Fabric:
-        assert isinstance(self.kind, Fabric)
+    def fabric(self) -> Device:
+        assert isinstance(self.kind, Device)
         return self.kind
 
     @property
@@ -167,7 +167,7 @@ _OPTIONAL: dict[str, _Rule] = {
     "relative_speed": _positive(100),
 }
 _RESOURCES = {
-    Fabric: {"lut": _whole(1), "dsp": _whole(0), "ram_blocks": _whole(0)},
+    Device: {"lut": _whole(1), "dsp": _whole(0), "ram_blocks": _whole(0)},
     Chip: {"ram_bytes": _whole(256), "flash_bytes": _whole(1024)},
 }
 _SETTING = _matching(r"\w[\w .:@/-]*", "letters, digits, spaces and . : @ / -, in quotes")
@@ -181,7 +181,7 @@ def checked(table: Mapping[str, Any], place: str) -> Board:
     pin = r"[12]?\d|3[01]" if isinstance(kind, Chip) else r"[A-Z]{0,2}\d+"
     pins = dict.fromkeys(kind.pins, _matching(pin, "a pin of the part, in quotes"))
     settings = {key: _CPU if key == "cpu" else _SETTING for key in kind.settings}
-    flip_flops = {"ff": _whole(1)} if isinstance(kind, Fabric) else {}
+    flip_flops = {"ff": _whole(1)} if isinstance(kind, Device) else {}
     _check_table(board.resources, _RESOURCES[type(kind)], f"{place}: resources.", flip_flops)
     _check_table(board.pins, pins, f"{place}: pins.")
     _check_table(board.tool, settings, f"{place}: tool.")

@@ -11,7 +11,7 @@ _UART = ("clock", "rx", "tx")
 
 
 @dataclass(frozen=True)
-class Fabric:
+class Device:
     """A family of FPGAs, as synthesis fills it."""
 
     flow: str  # nextpnr, vivado or quartus
@@ -54,7 +54,7 @@ def _depths(words: int, *widths: int) -> dict[int, int]:
 
 _4K, _9K = _depths(2048, 2, 4, 8, 16), _depths(8192, 1, 2, 4, 9, 18, 36)
 
-_ICE40 = Fabric(
+_ICE40 = Device(
     flow="nextpnr",
     settings=("device", "package"),
     dsp=(16, 16),
@@ -69,7 +69,7 @@ _ICE40 = Fabric(
     level_ns=3.6,
     narrowest_product=(2, 11),
 )
-_ECP5 = Fabric(
+_ECP5 = Device(
     flow="nextpnr",
     settings=("device", "package", "speed"),
     dsp=(18, 18),
@@ -82,7 +82,7 @@ _ECP5 = Fabric(
     link_luts=400,
     level_ns=1.25,
 )
-_XILINX = Fabric(
+_XILINX = Device(
     flow="vivado",
     settings=("io_standard",),
     dsp=(25, 18),
@@ -97,7 +97,7 @@ _XILINX = Fabric(
     rounds_depth=True,
 )
 
-FAMILIES: dict[str, Fabric | Chip] = {
+FAMILIES: dict[str, Device | Chip] = {
     "ice40": _ICE40,
     "ecp5": _ECP5,
     "gowin": replace(

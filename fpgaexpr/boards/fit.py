@@ -6,15 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ..errors import GoalError
-from ..hardware.plan import build_hardware
+from ..hardware.plan import schedule_hardware
 from ..ir import Program
 from ..lowered import Lowered
 from ..mode import work
-from ..options import Options
-from ..targets.hls.design import design_tasks
+from ..options import Request
+from ..targets.hls.design import schedule_tasks
 from . import room
 from .board import Board
-from .resources import Needs
+from .resources import ResourceEstimate
 
 _LEAST_LUTS_PER_PRODUCT = {4: 1.2, 6: 0.7}  # of an unrolled design at its best, by a LUT's inputs
 _CLOSE_ENOUGH = 1.04  # between an interval that fits and one that does not
@@ -28,7 +28,7 @@ _LINK_LEVELS, _FOLDED_LEVELS = 2.0, 3.7
 class Trial:
     asked: int | None
     interval: int
-    needs: Needs
+    needs: ResourceEstimate
 
     def load(self, board: Board) -> float:
         return room.load(self.needs.on(board), board)
@@ -37,17 +37,17 @@ class Trial:
         return self.interval > 1 and self.load(board) <= 1
 
 
-def trial(lowered: Lowered, options: Options) -> Trial:
+def trial(lowered: Lowered, options: Request) -> Trial:
     if options.target == "hls":
-        design = design_tasks(lowered, options)
-        return Trial(options.interval, design.interval, Needs.of_hls(design))
-    hardware = build_hardware(lowered.program, options)
-    return Trial(options.interval, hardware.rates.interval, Needs.of(hardware))
+        design = schedule_tasks(lowered, options)
+        return Trial(options.interval, design.interval, ResourceEstimate.of_hls(design))
+    hardware = schedule_hardware(lowered.program, options)
+    return Trial(options.interval, hardware.rates.interval, ResourceEstimate.of(hardware))
 
 
 def lowered_to_fit(
-    model: Program, options: Options, board: Board, lower: Callable[[Options], Lowered]
-) -> tuple[Lowered, Options]:
+    model: Program, options: Request, board: Board, lower: Callable[[Request], Lowered]
+) -> tuple[Lowered, Request]:
     """The arithmetic depends on whether the hardware is unrolled, so that is settled first."""
     options = _clocked(options, board)
     if options.interval or options.lanes:
@@ -60,7 +60,7 @@ def lowered_to_fit(
     return lower(replace(options, interval=_likely_interval(model, board))), options
 
 
-def scheduled(lowered: Lowered, options: Options, board: Board) -> Options:
+def scheduled(lowered: Lowered, options: Request, board: Board) -> Request:
     """With an interval that fits: the one that was asked for, or else the shortest."""
     options = _clocked(options, board)
     if not options.interval and not options.lanes:
@@ -80,7 +80,7 @@ def scheduled(lowered: Lowered, options: Options, board: Board) -> Options:
     return options
 
 
-def _clocked(options: Options, board: Board) -> Options:
+def _clocked(options: Request, board: Board) -> Request:
     _require_levels(board, _LINK_LEVELS, "the deepest pipeline")
     if options.lanes or (options.interval or 1) > 1:
         _require_levels(board, _FOLDED_LEVELS, "a folded design")
@@ -115,19 +115,19 @@ def _likely_interval(model: Program, board: Board) -> int:
     return max(model.multiply_accumulates // max(board.budget["dsp"], 1), 2)
 
 
-def _attempt(lowered: Lowered, options: Options, interval: int) -> Trial | None:
+def _attempt(lowered: Lowered, options: Request, interval: int) -> Trial | None:
     try:
         return trial(lowered, replace(options, interval=interval))
     except GoalError:  # too fast for a recurrence, or for any FPGA
         return None
 
 
-def _unrolled(lowered: Lowered, options: Options, board: Board) -> Trial | None:
+def _unrolled(lowered: Lowered, options: Request, board: Board) -> Trial | None:
     whole = _attempt(lowered, options, 1)
     return whole if whole and whole.load(board) <= 1 else None
 
 
-def _fastest(lowered: Lowered, options: Options, board: Board) -> Trial:
+def _fastest(lowered: Lowered, options: Request, board: Board) -> Trial:
     """Resources fall with the interval, though not strictly."""
     if _may_unroll(lowered.program, board) and (whole := _unrolled(lowered, options, board)):
         return whole
@@ -142,7 +142,7 @@ def _fastest(lowered: Lowered, options: Options, board: Board) -> Trial:
     return best
 
 
-def _first_to_fit(lowered: Lowered, options: Options, board: Board) -> tuple[int, Trial]:
+def _first_to_fit(lowered: Lowered, options: Request, board: Board) -> tuple[int, Trial]:
     """An interval that is too short, and a slower design that fits."""
     failing, asked = 1, max(_likely_interval(lowered.program, board) // 2, 2)
     smallest = None

@@ -14,7 +14,7 @@ from ..targets.verilog.streams import Packing
 
 
 @dataclass(frozen=True)
-class Stream:
+class IpStream:
     """A port of the IP, and the part of the core's frame that it carries."""
 
     port: str
@@ -33,9 +33,9 @@ def packing(manifest: Mapping[str, Any], side: str) -> Packing:
     return Packing.of(tensors)
 
 
-def streams(manifest: Mapping[str, Any], side: str) -> Iterator[Stream]:
+def streams(manifest: Mapping[str, Any], side: str) -> Iterator[IpStream]:
     tensors = packing(manifest, side).tensors
     for fields, stream in zip(tensors, manifest["streams"][side], strict=True):
         for n, port in enumerate(stream["ports"]):
             bits = min(WIDEST_BEAT, sum(fields.bits) - n * WIDEST_BEAT)
-            yield Stream(port, fields.offsets[0] + n * WIDEST_BEAT, bits, fields.beats)
+            yield IpStream(port, fields.offsets[0] + n * WIDEST_BEAT, bits, fields.beats)

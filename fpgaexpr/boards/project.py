@@ -28,7 +28,7 @@ HARDWARE = "board"
 
 
 @dataclass(frozen=True)
-class Core:
+class StreamCore:
     """A module with `clk`, `rst` and two streams."""
 
     module: str
@@ -97,12 +97,12 @@ def surrounded(emitted: Emitted, manifest: Mapping[str, Any], board: Board | Non
     )
 
 
-def _core(manifest: Mapping[str, Any]) -> Core:
+def _core(manifest: Mapping[str, Any]) -> StreamCore:
     streams = (Packing.from_json(manifest[side]) for side in ("s_axis", "m_axis"))
     if manifest["target"] == "hls":
-        return Core(f"{manifest['name']}_hls", next(streams), next(streams))
+        return StreamCore(f"{manifest['name']}_hls", next(streams), next(streams))
     flagged = any(port["name"] == "frame_error" for port in manifest["ports"])
-    return Core(manifest["top"], next(streams), next(streams), flagged)
+    return StreamCore(manifest["top"], next(streams), next(streams), flagged)
 
 
 def _identity(emitted: Emitted, manifest: Mapping[str, Any]) -> str:

@@ -24,15 +24,15 @@ from ..hardware.estimate.cost import (
 )
 from ..hardware.netlist.graph import Accumulator, Netlist, Timing
 from ..hardware.netlist.pipeline import LARGEST_LOGIC_ROM
-from ..hardware.plan import Hardware
+from ..hardware.plan import HardwarePlan
 from ..hardware.schedule.folded import Folded
 from ..hardware.schedule.unrolled import Unrolled
 from ..ir import Expr, Op
 from ..targets.hls import parts
-from ..targets.hls.design import HlsDesign
+from ..targets.hls.design import HlsPlan
 from ..targets.hls.unrolled import Pipeline
 from .board import Board
-from .families import Fabric
+from .families import Device
 
 LARGEST_SHARED_LOGIC_ROM = 128  # entries, of a table that several lanes read
 
@@ -44,7 +44,7 @@ _LUTS_PER_TASK, _LUTS_PER_FIFO = 60, 30  # in HLS, for the handshakes and the co
 
 
 @dataclass(frozen=True)
-class Needs:
+class ResourceEstimate:
     """A design's parts, whatever the family."""
 
     logic: float  # six-input LUTs, without the memories
@@ -54,7 +54,7 @@ class Needs:
     flip_flops: float  # the registers that synthesis keeps, and the others outside the memories
 
     @staticmethod
-    def of(hardware: Hardware) -> Needs:
+    def of(hardware: HardwarePlan) -> ResourceEstimate:
         design, memories = hardware.design, []
         if isinstance(design, Unrolled):
             costs, nets = unrolled_costs(design), [(b.net, b.timing) for b in design.blocks]
@@ -80,13 +80,13 @@ class Needs:
         registers = sum(_registers(*each) for each in nets)
         control = 200 + 0.56 * logic * isinstance(design, Folded)
         flip_flops = control + 0.82 * (registers - unread) + 0.65 * sum(map(sum, products))
-        return Needs(logic, registers, products, [*memories, request], flip_flops)
+        return ResourceEstimate(logic, registers, products, [*memories, request], flip_flops)
 
     @staticmethod
-    def of_hls(design: HlsDesign) -> Needs:
+    def of_hls(design: HlsPlan) -> ResourceEstimate:
         """The multipliers and memories are those of the C++. No HLS tool has been run to fit the
         logic to, so that is the Verilog's for the same lanes, plus each task's and FIFO's own."""
-        lanes, region = Needs.of(design.hardware), design.region
+        lanes, region = ResourceEstimate.of(design.hardware), design.region
         products, memories = parts.products(region), list(parts.memories(region))
         if any(isinstance(task, Pipeline) for task in region.tasks):  # it prints the same netlists
             products, memories = list(lanes.products), [*memories, *lanes.memories[:-1]]
@@ -95,7 +95,7 @@ class Needs:
             _LUTS_PER_TASK * len(each.tasks) + _LUTS_PER_FIFO * len(each.channels)
             for each in region.with_inner()
         )
-        return Needs(
+        return ResourceEstimate(
             lanes.logic + control,
             lanes.registers,
             products,
@@ -175,7 +175,7 @@ def _gets_dsp(wide: int, narrow: int, board: Board) -> bool:
     return board.resources["dsp"] > 0 and narrow >= factor and wide + narrow >= product
 
 
-def _placed(memory: Memory, fabric: Fabric) -> tuple[float, int]:
+def _placed(memory: Memory, fabric: Device) -> tuple[float, int]:
     """LUTs and block RAMs, wherever synthesis finds the memory cheapest."""
     depth, width = memory.depth, memory.width
 
@@ -198,7 +198,7 @@ def _placed(memory: Memory, fabric: Fabric) -> tuple[float, int]:
     return _choosing(width * memory.readers, stacked, fabric), count
 
 
-def _in_logic(memory: Memory, fabric: Fabric) -> tuple[float, float]:
+def _in_logic(memory: Memory, fabric: Device) -> tuple[float, float]:
     """The price of doing without blocks (0 or infinite if there is no choice), and the LUTs."""
     depth, width = memory.depth, memory.width
     slices = math.ceil(depth / (1 << fabric.lut_inputs))
@@ -215,6 +215,6 @@ def _in_logic(memory: Memory, fabric: Fabric) -> tuple[float, float]:
     return price, nibbles * fabric.lut_ram_luts + _choosing(width, slices, fabric)
 
 
-def _choosing(width: int, choices: int, fabric: Fabric) -> float:
+def _choosing(width: int, choices: int, fabric: Device) -> float:
     """The LUTs of a multiplexer."""
     return width * (choices - 1) * (0.7 if fabric.lut_inputs == 4 else 0.33)

@@ -12,7 +12,7 @@ from ..api.program import Program
 from ..api.settings import DATA
 from ..errors import Error
 from ..folder.writer import untouched_files
-from ..options import Options
+from ..options import Request
 from .sources import open_model
 
 
@@ -28,7 +28,7 @@ def main(args: Namespace) -> None:
 def compile_options(args: Namespace, program: Program) -> dict[str, Any]:
     """The arguments of `fpgaexpr.compile`, with the files still to be read."""
     options: dict[str, Any] = {
-        field.name: getattr(args, field.name, None) for field in fields(Options)
+        field.name: getattr(args, field.name, None) for field in fields(Request)
     }
     options |= {key: getattr(args, key) for key in DATA}
     if ranges := args.input_range:

@@ -16,14 +16,14 @@ from ..ir import Array, Op, Program, Type, wide
 from ..ir.arithmetic import Emulation, emulating, operate
 from ..ir.evaluate import evaluate
 from ..ir.expr import FUNCTIONS
-from ..ir.types import FORMATS, Format
+from ..ir.types import FORMATS, FloatFormat
 from ..ir.unroll import scalar_operations
 from ..progress import step
 from ..table import table
 from . import lower_floats
 from .lower import retyped
 
-_REFERENCE = Format(240, 1 << 20)
+_REFERENCE = FloatFormat(240, 1 << 20)
 _NARROW = ("bfloat16", "float16")
 _FAST = (*_NARROW, "float32")  # for which float64 is reference enough
 # Scalar operations: to spend with NumPy, to spend with mpmath, and the most for one row of mpmath.
@@ -89,7 +89,7 @@ def _emulated(program: Program, inputs: Sequence[Array], operation: Emulation) -
         return evaluate(retyped(program, Type.FLOAT128), inputs)
 
 
-def _rounded(format: Format, values: Array) -> Array:
+def _rounded(format: FloatFormat, values: Array) -> Array:
     """To a format narrower than float64. Integers stay as they are."""
     if values.dtype.kind != "f":
         return values

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..accuracy.columns import Columns, Layout
+from ..accuracy.columns import ColumnLayout, Columns
 from ..accuracy.decisions import Decision
 from ..accuracy.goal import Goal
 from ..accuracy.metrics import ClassCounts, ColumnErrors, LabelCounts, Metrics, Misses
@@ -19,7 +19,7 @@ from ..accuracy.record import Accuracy
 from ..errors import Error
 from ..ir import Array, Program, Type, storage
 from ..lowered import Encoding, Lowered
-from ..options import Options
+from ..options import Request
 from ..passes.stateful import run_steps
 from ..samples.batch import label, refuse
 
@@ -30,7 +30,7 @@ STORED = "design.npz"
 class Compiled:
     model: Program  # over the real numbers
     lowered: Lowered
-    options: Options
+    options: Request
     # A few inputs for the tests that ship, each (rows, *shape). They are synthetic, unless the
     # option `keep_samples` is set.
     samples: tuple[Array, ...]
@@ -72,8 +72,8 @@ class Compiled:
 
 
 _RECORDS = (
-    *(Compiled, Encoding, Lowered, Options),
-    *(Accuracy, Goal, Columns, Layout, Decision),
+    *(Compiled, Encoding, Lowered, Request),
+    *(Accuracy, Goal, Columns, ColumnLayout, Decision),
     *(Metrics, ClassCounts, ColumnErrors, LabelCounts, Misses),
 )
 

@@ -13,7 +13,7 @@ from ..errors import Error
 from ..ir import Array, Input, Output
 from ..ir.names import comment
 from ..lowered import Encoding, Lowered
-from ..options import Options
+from ..options import Request
 from ..targets.emitted import Emitted
 from .writer import is_half_written
 
@@ -21,7 +21,7 @@ MANIFEST = "manifest.json"
 FORMAT = 1
 
 
-def manifest(lowered: Lowered, options: Options, emitted: Emitted) -> dict[str, Any]:
+def manifest(lowered: Lowered, options: Request, emitted: Emitted) -> dict[str, Any]:
     accuracy = lowered.accuracy
     return {
         "format": FORMAT,

@@ -13,7 +13,7 @@ from ..floats import with_functions
 from ..ir import Array, Program, Type
 from ..ir.intervals import Interval, declared
 from ..mode import unrolls
-from ..options import Options
+from ..options import Request
 from ..passes.interleave import partial_sums
 from ..passes.layout import Layout, Order, channels_last
 from ..passes.merge import merge_reduction_axes
@@ -28,27 +28,29 @@ from .schedule.unrolled import Unrolled, unroll
 
 
 @dataclass(frozen=True, eq=False)
-class Hardware:
+class HardwarePlan:
     program: Program
     design: Unrolled | Folded
     rates: Rates
     orders: Mapping[str, Order]  # in which the elements of each value travel
 
 
-def build_hardware(program: Program, options: Options) -> Hardware:
+def schedule_hardware(program: Program, options: Request) -> HardwarePlan:
     technology = Technology(options.dsp, options.levels, splits_memories=options.splits_memories)
     if not unrolls(program, options):
         layout = streaming(program)
         try:
             design, interval = fold_to_interval(dataflow(layout.program, technology), options)
-            return Hardware(program, design, size_buffers(design.actors, interval), layout.orders)
+            return HardwarePlan(
+                program, design, size_buffers(design.actors, interval), layout.orders
+            )
         except GoalError:
             if not unrolls(program, replace(options, interval=1)):
                 raise
     clamped = _at_the_ports(program, lambda limits: _carried(limits.lows, limits.highs))
     unrolled = unroll(clamped, replace(technology, compresses=options.compresses))
     orders = {name: Order.unchanged(value.shape) for name, value in clamped.values.items()}
-    return Hardware(program, unrolled, Rates(1, unrolled.latency, 2), orders)
+    return HardwarePlan(program, unrolled, Rates(1, unrolled.latency, 2), orders)
 
 
 def streaming(program: Program) -> Layout:

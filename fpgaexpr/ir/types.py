@@ -12,7 +12,7 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 
-class Format(NamedTuple):
+class FloatFormat(NamedTuple):
     """A binary floating-point format."""
 
     precision: int  # bits, the leading one included
@@ -37,7 +37,7 @@ class Type(Enum):
         return np.dtype({Type.INT: np.int64, Type.FLOAT32: np.float32}.get(self, np.float64))
 
     @property
-    def format(self) -> Format:
+    def format(self) -> FloatFormat:
         return FORMATS[self.value]
 
     @property
@@ -47,12 +47,12 @@ class Type(Enum):
 
 
 FORMATS = {
-    "bfloat16": Format(8, 127),
-    "float16": Format(11, 15),
-    "float32": Format(24, 127),
-    "float64": Format(53, 1023),
-    "float80": Format(64, 16383),
-    "float128": Format(113, 16383),
+    "bfloat16": FloatFormat(8, 127),
+    "float16": FloatFormat(11, 15),
+    "float32": FloatFormat(24, 127),
+    "float64": FloatFormat(53, 1023),
+    "float80": FloatFormat(64, 16383),
+    "float128": FloatFormat(113, 16383),
 }
 
 

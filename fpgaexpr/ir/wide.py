@@ -16,7 +16,7 @@ import numpy as np
 from mpmath import libmp
 
 from .expr import Op
-from .types import Array, Format, Type
+from .types import Array, FloatFormat, Type
 
 Wide = Any  # a float or an mpmath number
 Raw = tuple[int, int, int, int]  # mpmath's sign, mantissa, exponent and mantissa length
@@ -24,7 +24,7 @@ Raw = tuple[int, int, int, int]  # mpmath's sign, mantissa, exponent and mantiss
 _STORED_BYTES = 16
 
 
-def operate(op: Op, format: Format, *args: Array) -> Array:
+def operate(op: Op, format: FloatFormat, *args: Array) -> Array:
     """One of `OPERATIONS`, correctly rounded."""
     with np.errstate(all="ignore"):
         return np.asarray(np.frompyfunc(partial(_scalar, op, format), len(args), 1)(*args), object)
@@ -61,7 +61,7 @@ def _raw(value: Wide) -> Raw:
     return raw
 
 
-def _scalar(op: Op, format: Format, *args: Wide) -> Wide:
+def _scalar(op: Op, format: FloatFormat, *args: Wide) -> Wide:
     precise, plain = OPERATIONS[op]
     if (all if op in (Op.ADD, Op.SUB) else any)(map(_is_special, args)):
         return float(plain(*map(_stand_in, args)))

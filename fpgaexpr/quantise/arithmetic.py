@@ -21,7 +21,7 @@ from ..ir import Program
 from ..ir.check import check_lowered
 from ..lowered import Lowered
 from ..mode import unrolls
-from ..options import Options
+from ..options import Request
 from .allocate.problem import Problem
 from .allocate.search import Bits, search, uniform_bits, weakest, widened
 from .float_formats import judged_floats, least_accurate_layer
@@ -29,7 +29,7 @@ from .float_formats import judged_floats, least_accurate_layer
 _BITS = {"int8": 8, "int16": 16}
 
 
-def lower(program: Program, options: Options, calibration: Calibration) -> Lowered:
+def quantise(program: Program, options: Request, calibration: Calibration) -> Lowered:
     calibration, on_outliers = without_outliers(program, options, calibration)
     if options.number.startswith("float"):
         lowered, evaluator, result = judged_floats(program, options, calibration)
@@ -116,7 +116,7 @@ def _unmet(problem: Problem, result: Result, bits: Bits) -> GoalError:
     return GoalError(f"{number} cannot meet the goal: {_miss(result)}; {cause}", help=way_out)
 
 
-def _require_room_for_threshold(lowered: Lowered, options: Options) -> None:
+def _require_room_for_threshold(lowered: Lowered, options: Request) -> None:
     """A threshold beyond the output's ceiling would give an alarm that can never go off."""
     if options.threshold is None:
         return

@@ -12,7 +12,7 @@ from ..ir import Array
 
 
 @dataclass(frozen=True, eq=False)
-class Format:
+class FixedFormat:
     """`real = step * (stored - zero)`, with `stored` saturating at `low` and `high`.
 
     All four broadcast to the value's shape. Steps are positive. A value that is read with padding
@@ -25,8 +25,8 @@ class Format:
     high: Array
 
     @staticmethod
-    def of(step: ArrayLike, zero: ArrayLike, low: ArrayLike, high: ArrayLike) -> Format:
-        return Format(np.asarray(step, np.float64), *map(np.asarray, (zero, low, high)))
+    def of(step: ArrayLike, zero: ArrayLike, low: ArrayLike, high: ArrayLike) -> FixedFormat:
+        return FixedFormat(np.asarray(step, np.float64), *map(np.asarray, (zero, low, high)))
 
     def encode(self, real: ArrayLike) -> Array:
         stored = np.clip(np.rint(real / self.step) + self.zero, self.low, self.high)
@@ -53,7 +53,7 @@ class Weights:
 class Choices:
     """By the name of a value or stage. A stage without a format keeps that of what it reads."""
 
-    formats: Mapping[str, Format]
+    formats: Mapping[str, FixedFormat]
     weight_bits: Mapping[str, int]  # sign included; `apply` rounds these with error feedback
     weights: Mapping[str, Weights] = field(default_factory=dict)  # in place of `weight_bits`
     notes: tuple[str, ...] = ()  # for the summary

@@ -11,13 +11,13 @@ from ..accuracy.checks import Clause
 from ..accuracy.evaluator import Evaluator
 from ..accuracy.metrics import absolute_errors
 from ..accuracy.result import Result
-from ..accuracy.rows import Source, spread_over
+from ..accuracy.rows import RowSource, spread_over
 from ..accuracy.screening import Calibration, masks_in
 from ..accuracy.streams import run_streams
 from ..floats.lower import lower_floats
 from ..ir import Array, Layer, Program, Type
 from ..lowered import Lowered
-from ..options import Options
+from ..options import Request
 from ..passes.interleave import split_sums
 from ..progress import step
 from .analysis.structure import evaluation_work
@@ -29,7 +29,7 @@ _REFERENCE_ERROR = 2.0**-40
 
 
 def judged_floats(
-    program: Program, options: Options, data: Calibration
+    program: Program, options: Request, data: Calibration
 ) -> tuple[Lowered, Evaluator, Result]:
     """Return the program in its float format, with the verdict on it.
 
@@ -55,7 +55,7 @@ def judged_floats(
     return lowered, evaluator, result
 
 
-def _sources(program: Program, data: Calibration, work: int) -> list[Source]:
+def _sources(program: Program, data: Calibration, work: int) -> list[RowSource]:
     rows, sources = int(np.clip(_MADE_UP_WORK / work, 2, _MADE_UP_ROWS)), []
     for index, source in enumerate(program.inputs):
         given = data.samples or (None if data.input_range else data.stand_ins)
@@ -72,7 +72,7 @@ def _sources(program: Program, data: Calibration, work: int) -> list[Source]:
         has_range, is_integer = data.input_range is not None, source.type is Type.INT
         samples = np.rint(samples) if is_integer else samples
         sources.append(
-            Source(samples, low, high, has_range or is_integer, has_range, None, is_integer)
+            RowSource(samples, low, high, has_range or is_integer, has_range, None, is_integer)
         )
     return sources
 

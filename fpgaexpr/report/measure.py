@@ -20,7 +20,7 @@ _MOST_SHARES = 64  # stages: each share takes a run of its own
 
 
 @dataclass(frozen=True)
-class Value:
+class ValueReport:
     """One input or stage. `limits` are the real values that an integer format can hold."""
 
     format: str
@@ -34,7 +34,7 @@ class Value:
 @dataclass(frozen=True, eq=False)
 class Measurements:
     rows: int
-    values: Mapping[str, Value]
+    values: Mapping[str, ValueReport]
     shares: Mapping[str, float]  # of the outputs' squared error, by node
     exact: tuple[Array, ...]  # the model's outputs
     compiled: tuple[Array, ...]
@@ -71,12 +71,14 @@ def _observed(
     return outputs, {name: np.concatenate(found) for name, found in parts.items()}
 
 
-def _value(exact: Array, compiled: Array, encoding: Encoding, proved: Interval | None) -> Value:
+def _value(
+    exact: Array, compiled: Array, encoding: Encoding, proved: Interval | None
+) -> ValueReport:
     finite = exact[np.isfinite(exact)]
     seen = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     error = float(np.sqrt(_squared_error(compiled, exact) / exact.size))
     if proved is None:
-        return Value(encoding.dtype, seen, None, 0, exact.size, error)
+        return ValueReport(encoding.dtype, seen, None, 0, exact.size, error)
     shape = exact.shape[1:]
     lows, highs = (encoding.decode(ends) for ends in _ends(proved, shape))
     lows, highs, half = np.minimum(lows, highs), np.maximum(lows, highs), np.abs(encoding.scale) / 2
@@ -84,7 +86,7 @@ def _value(exact: Array, compiled: Array, encoding: Encoding, proved: Interval |
     steps = dict.fromkeys(f"{2 * step:.3g}" for step in (half.min(), half.max()))
     format = f"{proved.bits} bits, step {' to '.join(steps)}"
     limits = float(lows.min()), float(highs.max())
-    return Value(format, seen, limits, int(saturated), exact.size, error)
+    return ValueReport(format, seen, limits, int(saturated), exact.size, error)
 
 
 def _ends(proved: Interval, shape: tuple[int, ...]) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from ..accuracy.wording import Row, table_rows
 from ..lowered import Lowered
-from ..options import Options
+from ..options import Request
 from ..table import table
 from ..targets.emitted import Emitted
 
@@ -25,7 +25,7 @@ class Summary:
     warnings: tuple[str, ...]
 
     @staticmethod
-    def of(lowered: Lowered, options: Options, emitted: Emitted) -> Summary:
+    def of(lowered: Lowered, options: Request, emitted: Emitted) -> Summary:
         accuracy, warnings = lowered.accuracy, [*lowered.warnings]
         rows: list[Row] = []
         if accuracy is not None:

@@ -14,7 +14,7 @@ from ..accuracy.screening import Calibration
 from ..accuracy.synthetic import synthetic_rows
 from ..errors import Error
 from ..ir import Array, Input, Program, Type
-from ..options import Options
+from ..options import Request
 from .batch import (
     Batch,
     affordable_rows,
@@ -34,7 +34,7 @@ _CHECKED_ELEMENTS = 1 << 24  # at a time
 
 
 def calibration(
-    program: Program, options: Options, samples: Any, input_range: Any, labels: Any
+    program: Program, options: Request, samples: Any, input_range: Any, labels: Any
 ) -> Calibration:
     if options.max_drop is not None and labels is None:
         raise Error("max_drop needs the samples' labels", help="give labels as well")

@@ -18,7 +18,7 @@ from ..folder import project
 from ..folder.compiled import STORED, Compiled
 from ..ir import Array, Program
 from ..lowered import Lowered
-from ..options import Options
+from ..options import Request
 from ..progress import step
 from ..targets.emitted import Emitted
 
@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 Port = str | os.PathLike[str]
 
 
-def board_of(options: Options) -> Board | None:
+def board_of(options: Request) -> Board | None:
     return checked(options.board, f"the board in {STORED}") if options.board else None
 
 
-def _required_board(options: Options, action: str) -> Board:
+def _required_board(options: Request, action: str) -> Board:
     if (board := board_of(options)) is None:
         raise Error(
             f"{action} needs a design that was compiled for a board",
@@ -42,8 +42,8 @@ def _required_board(options: Options, action: str) -> Board:
 
 
 def lower_for_board(
-    model: Program, options: Options, lower: Callable[[Options], Lowered]
-) -> tuple[Lowered, Options]:
+    model: Program, options: Request, lower: Callable[[Request], Lowered]
+) -> tuple[Lowered, Request]:
     if (board := board_of(options)) is not None:
         room.check_weights(model, options.number, board)
     if board is None or not options.hardware:
@@ -87,7 +87,7 @@ def with_board(emitted: Emitted, compiled: Compiled) -> Emitted:
     )
 
 
-def build(folder: Path, options: Options, part: str | None, clock_mhz: float | None) -> Built:
+def build(folder: Path, options: Request, part: str | None, clock_mhz: float | None) -> Built:
     from ..boards import build as builds
     from ..report.pages import fit_page
 
@@ -101,7 +101,7 @@ def build(folder: Path, options: Options, part: str | None, clock_mhz: float | N
     return built
 
 
-def flash(folder: Path, options: Options, port: Port | None, trust: bool) -> str:
+def flash(folder: Path, options: Request, port: Port | None, trust: bool) -> str:
     from ..boards.flash import flash
 
     board, name = _required_board(options, "flashing"), None if port is None else os.fspath(port)
@@ -109,7 +109,7 @@ def flash(folder: Path, options: Options, port: Port | None, trust: bool) -> str
 
 
 def run_on_port(
-    manifest: Mapping[str, Any], options: Options, port: Port, inputs: Sequence[Array]
+    manifest: Mapping[str, Any], options: Request, port: Port, inputs: Sequence[Array]
 ) -> tuple[Array, ...]:
     from ..boards.link import connect
 
@@ -121,7 +121,7 @@ def run_on_port(
 
 
 def run_on_stand_in(
-    folder: Path, manifest: Mapping[str, Any], options: Options, inputs: Sequence[Array]
+    folder: Path, manifest: Mapping[str, Any], options: Request, inputs: Sequence[Array]
 ) -> tuple[str, tuple[Array, ...]] | None:
     if (board := board_of(options)) is None:
         return None

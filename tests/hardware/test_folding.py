@@ -10,7 +10,7 @@ from torch import nn
 
 import fpgaexpr as fx
 from fpgaexpr.errors import GoalError
-from fpgaexpr.hardware.plan import build_hardware
+from fpgaexpr.hardware.plan import schedule_hardware
 from fpgaexpr.hardware.schedule.rates import flow_times
 
 
@@ -80,7 +80,7 @@ class Residual(nn.Module):
 
 def test_a_shorter_skip_buffer_would_deadlock():
     design = compiled(Residual(), shape=(4, 8, 8), interval=600)
-    hardware = build_hardware(design.compiled.lowered.program, design.compiled.options)
+    hardware = schedule_hardware(design.compiled.lowered.program, design.compiled.options)
     actors = hardware.design.actors
     flow_times(actors, frames=2, bounded=True)
     skip = max(hardware.design.units[-1].actor.reads, key=lambda edge: edge.depth)
@@ -113,9 +113,9 @@ def test_a_recurrence_limits_the_interval_and_the_best_one_is_reached():
     design = compiled(Last(), shape=(6, 2), stateful=True)
     program, options = design.compiled.lowered.program, design.compiled.options
     with pytest.raises(GoalError, match=r"each step of layer 'rnn'") as refusal:
-        build_hardware(program, replace(options, interval=3))
+        schedule_hardware(program, replace(options, interval=3))
     best = best_interval(refusal)
-    assert 3 < build_hardware(program, replace(options, interval=best)).rates.interval <= best
+    assert 3 < schedule_hardware(program, replace(options, interval=best)).rates.interval <= best
 
 
 def test_code_does_not_grow_with_the_sequence():

@@ -8,12 +8,12 @@ import pytest
 
 from fpgaexpr.hardware.netlist.compressors import compressed
 from fpgaexpr.hardware.netlist.graph import LOW, FullAdders, Netlist, Technology
-from fpgaexpr.hardware.plan import build_hardware
+from fpgaexpr.hardware.plan import schedule_hardware
 from fpgaexpr.ir import Axis, Input, Layer, Load, Op, Output, Program, Stage, Table, Type
 from fpgaexpr.ir.arithmetic import compute, integers
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.expr import apply, element, load, walk
-from fpgaexpr.options import Options
+from fpgaexpr.options import Request
 from fpgaexpr.passes.adders import Summand, adder_graph, shared_sums
 from fpgaexpr.verify.synthesis import count_luts
 from fuzz.hardware_bench import check_hardware, written
@@ -106,7 +106,9 @@ def layer(seed, outputs=12):
 
 
 def unrolled(program, lut_inputs=6):
-    return build_hardware(program, Options("verilog", "fixed", interval=1, lut_inputs=lut_inputs))
+    return schedule_hardware(
+        program, Request("verilog", "fixed", interval=1, lut_inputs=lut_inputs)
+    )
 
 
 @pytest.mark.parametrize("seed", [0, 45])

@@ -23,7 +23,7 @@ from fpgaexpr.ir.check import check_lowered
 from fpgaexpr.ir.expr import apply, clamp, element, index, load, lookup, select, to_float, to_int
 from fpgaexpr.ir.intervals import intervals
 from fpgaexpr.lowered import Encoding, Lowered
-from fpgaexpr.options import Options
+from fpgaexpr.options import Request
 from fpgaexpr.passes.stateful import run_steps
 from fpgaexpr.targets.c.emit import project as c
 from fpgaexpr.targets.c.plan.types import FLOATS, narrowest
@@ -53,7 +53,7 @@ class Case:
 
     def write(self, folder, target="c", **options):
         """Emit into the folder, and return as much of a manifest as the runners read."""
-        options, lowered = Options(target, self.lowered.number, **options), self.lowered
+        options, lowered = Request(target, self.lowered.number, **options), self.lowered
         vectors = Vectors(tuple(self.inputs), tuple(self.expected))
         emitted = {"c": c, "hls": hls}[target].emit(lowered, options, vectors)
         for path, content in emitted.files.items():

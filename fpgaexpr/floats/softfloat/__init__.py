@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from ...ir import Expr, Op, Type
 from ...ir.expr import COMPARISONS
 from . import arithmetic, conversions
-from .encoding import Float, Layout
+from .encoding import BitFields, Float
 
 _ARITHMETIC = {
     Op.ADD: arithmetic.add,
@@ -34,12 +34,12 @@ def on_encodings(node: Expr, operands: Sequence[Expr], integer_bits: int = 0) ->
     `integer_bits` bounds the magnitude of an integer operand.
     """
     if node.args[0].type is Type.INT:
-        return conversions.from_integer(Layout.of(node.type), operands[0], integer_bits)
-    values = [Float(Layout.of(node.args[0].type), operand) for operand in operands]
+        return conversions.from_integer(BitFields.of(node.type), operands[0], integer_bits)
+    values = [Float(BitFields.of(node.args[0].type), operand) for operand in operands]
     if node.op in COMPARISONS:
         return arithmetic.compare(node.op, values[0], values[1])
     if node.op is Op.TO_INT:
         return conversions.to_integer(values[0], *node.limits)
     if node.op is Op.TO_FLOAT:
-        return conversions.convert(Layout.of(node.type), values[0])
+        return conversions.convert(BitFields.of(node.type), values[0])
     return _UNARY[node.op](values[0]) if node.op in _UNARY else _ARITHMETIC[node.op](*values)

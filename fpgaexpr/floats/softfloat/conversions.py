@@ -4,16 +4,16 @@ from __future__ import annotations
 
 from ...ir import Expr, Op, Type
 from ...ir.expr import apply, clamp, const, select
-from .encoding import Float, Layout, is_zero, no, ones
+from .encoding import BitFields, Float, is_zero, no, ones
 
 
-def convert(layout: Layout, a: Float) -> Expr:
+def convert(layout: BitFields, a: Float) -> Expr:
     exponent = a.exponent + (layout.bias - a.layout.bias)
     magnitude = layout.rounded(a.significand, a.layout.precision, exponent)
     return layout.encoded(a.sign, magnitude, a.is_nan, a.is_infinite, a.is_zero)
 
 
-def from_integer(layout: Layout, value: Expr, bits: int) -> Expr:
+def from_integer(layout: BitFields, value: Expr, bits: int) -> Expr:
     size = apply(Op.ABS, value)
     magnitude = layout.rounded(
         size, bits, const(layout.bias + bits - 1, Type.INT), underflows=False

@@ -9,13 +9,13 @@ from ...ir.expr import Operand, apply, clamp, select
 
 
 @dataclass(frozen=True)
-class Layout:
+class BitFields:
     precision: int  # bits, the hidden one included
     bias: int
 
     @staticmethod
-    def of(type: Type) -> Layout:
-        return Layout(*type.format)
+    def of(type: Type) -> BitFields:
+        return BitFields(*type.format)
 
     @property
     def fraction_bits(self) -> int:
@@ -71,7 +71,7 @@ class Layout:
 
 @dataclass(frozen=True)
 class Float:
-    layout: Layout
+    layout: BitFields
     bits: Expr
 
     @property

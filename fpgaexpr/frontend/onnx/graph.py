@@ -19,7 +19,7 @@ from ..traced import Traced
 from ..values import Unsupported, current_layer
 from . import file
 from .batch import batch_axis, require_batch_axis
-from .node import Items, Node, array_of, attribute_value, dtype_of
+from .node import Items, OnnxNode, array_of, attribute_value, dtype_of
 from .operators import OPERATORS
 from .quantised import QONNX, QONNX_DOMAINS
 
@@ -183,7 +183,7 @@ class _Walker:
         if any(name and tensor is None for name, tensor in zip(node.input, inputs, strict=True)):
             return None
         attributes = {attribute.name: attribute_value(attribute) for attribute in node.attribute}
-        call = Node(inputs, attributes, self.opset, len(node.output))
+        call = OnnxNode(inputs, attributes, self.opset, len(node.output))
         if branches:
             return self.run(call.need("then_branch" if call[0] else "else_branch"))
         result = table[node.op_type](call)

@@ -11,29 +11,29 @@ from ..layers import movement as move
 from ..layers import pointwise as pw
 from ..tensor import Tensor, checked
 from ..values import Unsupported
-from .node import Items, Node, Operator, dtype_of
+from .node import Items, OnnxNode, Operator, dtype_of
 
 
-def _constant(node: Node) -> Tensor:
+def _constant(node: OnnxNode) -> Tensor:
     ((kind, value),) = node.attributes.items()
     if kind == "sparse_value":
         raise Unsupported("holds a sparse tensor", "export the weights dense")
     return Tensor.constant(value)
 
 
-def _range(node: Node) -> Tensor:
+def _range(node: OnnxNode) -> Tensor:
     start, limit, delta = (node[i].value.item() for i in range(3))
     (count,) = checked([max(math.ceil((limit - start) / delta), 0)])
     return Tensor.constant(start + np.arange(count) * delta)
 
 
-def _eye(node: Node) -> Tensor:
+def _eye(node: OnnxNode) -> Tensor:
     dtype = dtype_of(node.get("dtype")) if node.get("dtype") else node[0].dtype
     rows, columns = node[0].shape
     return Tensor.constant(np.eye(rows, columns, node.get("k", 0), dtype))
 
 
-def _one_hot(node: Node) -> Tensor:
+def _one_hot(node: OnnxNode) -> Tensor:
     depth, axis = int(node[1]), node.get("axis", -1)
     wanted = move.unsqueeze(pw.cast(node[0], np.int64), [axis])
     wanted = pw.where(pw.less(wanted, 0), pw.add(wanted, depth), wanted)
@@ -41,18 +41,18 @@ def _one_hot(node: Node) -> Tensor:
     return pw.where(pw.equal(wanted, places), node[2][1], node[2][0])
 
 
-def _reshape(node: Node) -> Tensor:
+def _reshape(node: OnnxNode) -> Tensor:
     x, copies = node[0], not node.get("allowzero")
     sizes = node.listed("shape", 1)
     return x.reshape([x.shape[d] if copies and not size else size for d, size in enumerate(sizes)])
 
 
-def _flatten(node: Node) -> Tensor:
+def _flatten(node: OnnxNode) -> Tensor:
     shape, axis = node[0].shape, node.get("axis", 1)
     return node[0].reshape(math.prod(shape[:axis]), math.prod(shape[axis:]))
 
 
-def _slice(node: Node) -> Tensor:
+def _slice(node: OnnxNode) -> Tensor:
     x, starts, ends = node[0], node.listed("starts", 1), node.listed("ends", 2)
     axes, steps = node.listed("axes", 3, range(len(starts))), node.listed("", 4, [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
@@ -60,7 +60,7 @@ def _slice(node: Node) -> Tensor:
     return x
 
 
-def _split(node: Node) -> list[Tensor]:
+def _split(node: OnnxNode) -> list[Tensor]:
     axis = node.get("axis", 0)
     length = node[0].shape[axis]
     each = -(-length // node.outputs)
@@ -68,7 +68,7 @@ def _split(node: Node) -> list[Tensor]:
     return move.split(node[0], node.listed("split", 1) or even, axis)
 
 
-def _split_to_sequence(node: Node) -> Items:
+def _split_to_sequence(node: OnnxNode) -> Items:
     x, axis, given = node[0], node.get("axis", 0), node.optional(1)
     sizes = node.listed("", 1, [1])
     if given is None or not given.ndim:
@@ -78,18 +78,18 @@ def _split_to_sequence(node: Node) -> Items:
     return Items([move.squeeze(part, [axis]) for part in parts] if drops else parts)
 
 
-def _insert(node: Node) -> Items:
+def _insert(node: OnnxNode) -> Items:
     items = node.items
     items.insert(node.listed("", 2, [len(items)])[0], node[1])
     return Items(items)
 
 
-def _join(node: Node) -> Tensor:
+def _join(node: OnnxNode) -> Tensor:
     join = move.stack if node.get("new_axis") else move.concatenate
     return join(node.items, node.need("axis"))
 
 
-def _pad(node: Node) -> Tensor:
+def _pad(node: OnnxNode) -> Tensor:
     x, pads = node[0], node.listed("pads", 1)
     axes = node.listed("", 3, range(x.ndim))
     margins = [(0, 0)] * x.ndim
@@ -99,22 +99,22 @@ def _pad(node: Node) -> Tensor:
     return move.pad(x, margins, node.get("mode", "constant"), fill)
 
 
-def _point_key(node: Node, batch: int = 0) -> tuple[object, ...]:
+def _point_key(node: OnnxNode, batch: int = 0) -> tuple[object, ...]:
     """The subscript that GatherND and ScatterND stand for."""
     points = node[1].value
     return (*np.indices(points.shape[:-1], sparse=True)[:batch], *np.moveaxis(points, -1, 0))
 
 
-def _element_key(node: Node) -> tuple[object, ...]:
+def _element_key(node: OnnxNode) -> tuple[object, ...]:
     return indexing.element_key(node[1].value, node[0].axis(node.get("axis", 0)))
 
 
-def _scatter(node: Node, key: tuple[object, ...]) -> Tensor:
+def _scatter(node: OnnxNode, key: tuple[object, ...]) -> Tensor:
     node.choice("reduction", "none", {"none": None})
     return indexing.written(node[0], key, node[2])
 
 
-def _channels_first(node: Node) -> bool:
+def _channels_first(node: OnnxNode) -> bool:
     return bool(node.choice("mode", "DCR", {"DCR": False, "CRD": True}))
 
 

@@ -27,7 +27,7 @@ class Items:
 
 
 @dataclass(frozen=True)
-class Node:
+class OnnxNode:
     inputs: Sequence[Tensor | Items | None]
     attributes: dict[str, Any]
     opset: int
@@ -77,7 +77,7 @@ class Node:
         return known[text]
 
 
-Operator = Callable[[Node], Tensor | Items | Sequence[Tensor]]
+Operator = Callable[[OnnxNode], Tensor | Items | Sequence[Tensor]]
 
 
 def plain(function: Callable[..., Tensor]) -> Operator:

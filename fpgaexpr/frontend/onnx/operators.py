@@ -18,7 +18,7 @@ from ..layers.softmax import log_softmax, logsumexp, softmax
 from ..tensor import Tensor
 from ..values import Unsupported
 from .movement import MOVEMENT
-from .node import Node, Operator, dtype_of, plain
+from .node import OnnxNode, Operator, dtype_of, plain
 from .quantised import QDQ
 from .sequences import SEQUENCES
 from .spatial import SPATIAL
@@ -44,23 +44,23 @@ def _cast(x: Tensor, dtype: np.dtype[Any]) -> Tensor:
     return pw.cast(x if dtype.kind == "f" else _as_computed(x), dtype)
 
 
-def _gelu(node: Node) -> Tensor:
+def _gelu(node: OnnxNode) -> Tensor:
     return act.gelu(node[0], approximate=node.get("approximate", "none"))
 
 
-def _clip(node: Node) -> Tensor:
+def _clip(node: OnnxNode) -> Tensor:
     if node.opset < 11:
         return pw.clip(node[0], node.get("min"), node.get("max"))
     return pw.clip(node[0], node.optional(1), node.optional(2))
 
 
-def _is_infinite(node: Node) -> Tensor:
+def _is_infinite(node: OnnxNode) -> Tensor:
     signs = {"detect_positive": np.inf, "detect_negative": -np.inf}
     found = [pw.equal(node[0], value) for name, value in signs.items() if node.get(name, 1)]
     return reduce(pw.logical_or, found, pw.less(node[0], node[0]))
 
 
-def _dropout(node: Node) -> list[Tensor]:
+def _dropout(node: OnnxNode) -> list[Tensor]:
     ratio, training = node.optional(1), node.optional(2)
     if training is not None and training and (ratio is None or ratio):
         raise Unsupported("drops values at random", "export the model in eval mode")
@@ -68,19 +68,19 @@ def _dropout(node: Node) -> list[Tensor]:
 
 
 def _reducing(function: Callable[..., Tensor]) -> Operator:
-    def operator(node: Node) -> Tensor:
+    def operator(node: OnnxNode) -> Tensor:
         axes = node.listed("axes", 1) or ([] if node.get("noop_with_empty_axes") else None)
         return function(node[0], axes, bool(node.get("keepdims", 1)))
 
     return operator
 
 
-def _position(op: Op, node: Node) -> Tensor:
+def _position(op: Op, node: OnnxNode) -> Tensor:
     keep, last = bool(node.get("keepdims", 1)), bool(node.get("select_last_index"))
     return red.position_of(op, node[0], node.get("axis", 0), keep, last)
 
 
-def _running(op: Op, node: Node) -> Tensor:
+def _running(op: Op, node: OnnxNode) -> Tensor:
     flags = bool(node.get("reverse")), bool(node.get("exclusive"))
     return red.running(op, node[0], int(node[1]), *flags)
 
@@ -88,7 +88,7 @@ def _running(op: Op, node: Node) -> Tensor:
 def _over_classes(function: Callable[[Tensor, int], Tensor]) -> Operator:
     """Before opset 13, these take all the axes from `axis` on as one."""
 
-    def operator(node: Node) -> Tensor:
+    def operator(node: OnnxNode) -> Tensor:
         x = node[0]
         if node.opset >= 13:
             return function(x, node.get("axis", -1))
@@ -102,28 +102,28 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return pw.as_real(pw.equal(red.position_of(Op.LARGEST, x, axis, True), places))
 
 
-def _gemm(node: Node) -> Tensor:
+def _gemm(node: OnnxNode) -> Tensor:
     a = swapaxes(node[0], -1, -2) if node.get("transA") and node[0].ndim > 1 else node[0]
     b = node[1].T if node.get("transB") else node[1]
     y, bias = pw.multiply(red.matmul(a, b), node.get("alpha", 1)), node.optional(2)
     return y if bias is None else pw.add(y, pw.multiply(bias, node.get("beta", 1)))
 
 
-def _epsilon(node: Node) -> float:
+def _epsilon(node: OnnxNode) -> float:
     return float(node.get("epsilon", np.float32(1e-5)))
 
 
-def _batch_norm(node: Node) -> Tensor:
+def _batch_norm(node: OnnxNode) -> Tensor:
     if node.get("training_mode") or not node.get("spatial", 1):
         raise Unsupported("takes its statistics from the batch", "export the model in eval mode")
     return norms.batch_norm(node[0], node[1], node[2], node[3], node[4], _epsilon(node))
 
 
-def _trailing(node: Node) -> range:
+def _trailing(node: OnnxNode) -> range:
     return range(node[0].axis(node.get("axis", -1)), node[0].ndim)
 
 
-def _group_norm(node: Node) -> Tensor:
+def _group_norm(node: OnnxNode) -> Tensor:
     x, groups = node[0], node.need("num_groups")
     # Opset 18 has one scale and bias for each group, and later ones have them for each channel.
     weight, bias = (np.repeat(node[i].value, x.shape[1] // node[i].size) for i in (1, 2))
@@ -132,12 +132,12 @@ def _group_norm(node: Node) -> Tensor:
     )
 
 
-def _lp_normalise(node: Node) -> Tensor:
+def _lp_normalise(node: OnnxNode) -> Tensor:
     size = red.norm(node[0], [node.get("axis", -1)], True, node.get("p", 2))
     return pw.divide(node[0], pw.where(pw.equal(size, 0), 1.0, size))
 
 
-def _standardise(node: Node) -> Tensor:
+def _standardise(node: OnnxNode) -> Tensor:
     x, axes = node[0], node.get("axes", [0, 2, 3])
     deviation = pw.add(pw.sqrt(red.variance(x, axes, True)), 1e-9)
     return pw.divide(pw.subtract(x, red.mean(x, axes, True)), deviation)

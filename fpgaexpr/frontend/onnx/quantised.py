@@ -10,13 +10,13 @@ from ..layers.movement import along, take
 from ..layers.reductions import matmul
 from ..tensor import Tensor
 from ..values import Unsupported
-from .node import Node, Operator, dtype_of
+from .node import OnnxNode, Operator, dtype_of
 from .spatial import convolve
 
 QONNX_DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
 
 
-def _spread(node: Node, parameter: Tensor | None) -> Tensor:
+def _spread(node: OnnxNode, parameter: Tensor | None) -> Tensor:
     """A scale or zero point for the whole tensor, for each channel, or for each block."""
     x, axis = node[0], node.get("axis", 1)
     if parameter is None:
@@ -34,17 +34,17 @@ def _codes(x: Tensor, scale: Tensor, zero: Tensor, dtype: np.dtype[np.generic]) 
     return Tensor.over(codes.source, codes.shape, dtype)
 
 
-def _quantise(node: Node) -> Tensor:
+def _quantise(node: OnnxNode) -> Tensor:
     zero, wanted = node.optional(2), node.get("output_dtype")
     dtype = dtype_of(wanted) if wanted else np.dtype(np.uint8) if zero is None else zero.dtype
     return _codes(node[0], _spread(node, node[1]), _spread(node, zero), dtype)
 
 
-def _dequantise(node: Node) -> Tensor:
+def _dequantise(node: OnnxNode) -> Tensor:
     return q.dequantise(node[0], _spread(node, node[1]), _spread(node, node.optional(2)))
 
 
-def _linear_convolution(node: Node) -> Tensor:
+def _linear_convolution(node: OnnxNode) -> Tensor:
     x = q.dequantise(node[0], node[1], node[2])
     weight = q.dequantise(node[3], along(node[4], 0, x.ndim), along(node[5], 0, x.ndim))
     bias = node.optional(8)
@@ -53,14 +53,14 @@ def _linear_convolution(node: Node) -> Tensor:
     return _codes(convolve(node, x, weight, bias), node[6], node[7], node[7].dtype)
 
 
-def _linear_product(node: Node) -> Tensor:
+def _linear_product(node: OnnxNode) -> Tensor:
     if node[1].ndim == 1 and node[1].size > 1:
         raise Unsupported("has a scale for each row")
     a, b = (q.dequantise(node[i], node[i + 1], node[i + 2]) for i in (0, 3))
     return _codes(matmul(a, b), node[6], node[7], node[7].dtype)
 
 
-def _quant(node: Node) -> Tensor:
+def _quant(node: OnnxNode) -> Tensor:
     x, scale, zero = node[0], node[1], node[2]
     widths = np.unique(node[3].value)
     if len(widths) > 1 or widths[0] != int(widths[0]) or not 1 <= widths[0] <= 32:

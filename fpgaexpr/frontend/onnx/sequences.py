@@ -16,7 +16,7 @@ from ..layers.recurrent import Activation, Cell, Gate
 from ..layers.softmax import softmax
 from ..tensor import Tensor
 from ..values import Unsupported
-from .node import Node, Operator
+from .node import OnnxNode, Operator
 
 # Each function, and the defaults of the alpha and the beta that it takes.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
@@ -34,7 +34,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
 }
 
 
-def _activations(node: Node, defaults: Sequence[str]) -> list[Activation]:
+def _activations(node: OnnxNode, defaults: Sequence[str]) -> list[Activation]:
     given = [iter(node.get(name, [])) for name in ("activation_alpha", "activation_beta")]
     limit = node.get("clip")
 
@@ -51,8 +51,8 @@ def _activations(node: Node, defaults: Sequence[str]) -> list[Activation]:
 def _recurrent(
     names: Sequence[str],
     defaults: Sequence[str],
-    make: Callable[[Node, int, dict[str, Gate], Sequence[Activation]], Cell],
-    node: Node,
+    make: Callable[[OnnxNode, int, dict[str, Gate], Sequence[Activation]], Cell],
+    node: OnnxNode,
 ) -> list[Tensor]:
     batch_first = bool(node.get("layout"))
 
@@ -80,22 +80,22 @@ def _recurrent(
     return [steps, *(time_first(stack(states, 0)) for states in last)]
 
 
-def _rnn(node: Node, d: int, gates: dict[str, Gate], functions: Sequence[Activation]) -> Cell:
+def _rnn(node: OnnxNode, d: int, gates: dict[str, Gate], functions: Sequence[Activation]) -> Cell:
     return recurrent.rnn_cell(gates["gate"], functions[0])
 
 
-def _gru(node: Node, d: int, gates: dict[str, Gate], functions: Sequence[Activation]) -> Cell:
+def _gru(node: OnnxNode, d: int, gates: dict[str, Gate], functions: Sequence[Activation]) -> Cell:
     return recurrent.gru_cell(gates, functions, bool(node.get("linear_before_reset")))
 
 
-def _lstm(node: Node, d: int, gates: dict[str, Gate], functions: Sequence[Activation]) -> Cell:
+def _lstm(node: OnnxNode, d: int, gates: dict[str, Gate], functions: Sequence[Activation]) -> Cell:
     peepholes = None
     if node.optional(7) is not None:
         peepholes = dict(zip(("input", "output", "forget"), node[7][d].reshape(3, -1), strict=True))
     return recurrent.lstm_cell(gates, functions, peepholes, coupled=bool(node.get("input_forget")))
 
 
-def _visible(node: Node, queries: int, keys: int, past: int) -> Array:
+def _visible(node: OnnxNode, queries: int, keys: int, past: int) -> Array:
     """Which keys each query may see, by their positions alone."""
     lengths = node.optional(6)
     valid = keys if lengths is None else lengths.value.reshape(-1, 1, 1, 1)
@@ -107,7 +107,7 @@ def _visible(node: Node, queries: int, keys: int, past: int) -> Array:
     return np.asarray(within & (np.arange(keys) < valid))
 
 
-def _attention(node: Node) -> list[Tensor]:
+def _attention(node: OnnxNode) -> list[Tensor]:
     def by_head(x: Tensor, count: str) -> Tensor:
         return swapaxes(x.reshape(x.shape[:2], node.need(count), -1), 1, 2) if x.ndim == 3 else x
 

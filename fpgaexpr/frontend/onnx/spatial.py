@@ -17,10 +17,10 @@ from ..layers.movement import along, replaced
 from ..layers.windows import Slide
 from ..tensor import Tensor, checked
 from ..values import Unsupported
-from .node import Node, Operator
+from .node import OnnxNode, Operator
 
 
-def _given_slides(node: Node, sizes: Sequence[int]) -> list[Slide]:
+def _given_slides(node: OnnxNode, sizes: Sequence[int]) -> list[Slide]:
     rank = len(sizes)
     if node[0].ndim != rank + 2:
         raise ValueError(f"a window of {list(sizes)} does not suit an input of {node[0].shape}")
@@ -30,7 +30,7 @@ def _given_slides(node: Node, sizes: Sequence[int]) -> list[Slide]:
     return [replace(Slide(*column), ceil=bool(node.get("ceil_mode"))) for column in columns]
 
 
-def _auto_pad(node: Node) -> str:
+def _auto_pad(node: OnnxNode) -> str:
     modes = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
     return str(node.choice("auto_pad", "NOTSET", {mode: mode or "NOTSET" for mode in modes}))
 
@@ -40,7 +40,7 @@ def _shared_out(slide: Slide, margin: int, mode: str) -> Slide:
     return replace(slide, before=before, after=margin - before, ceil=False)
 
 
-def slides_of(node: Node, x: Tensor, sizes: Sequence[int]) -> list[Slide]:
+def slides_of(node: OnnxNode, x: Tensor, sizes: Sequence[int]) -> list[Slide]:
     slides, mode = _given_slides(node, sizes), _auto_pad(node)
     if mode == "NOTSET":
         return slides
@@ -54,12 +54,12 @@ def slides_of(node: Node, x: Tensor, sizes: Sequence[int]) -> list[Slide]:
     ]
 
 
-def convolve(node: Node, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def convolve(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     slides = slides_of(node, x, weight.shape[2:])
     return windows.convolve(x, weight, bias, slides, node.get("group", 1))
 
 
-def _convolve_transposed(node: Node) -> Tensor:
+def _convolve_transposed(node: OnnxNode) -> Tensor:
     x, weight, mode = node[0], node[1], _auto_pad(node)
     rank = x.ndim - 2
     extras, wanted = node.get("output_padding") or [0] * rank, node.get("output_shape")
@@ -75,11 +75,11 @@ def _convolve_transposed(node: Node) -> Tensor:
     return windows.convolve_transposed(x, weight, node.optional(2), slides, node.get("group", 1))
 
 
-def _pool_slides(node: Node) -> list[Slide]:
+def _pool_slides(node: OnnxNode) -> list[Slide]:
     return slides_of(node, node[0], node.need("kernel_shape"))
 
 
-def _max_pool(node: Node) -> list[Tensor]:
+def _max_pool(node: OnnxNode) -> list[Tensor]:
     x, slides = node[0], _pool_slides(node)
     steps = strides(x.shape)
     if node.get("storage_order"):
@@ -88,7 +88,7 @@ def _max_pool(node: Node) -> list[Tensor]:
     return [pooled, windows.max_positions(x, pooled, slides, steps)]
 
 
-def _average_pool(node: Node) -> Tensor:
+def _average_pool(node: OnnxNode) -> Tensor:
     x, slides, count_padding = node[0], _pool_slides(node), bool(node.get("count_include_pad"))
     for slide, length in zip(slides, x.shape[2:], strict=True):
         if count_padding and slide.dilation > 1 and slide.cells(length, True)[-1] < slide.size:
@@ -99,7 +99,7 @@ def _average_pool(node: Node) -> Tensor:
     return windows.average_pool(x, slides, count_padding)
 
 
-def _lp_pool(node: Node) -> Tensor:
+def _lp_pool(node: OnnxNode) -> Tensor:
     order = node.get("p", 2)
     powers = pw.power(pw.absolute(node[0]), order)
     return pw.power(windows.sum_pool(powers, _pool_slides(node)), 1 / order)
@@ -109,7 +109,7 @@ def _global(function: Callable[..., Tensor]) -> Operator:
     return lambda node: function(node[0], range(2, node[0].ndim), True)
 
 
-def _targets(node: Node, axes: Sequence[int]) -> list[tuple[float, int]]:
+def _targets(node: OnnxNode, axes: Sequence[int]) -> list[tuple[float, int]]:
     """The scale and the new length of each resized axis."""
     lengths = np.array([node[0].shape[axis] for axis in axes])
     sizes = node.listed("", 3)
@@ -124,7 +124,7 @@ def _targets(node: Node, axes: Sequence[int]) -> list[tuple[float, int]]:
     return list(zip(scales.tolist(), checked(counts), strict=True))
 
 
-def _coordinates(node: Node, length: int, scale: float, count: int, region: Array) -> Array:
+def _coordinates(node: OnnxNode, length: int, scale: float, count: int, region: Array) -> Array:
     """Where each new cell lies on the old axis."""
     at = np.arange(count)
     centred = (at + 0.5) / scale - 0.5
@@ -153,7 +153,7 @@ _NEAREST: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _resize(node: Node) -> Tensor:
+def _resize(node: OnnxNode) -> Tensor:
     x = node[0]
     axes = [x.axis(axis) for axis in node.get("axes", range(x.ndim))]
     cubic = partial(resize.cubic_kernel, a=node.get("cubic_coeff_a", -0.75))

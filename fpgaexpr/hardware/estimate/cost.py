@@ -11,7 +11,7 @@ import numpy as np
 from ...ir import Expr, Op, Program, Type
 from ...ir.expr import COMPARISONS
 from ...ir.types import bit_width
-from ..netlist.graph import Accumulator, Call, Chain, Column, Netlist, Operator, Timing
+from ..netlist.graph import Accumulator, Chain, Column, Netlist, Operator, OperatorCall, Timing
 from ..netlist.pipeline import is_wiring, trailing_zeros
 from ..schedule.edges import Edge
 from ..schedule.folded import Folded
@@ -111,7 +111,7 @@ def roms(net: Netlist, timing: Timing) -> list[Rom]:
 def operators(net: Netlist, timing: Timing) -> list[Operator]:
     """One for each use."""
     cells = map(net.cells.get, timing.reads)
-    return [c.operator for c in cells if isinstance(c, Call | Accumulator) and c.operator]
+    return [c.operator for c in cells if isinstance(c, OperatorCall | Accumulator) and c.operator]
 
 
 def _rom_luts(shapes: Sequence[tuple[int, int]]) -> float:
@@ -155,7 +155,7 @@ def _luts(net: Netlist, node: Expr) -> float:
     cell, bits = net.cells.get(node), net.bits(node)
     variables = [arg for arg in node.args if arg.op is not Op.CONST]
     widths = [net.bits(arg) for arg in variables]
-    if isinstance(cell, Column | Call):
+    if isinstance(cell, Column | OperatorCall):
         return 0
     if isinstance(cell, Chain):
         return cell.luts

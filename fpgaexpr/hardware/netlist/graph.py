@@ -45,7 +45,7 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Port:
+class ExternalSignal:
     """A signal from outside, ready `delay` into the netlist's clock number `clock`."""
 
     clock: int = 0
@@ -83,7 +83,7 @@ class Operator:
 
 
 @dataclass(frozen=True)
-class Call:
+class OperatorCall:
     operator: Operator
 
 
@@ -141,7 +141,7 @@ class Chain:
         return sum(wire != LOW for wire in self.other)
 
 
-Cell = Port | Column | LowBits | Call | Accumulator | Chain
+Cell = ExternalSignal | Column | LowBits | OperatorCall | Accumulator | Chain
 
 
 class Netlist:
@@ -161,14 +161,14 @@ class Netlist:
     def cell(self, name: str, cell: Cell, limits: Range, *operands: Expr) -> Expr:
         if limits[0] == limits[1]:
             return number(limits[0])
-        if not isinstance(cell, Port):
+        if not isinstance(cell, ExternalSignal):
             name = f"{name}_{len(self.cells)}"
         node = Expr(Op.LOAD, Type.INT, operands, Load(name, (), ()))
         self.ranges[node], self.cells[node] = limits, cell
         return node
 
     def port(self, name: str, limits: Range, clock: int = 0, delay: float = 0.0) -> Expr:
-        return self.cell(name, Port(clock, delay), limits)
+        return self.cell(name, ExternalSignal(clock, delay), limits)
 
     def column(self, label: str, values: Array, address: Expr, clock: int = 0) -> Expr:
         low, high = self.range(address)

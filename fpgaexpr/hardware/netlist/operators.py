@@ -13,7 +13,7 @@ from ...ir import Array, Expr, Load, Op, Type
 from ...ir.expr import FUNCTIONS, REDUCTIONS, load
 from ...ir.types import bit_width
 from .encodings import encodings
-from .graph import Call, LowBits, Netlist, Operator, Range, Technology
+from .graph import LowBits, Netlist, Operator, OperatorCall, Range, Technology
 from .pipeline import cut
 from .products import balanced
 
@@ -42,7 +42,7 @@ def float_node(net: Netlist, node: Expr, args: Sequence[Expr]) -> Expr:
     unit = _operator(
         node.with_args(_parameters([a.type for a in node.args])), tuple(ranges), net.technology
     )
-    return net.cell(node.op.value, Call(unit), unit.range, *args)
+    return net.cell(node.op.value, OperatorCall(unit), unit.range, *args)
 
 
 def float_reduction(net: Netlist, node: Expr, terms: list[Expr]) -> Expr:
@@ -50,7 +50,7 @@ def float_reduction(net: Netlist, node: Expr, terms: list[Expr]) -> Expr:
     unit = binary(REDUCTIONS[node.op], node.type, net.technology)
 
     def combined(a: Expr, b: Expr) -> Expr:
-        return net.cell(unit.name, Call(unit), unit.range, a, b)
+        return net.cell(unit.name, OperatorCall(unit), unit.range, a, b)
 
     if node.op in (Op.LARGEST, Op.SMALLEST):
         return balanced(combined, terms)

@@ -6,7 +6,17 @@ from collections.abc import Iterable, Mapping
 
 from ...ir import Expr, Op
 from ...ir.expr import COMPARISONS, walk
-from .graph import Accumulator, Call, Chain, Column, LowBits, Moment, Netlist, Port, Timing
+from .graph import (
+    Accumulator,
+    Chain,
+    Column,
+    ExternalSignal,
+    LowBits,
+    Moment,
+    Netlist,
+    OperatorCall,
+    Timing,
+)
 
 LARGEST_LOGIC_ROM = 64  # entries; a longer ROM is a memory, and is read synchronously
 
@@ -26,16 +36,16 @@ def cut(
     for node in walk(*roots):
         cell = net.cells.get(node)
         clock, start = max((ready[arg] for arg in node.args), default=(0, 0.0))
-        if isinstance(cell, Port):
+        if isinstance(cell, ExternalSignal):
             clock, start = (arrivals or {}).get(node, (cell.clock, cell.delay))
         elif isinstance(cell, Column):
             clock, start = max((clock, start), (cell.clock, 0.0))
-        own = period if node.op is Op.MUL or isinstance(cell, Call) else delay(net, node)
+        own = period if node.op is Op.MUL or isinstance(cell, OperatorCall) else delay(net, node)
         if start and own and start + own > period:
             clock, start = clock + 1, 0.0
         reads[node] = clock
         ready[node] = clock, start + own
-        if isinstance(cell, Call | Accumulator) and cell.operator:
+        if isinstance(cell, OperatorCall | Accumulator) and cell.operator:
             ready[node] = clock + cell.operator.latency + isinstance(cell, Accumulator), 0.0
         elif is_registered(net, node):
             ready[node] = clock + 1, MEMORY_OUTPUT if isinstance(cell, Column) else 0.0
@@ -59,7 +69,7 @@ def is_wiring(net: Netlist, node: Expr) -> bool:
             net.range(low)[0] >= 0 and net.bits(low) <= trailing_zeros(high)
             for low, high in (node.args, node.args[::-1])
         )
-    return node.op is Op.CONST or isinstance(net.cells.get(node), Port | LowBits)
+    return node.op is Op.CONST or isinstance(net.cells.get(node), ExternalSignal | LowBits)
 
 
 def trailing_zeros(node: Expr) -> int:

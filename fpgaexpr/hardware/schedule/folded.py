@@ -20,7 +20,7 @@ from .window import Window
 
 
 @dataclass(frozen=True, eq=False)
-class Unit:
+class FoldedStage:
     task: Task
     plan: Schedule
     paths: list[Datapath]
@@ -35,7 +35,7 @@ class Unit:
 class Folded:
     flow: Dataflow
     source: Actor
-    units: tuple[Unit, ...]
+    units: tuple[FoldedStage, ...]
     sink: Actor
 
     @property
@@ -86,7 +86,7 @@ def _beat_loop(beats: int) -> tuple[Axis, ...]:
     return (Axis("beat", beats),) * (beats > 1)
 
 
-def _unit(flow: Dataflow, task: Task, plan: Schedule, streams: Mapping[str, Stream]) -> Unit:
+def _unit(flow: Dataflow, task: Task, plan: Schedule, streams: Mapping[str, Stream]) -> FoldedStage:
     edges, namer = {}, Namer()
     for load in task.loads:
         source = str(load.source)
@@ -103,6 +103,6 @@ def _unit(flow: Dataflow, task: Task, plan: Schedule, streams: Mapping[str, Stre
     paths = datapaths(plan, edges, flow.proved, flow.technology)
     latency = sum(path.latency for path in paths) + (plan.results > plan.beat)
     written = (streams[task.stage.name],)
-    return Unit(
+    return FoldedStage(
         task, plan, paths, Actor(plan.loops, tuple(edges.values()), written, latency, task.repeats)
     )

@@ -12,7 +12,7 @@ from ...errors import Error, GoalError
 from ...ir import Axis, Type
 from ...ir.affine import extent
 from ...mode import work
-from ...options import LANES_BY_DEFAULT, Options
+from ...options import LANES_BY_DEFAULT, Request
 from .choice import choose, narrowest, resolve
 from .dataflow import Dataflow, Task
 from .folded import Folded, fold, input_streams
@@ -35,7 +35,7 @@ class TooSlow(GoalError):
         self.best = best
 
 
-def fold_to_interval(flow: Dataflow, options: Options) -> tuple[Folded, int]:
+def fold_to_interval(flow: Dataflow, options: Request) -> tuple[Folded, int]:
     """The smallest design found that meets `options.interval`, and its own interval."""
     _require_causal(flow)
     search = _Search(flow, resolve(flow.tasks, options.lanes))

@@ -20,7 +20,7 @@ _PERIOD = 5.4  # four short adders
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class UnrolledStage:
     """One stage, or one step of a stage in a scan."""
 
     stage: Stage
@@ -37,7 +37,7 @@ class Unrolled:
     program: Program
     wiring: Netlist
     values: dict[str, Array]
-    blocks: tuple[Block, ...]
+    blocks: tuple[UnrolledStage, ...]
     ready: dict[Expr, Moment]  # of each signal that an output depends on
     latency: int
 
@@ -77,7 +77,7 @@ def unroll(program: Program, technology: Technology) -> Unrolled:
     return best
 
 
-def _live(blocks: Sequence[Block], wanted: set[Expr]) -> Iterator[Block]:
+def _live(blocks: Sequence[UnrolledStage], wanted: set[Expr]) -> Iterator[UnrolledStage]:
     """The blocks, last first, without what no output depends on."""
     for block in reversed(blocks):
         results = {signal: root for signal, root in block.results.items() if signal in wanted}
@@ -90,7 +90,7 @@ def _live(blocks: Sequence[Block], wanted: set[Expr]) -> Iterator[Block]:
 class _Builder:
     proved: Intervals
     wiring: Netlist
-    blocks: list[Block] = field(default_factory=list)
+    blocks: list[UnrolledStage] = field(default_factory=list)
 
     def run(self, program: Program, sources: Sequence[Array], suffix: str) -> dict[str, Array]:
         values = {s.name: signals for s, signals in zip(program.sources, sources, strict=True)}
@@ -137,5 +137,5 @@ class _Builder:
             if root.args and root not in signals:
                 signals[root] = self.wiring.port(f"{name}_{i}", net.range(root))
         results = {signal: root for root, signal in signals.items() if signal.op is not Op.CONST}
-        self.blocks.append(Block(stage, name, net, results))
+        self.blocks.append(UnrolledStage(stage, name, net, results))
         return np.array([signals.get(root, root) for root in roots], object)

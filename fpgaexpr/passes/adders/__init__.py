@@ -6,15 +6,15 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir import Expr
-from .graph import Graph, Range, Term
+from .graph import AdderTerm, Graph, Range
 from .sharing import share
 from .trees import total
 
 __all__ = [
     "COMPRESSED_LUTS",
+    "AdderTerm",
     "Graph",
     "Summand",
-    "Term",
     "adder_graph",
     "share_briefly",
     "shared_summands",
@@ -56,7 +56,7 @@ def shared_summands(
     graph = Graph([ranges[operand] for operand in operands])
     rows = list(map(graph.digits, weights))
     rows = share_briefly(graph, rows, compressed=True)
-    built, found = graph.expressions([Term(n) for n in range(len(graph.nodes))], operands)
+    built, found = graph.expressions([AdderTerm(n) for n in range(len(graph.nodes))], operands)
     return [
         (
             [Summand(built[n], shift, sign, graph.nodes[n].depth) for n, shift, sign in terms],
@@ -66,7 +66,9 @@ def shared_summands(
     ], found
 
 
-def share_briefly(graph: Graph, sums: list[list[Term]], compressed: bool) -> list[list[Term]]:
+def share_briefly(
+    graph: Graph, sums: list[list[AdderTerm]], compressed: bool
+) -> list[list[AdderTerm]]:
     """Two levels of shared adders; more save little and lengthen the pipeline."""
     depth = max(map(len, sums)).bit_length() + 1
     return share(graph, sums, depth, 2, luts_per_bit=COMPRESSED_LUTS if compressed else 1)
@@ -80,7 +82,7 @@ def _numbered(sums: Sequence[Mapping[Expr, int]]) -> tuple[list[Expr], list[dict
 
 def adder_graph(
     sums: Sequence[Mapping[int, int]], constants: Sequence[int], ranges: Sequence[Range]
-) -> tuple[Graph, list[Term]]:
+) -> tuple[Graph, list[AdderTerm]]:
     """The graph, and the term that equals each sum. Operands are positions in `ranges`."""
     digits = sum(int(weight).bit_count() for weights in sums for weight in weights.values())
     attempts = min(_SEARCHED_DIGITS // (digits + 1), _MOST_ATTEMPTS) or 1
@@ -90,7 +92,7 @@ def adder_graph(
 
 def _attempt(
     sums: Sequence[Mapping[int, int]], constants: Sequence[int], ranges: Sequence[Range], seed: int
-) -> tuple[Graph, list[Term]]:
+) -> tuple[Graph, list[AdderTerm]]:
     graph = Graph(ranges)
     rows = [graph.digits(weights) for weights in sums]
     # The fewest levels of adders that leave the longest sum some room to share.

@@ -19,7 +19,7 @@ from ...ir.types import bit_width
 Range = tuple[int, int]
 
 
-class Term(NamedTuple):
+class AdderTerm(NamedTuple):
     """`sign * (node << shift)`."""
 
     node: int
@@ -28,11 +28,11 @@ class Term(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Node:
+class AdderNode:
     """`offset + sum(weight * operand)`, computed as `op` of `args`. A LOAD is an operand."""
 
     op: Op
-    args: tuple[Term, ...]
+    args: tuple[AdderTerm, ...]
     weights: Mapping[int, int]
     offset: int
     low: int
@@ -56,8 +56,10 @@ def signed_digits(value: int) -> Iterator[tuple[int, int]]:
 class Graph:
     def __init__(self, ranges: Sequence[Range]) -> None:
         self.ranges = [(int(low), int(high)) for low, high in ranges]
-        self.nodes = [Node(Op.LOAD, (), {i: 1}, 0, *ends) for i, ends in enumerate(self.ranges)]
-        self._known: dict[tuple[Op, tuple[Term, ...], int], int] = {}
+        self.nodes = [
+            AdderNode(Op.LOAD, (), {i: 1}, 0, *ends) for i, ends in enumerate(self.ranges)
+        ]
+        self._known: dict[tuple[Op, tuple[AdderTerm, ...], int], int] = {}
 
     def is_fixed(self, operand: int) -> bool:
         return self.nodes[operand].low == self.nodes[operand].high
@@ -65,10 +67,10 @@ class Graph:
     def fixed_part(self, weights: Mapping[int, int]) -> int:
         return sum(weight * self.ranges[i][0] for i, weight in weights.items() if self.is_fixed(i))
 
-    def digits(self, weights: Mapping[int, int]) -> list[Term]:
+    def digits(self, weights: Mapping[int, int]) -> list[AdderTerm]:
         """One term for each signed digit of each weight whose operand varies."""
         return [
-            Term(self._unsigned(operand), shift, sign)
+            AdderTerm(self._unsigned(operand), shift, sign)
             for operand, weight in weights.items()
             if not self.is_fixed(operand)
             for shift, sign in signed_digits(weight)
@@ -77,7 +79,7 @@ class Graph:
     def constant(self, value: int) -> int:
         return self._add_node(Op.CONST, (), value)
 
-    def join(self, a: Term, b: Term) -> Term:
+    def join(self, a: AdderTerm, b: AdderTerm) -> AdderTerm:
         """An unsigned node that gives `a + b`, up to a constant."""
         if a.sign != b.sign:
             if self._inverters(a, b) < self._inverters(b, a):
@@ -87,27 +89,29 @@ class Graph:
             a, b = b, a
         return self.adder(Op.ADD, a, b)
 
-    def adder(self, op: Op, a: Term, b: Term) -> Term:
+    def adder(self, op: Op, a: AdderTerm, b: AdderTerm) -> AdderTerm:
         """The sum or the difference of the two terms' magnitudes, with the sign of `a`."""
         shift = min(a.shift, b.shift)
         args = (
-            Term(a.node, a.shift - shift),
-            Term(b.node, b.shift - shift, -1 if op is Op.SUB else 1),
+            AdderTerm(a.node, a.shift - shift),
+            AdderTerm(b.node, b.shift - shift, -1 if op is Op.SUB else 1),
         )
-        return Term(self._add_node(op, args), shift, a.sign)
+        return AdderTerm(self._add_node(op, args), shift, a.sign)
 
-    def complement(self, term: Term) -> Term:
+    def complement(self, term: AdderTerm) -> AdderTerm:
         """The same term up to a constant, with its bits inverted and the other sign."""
         mask = (1 << self.nodes[term.node].bits) - 1
-        return Term(self._add_node(Op.XOR, (Term(term.node, 0, -1),), mask), term.shift, -term.sign)
+        return AdderTerm(
+            self._add_node(Op.XOR, (AdderTerm(term.node, 0, -1),), mask), term.shift, -term.sign
+        )
 
     def negation(self, node: int) -> int:
-        return self._add_node(Op.NEG, (Term(node, 0, -1),))
+        return self._add_node(Op.NEG, (AdderTerm(node, 0, -1),))
 
-    def offset(self, term: Term) -> int:
+    def offset(self, term: AdderTerm) -> int:
         return term.sign * self.nodes[term.node].offset << term.shift
 
-    def top(self, term: Term) -> int:
+    def top(self, term: AdderTerm) -> int:
         """The place above the term's highest bit."""
         return self.nodes[term.node].bits + term.shift
 
@@ -137,7 +141,7 @@ class Graph:
         return total + len(inverted)
 
     def expressions(
-        self, roots: Sequence[Term], operands: Sequence[Expr]
+        self, roots: Sequence[AdderTerm], operands: Sequence[Expr]
     ) -> tuple[list[Expr], dict[Expr, Range]]:
         """The roots, which are positive terms, in the IR, and the range of each node."""
         built = list(operands)
@@ -150,7 +154,7 @@ class Graph:
             ranges[expr] = low, high
             return expr
 
-        def shifted(term: Term) -> Expr:
+        def shifted(term: AdderTerm) -> Expr:
             node, expr = self.nodes[term.node], built[term.node]
             if not term.shift:
                 return expr
@@ -179,14 +183,14 @@ class Graph:
         node = self.nodes[operand]
         if node.low >= 0:
             return operand
-        return self._add_node(Op.AND, (Term(operand),), 1 << node.bits - 1)
+        return self._add_node(Op.AND, (AdderTerm(operand),), 1 << node.bits - 1)
 
-    def _inverters(self, inverted: Term, other: Term) -> float:
+    def _inverters(self, inverted: AdderTerm, other: AdderTerm) -> float:
         """What it costs to complement one side. An operand's inverters serve many adders."""
         alone = max(self.top(inverted) - self.top(other), 0) + max(other.shift - inverted.shift, 0)
         return alone if self.nodes[inverted.node].depth else alone / 8
 
-    def _add_node(self, op: Op, args: tuple[Term, ...], constant: int = 0) -> int:
+    def _add_node(self, op: Op, args: tuple[AdderTerm, ...], constant: int = 0) -> int:
         """The node whose value is `constant` plus the terms."""
         key = op, args, constant
         if key not in self._known:
@@ -201,5 +205,5 @@ class Graph:
             depth = max((self.nodes[arg.node].depth for arg in args), default=0)
             depth += op in (Op.ADD, Op.SUB, Op.NEG)
             self._known[key] = len(self.nodes)
-            self.nodes.append(Node(op, args, weights, offset, low, high, depth))
+            self.nodes.append(AdderNode(op, args, weights, offset, low, high, depth))
         return self._known[key]

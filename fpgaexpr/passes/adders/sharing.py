@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...ir import Array
-from .graph import Graph, Term
+from .graph import AdderTerm, Graph
 
 _LONGEST_ROW = 256  # terms; longer sums are searched in pieces, which keeps the time linear
 _PLACES = 10  # bits of a term's code for its shift and its sign
@@ -21,12 +21,12 @@ _CENTRE = 1 << _PLACES - 1  # added to a difference of codes, so that it is neve
 
 def share(
     graph: Graph,
-    sums: Sequence[Sequence[Term]],
+    sums: Sequence[Sequence[AdderTerm]],
     depth: int,
     deepest_shared: int,
     seed: int = 0,
     luts_per_bit: float = 1,
-) -> list[list[Term]]:
+) -> list[list[AdderTerm]]:
     """The same sums, up to constants, in fewer terms that `depth` levels of adders can total.
 
     No shared adder is more than `deepest_shared` levels deep. `seed` varies how ties are broken.
@@ -45,12 +45,12 @@ def share(
     return table.sums()
 
 
-def _code(term: Term) -> int:
+def _code(term: AdderTerm) -> int:
     return term.node << _PLACES | term.shift << 1 | (term.sign < 0)
 
 
-def _term(code: int) -> Term:
-    return Term(code >> _PLACES, (code & (1 << _PLACES) - 1) >> 1, -1 if code & 1 else 1)
+def _term(code: int) -> AdderTerm:
+    return AdderTerm(code >> _PLACES, (code & (1 << _PLACES) - 1) >> 1, -1 if code & 1 else 1)
 
 
 class _Table:
@@ -59,7 +59,7 @@ class _Table:
     def __init__(
         self,
         graph: Graph,
-        sums: Sequence[Sequence[Term]],
+        sums: Sequence[Sequence[AdderTerm]],
         depth: int,
         deepest_shared: int,
         seed: int,
@@ -125,7 +125,7 @@ class _Table:
         """Replace the pair with a new node wherever it occurs, and return that node."""
         other = _term(partner)
         other = other._replace(shift=other.shift - _CENTRE // 2)
-        joined = self.graph.join(Term(node), other)
+        joined = self.graph.join(AdderTerm(node), other)
         new = self.graph.nodes[joined.node]
         self.bits[joined.node] = new.bits * (new.depth < self.deepest_shared)
         self.leaves[joined.node] = 1 << new.depth
@@ -140,14 +140,14 @@ class _Table:
                 continue  # a pair of the node with itself, which overlaps the one before
             if self.free_leaves[self.owner[row]] >= growth:
                 self.free_leaves[self.owner[row]] -= growth
-                term = Term(joined.node, term.shift + joined.shift, term.sign * joined.sign)
+                term = AdderTerm(joined.node, term.shift + joined.shift, term.sign * joined.sign)
                 self.slots[first], self.codes[row, column] = _code(term), self.empty
                 placed.append(first)
         self.uses[joined.node] = np.array([*self.uses.get(joined.node, ()), *placed])
         return joined.node
 
-    def sums(self) -> list[list[Term]]:
-        found: list[list[Term]] = [[] for _ in self.free_leaves]
+    def sums(self) -> list[list[AdderTerm]]:
+        found: list[list[AdderTerm]] = [[] for _ in self.free_leaves]
         for owner, codes in zip(self.owner, self.codes, strict=True):
             found[owner] += map(_term, codes[codes != self.empty].tolist())
         return found

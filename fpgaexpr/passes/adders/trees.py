@@ -7,19 +7,19 @@ from collections.abc import Sequence
 from itertools import chain, combinations
 
 from ...ir import Op
-from .graph import Graph, Term
+from .graph import AdderTerm, Graph
 
 _NEARBY = 8  # of the smallest terms, among which a pair without a carry is sought
 _SPAN = 3  # places between the tops of such a pair, at most; the carry chain runs through them
 
 
-def total(graph: Graph, terms: Sequence[Term], constant: int, depth: int) -> Term:
+def total(graph: Graph, terms: Sequence[AdderTerm], constant: int, depth: int) -> AdderTerm:
     """A positive term equal to `constant` plus the terms without their offsets.
 
     Positive and negative terms are added apart and meet in one subtraction, so little is inverted.
     """
     if not terms:
-        return Term(graph.constant(constant))
+        return AdderTerm(graph.constant(constant))
     constant -= sum(map(graph.offset, terms))
     sides = [[term for term in terms if term.sign == sign] for sign in (1, -1)]
     if constant == sum((1 << graph.top(term)) - (1 << term.shift) for term in sides[1]):
@@ -27,30 +27,30 @@ def total(graph: Graph, terms: Sequence[Term], constant: int, depth: int) -> Ter
     elif constant:
         shift = (constant & -constant).bit_length() - 1
         sides[constant < 0].append(
-            Term(graph.constant(abs(constant) >> shift), shift, -1 if constant < 0 else 1)
+            AdderTerm(graph.constant(abs(constant) >> shift), shift, -1 if constant < 0 else 1)
         )
     sides = [side for side in sides if side]
     totals = [_tree(graph, side, depth + 1 - len(sides)) for side in sides]
     if len(totals) == 2:
         return graph.adder(Op.SUB, *totals)
     node, shift, sign = totals[0]
-    return Term(node if sign > 0 else graph.negation(node), shift)
+    return AdderTerm(node if sign > 0 else graph.negation(node), shift)
 
 
-def _tree(graph: Graph, terms: list[Term], depth: int) -> Term:
+def _tree(graph: Graph, terms: list[AdderTerm], depth: int) -> AdderTerm:
     """Terms of one sign, smallest first, in at most `depth` levels if that can be done.
 
     Each LUT removes one bit, so all trees cost the same but for the bits that carries add.
     """
 
-    def size(term: Term) -> int:
+    def size(term: AdderTerm) -> int:
         return graph.nodes[term.node].high << term.shift
 
-    def growth(a: Term, b: Term) -> int:
+    def growth(a: AdderTerm, b: AdderTerm) -> int:
         """How many leaves of a full tree are wasted by joining two terms of unequal depth."""
         return abs((1 << graph.nodes[a.node].depth) - (1 << graph.nodes[b.node].depth))
 
-    def is_snug(a: Term, b: Term) -> bool:
+    def is_snug(a: AdderTerm, b: AdderTerm) -> bool:
         top = graph.top(b)
         return not size(a) + size(b) >> top and top - graph.top(a) <= _SPAN
 

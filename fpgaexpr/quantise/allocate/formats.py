@@ -7,12 +7,12 @@ import math
 import numpy as np
 
 from ...ir import Array
-from ...options import Options
+from ...options import Request
 from ..analysis.expressions import compact, ranked, sole_variable, varying
 from ..analysis.structure import Price, Structure
 from ..calibrate.inputs import Inputs
 from ..calibrate.observed import SAFE_REACH, Observed
-from ..choices import Format
+from ..choices import FixedFormat
 
 _OTHER_UNITS = 16  # channels whose ranges differ this much are worth a multiplier each
 _NEARLY_SYMMETRIC = 1.15  # the most of its range that a byte in hardware gives to be signed
@@ -20,7 +20,7 @@ _NEARLY_SYMMETRIC = 1.15  # the most of its range that a byte in hardware gives 
 
 class Formats:
     def __init__(
-        self, structure: Structure, options: Options, inputs: Inputs, observed: Observed
+        self, structure: Structure, options: Request, inputs: Inputs, observed: Observed
     ) -> None:
         self._structure, self._options = structure, options
         self._inputs, self._observed = inputs, observed
@@ -37,7 +37,7 @@ class Formats:
         low, high = self._limits(name, 8)
         return max(round(float(high.max() - low.min()) / grid).bit_length(), 1)
 
-    def choose(self, name: str, bits: int) -> Format:
+    def choose(self, name: str, bits: int) -> FixedFormat:
         if name in self._inputs.own_formats:
             return self._inputs.own_formats[name]
         source = self._inputs.sources.get(name)
@@ -52,31 +52,31 @@ class Formats:
             step = grid / 2**spare
             first, last = round(low.min() / step), round(high.max() / step)
             zero = 0 if first >= 0 and last.bit_length() <= exact + spare else -first
-            return Format.of(step, zero, first + zero, last + zero)
+            return FixedFormat.of(step, zero, first + zero, last + zero)
         format = self._spanning(name, low, high, bits)
         if source is None or not source.is_bounded:
             return format
         first = np.maximum(np.floor(low / format.step + 1e-6) + format.zero, format.low)
         last = np.minimum(np.ceil(high / format.step - 1e-6) + format.zero, format.high)
-        return Format.of(format.step, format.zero, _whole(first), _whole(last))
+        return FixedFormat.of(format.step, format.zero, _whole(first), _whole(last))
 
-    def _spanning(self, name: str, low: Array, high: Array, bits: int) -> Format:
+    def _spanning(self, name: str, low: Array, high: Array, bits: int) -> FixedFormat:
         hardware, size = self._options.hardware, np.maximum(-low, high)
         waste = float(np.max(2 * size / (high - low)))
         if np.any(low < 0) and waste <= (2 if bits > 8 else _NEARLY_SYMMETRIC * hardware):
             last = (1 << bits - 1) - 1
-            return Format.of(self._step(name, size / last, bits), 0, -last - 1, last)
+            return FixedFormat.of(self._step(name, size / last, bits), 0, -last - 1, last)
         # Processors multiply unsigned bytes, but signed halfwords.
         last = (1 << bits - (bits > 8 and not hardware)) - 1
         if np.all(low >= 0) and np.all(low <= high / (2 if bits > 8 else 16)):
-            return Format.of(self._step(name, high / last, bits), 0, 0, last)
+            return FixedFormat.of(self._step(name, high / last, bits), 0, 0, last)
         if self._structure.fills(name) and low.size > 1:
             zero = int(np.clip(np.rint(last * np.mean(-low / (high - low))), 1, last - 1))
             step = np.maximum(-low / zero, high / (last - zero))
-            return Format.of(self._step(name, step, bits), zero, 0, last)
+            return FixedFormat.of(self._step(name, step, bits), zero, 0, last)
         step = self._step(name, (high - low) / last, bits)
         spare = last - (high - low) / step
-        return Format.of(step, _whole(np.rint(-low / step + spare / 2 * (low != 0))), 0, last)
+        return FixedFormat.of(step, _whole(np.rint(-low / step + spare / 2 * (low != 0))), 0, last)
 
     def _step(self, name: str, least: Array, bits: int) -> Array:
         """Weights and tables absorb any step. Elsewhere a power of two makes rescaling a shift."""

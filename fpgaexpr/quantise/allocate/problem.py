@@ -15,7 +15,7 @@ from ...accuracy.result import Result
 from ...accuracy.screening import Calibration, masks_in
 from ...ir import Array, Program
 from ...lowered import Lowered
-from ...options import Options
+from ...options import Request
 from ..analysis.expressions import compact, varying
 from ..analysis.prepare import prepare, unsigned_codes
 from ..analysis.structure import Structure
@@ -39,7 +39,7 @@ class Knob(NamedTuple):
 
 
 class Problem:
-    def __init__(self, program: Program, options: Options, calibration: Calibration) -> None:
+    def __init__(self, program: Program, options: Request, calibration: Calibration) -> None:
         self.options, self.calibration = options, calibration
         masks = masks_in(program, calibration)
         self.program, self._offsets = unsigned_codes(prepare(masks.program or program))

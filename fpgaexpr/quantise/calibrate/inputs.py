@@ -9,7 +9,7 @@ import numpy as np
 
 from ...accuracy.evaluator import Evaluator
 from ...accuracy.metrics import absolute_errors
-from ...accuracy.rows import FEW_SAMPLES, NOISE, Source, spread_over
+from ...accuracy.rows import FEW_SAMPLES, NOISE, RowSource, spread_over
 from ...accuracy.screening import Calibration
 from ...accuracy.streams import pick_rows, run_streams
 from ...accuracy.wording import share
@@ -18,7 +18,7 @@ from ...ir import Array, Input, Op, Program, Stage, Type
 from ...lowered import Encoding
 from ..analysis.expressions import compact, constant_value, is_constant, peel, ranked
 from ..analysis.structure import Price, Structure
-from ..choices import Format
+from ..choices import FixedFormat
 from .tails import Tails
 
 _MOST_BEYOND = 0.01  # of the samples, that a stated range may cut off without a warning
@@ -42,7 +42,7 @@ class Inputs:
         flags: Mapping[str, Array],
     ) -> None:
         self._structure, self._data, self._reach = structure, calibration, reach
-        self.own_formats: dict[str, Format] = {}  # those of the model's own quantisers
+        self.own_formats: dict[str, FixedFormat] = {}  # those of the model's own quantisers
         self.warnings: list[str] = []
         self.clamped = ""  # how many samples `input_range` cuts off, if any
         self._can_borrow: dict[str, bool] = {}
@@ -52,7 +52,7 @@ class Inputs:
         }
         self.notes = list(self._grid_notes())
 
-    def _source(self, index: int, source: Input, flags: Array) -> Source:
+    def _source(self, index: int, source: Input, flags: Array) -> RowSource:
         data, label = self._data, source.label or source.name
         limits, is_integer = self._limits(index, source)
         if data.samples is not None:
@@ -74,7 +74,7 @@ class Inputs:
             low, high = np.zeros_like(low), np.ones_like(high)
         has_range = data.input_range is not None and source.type is Type.REAL
         is_bounded = limits is not None or data.sample_types[index : index + 1] == ("bool",)
-        found = Source(samples, low, high, is_bounded, has_range, grid, is_integer, flags)
+        found = RowSource(samples, low, high, is_bounded, has_range, grid, is_integer, flags)
         if flags.any() and limits is None:
             found = replace(found, low=np.where(flags, 0, low), high=np.where(flags, 1, high))
         if data.samples is None:
@@ -96,12 +96,12 @@ class Inputs:
             limits = ranked(low, len(source.shape)), ranked(high, len(source.shape))
             if is_bare and format is not None:
                 ends = format.encode(low.min()), format.encode(high.max())
-                format = Format.of(format.step, format.zero, *ends)
+                format = FixedFormat.of(format.step, format.zero, *ends)
         if format is not None:
             self.own_formats[source.name] = format
         return limits, source.type is Type.INT or (format is not None and bool(format.step == 1))
 
-    def _note_clamped(self, label: str, source: Source) -> None:
+    def _note_clamped(self, label: str, source: RowSource) -> None:
         samples, slack = source.samples, 1e-6 * (source.high - source.low)
         beyond = (samples < source.low - slack) | (samples > source.high + slack)
         count = beyond.reshape(len(samples), -1).any(1).sum()
@@ -113,7 +113,9 @@ class Inputs:
                 f"from {samples.min():.4g} to {samples.max():.4g}."
             )
 
-    def _with_still_channels(self, name: str, source: Source, channels: tuple[int, ...]) -> Source:
+    def _with_still_channels(
+        self, name: str, source: RowSource, channels: tuple[int, ...]
+    ) -> RowSource:
         """Number the channels that never move, and lend them the range of those that do."""
         others = tuple(d for d in range(len(source.shape)) if d not in channels)
         lows = source.samples.min(0).min(others, keepdims=True)
@@ -288,7 +290,7 @@ def on_own_levels(model: Program, name: str, rows: Array) -> Array:
 
 def _known_limits(
     structure: Structure, source: Input
-) -> tuple[tuple[Array, Array] | None, Format | None]:
+) -> tuple[tuple[Array, Array] | None, FixedFormat | None]:
     """The limits beyond which the model cannot tell inputs apart, and a lossless format."""
     if source.low is not None and source.high is not None:
         return (source.low, source.high), None
@@ -306,10 +308,10 @@ def _known_limits(
     if len(found) > 1 or not single or abs(grid.zero - zero).max() > 1e-6:
         return limits, None
     low, high = int(grid.low.item()), int(grid.high.item())
-    return limits, Format.of(grid.step.item(), int(zero.item()), low, high)
+    return limits, FixedFormat.of(grid.step.item(), int(zero.item()), low, high)
 
 
-def _quantiser(stage: Stage) -> Format | None:
+def _quantiser(stage: Stage) -> FixedFormat | None:
     """The grid of a stage that only rounds or thresholds one value. Its zero may not be whole."""
     root = stage.value
     if root.op is Op.TO_INT:
@@ -317,15 +319,15 @@ def _quantiser(stage: Stage) -> Format | None:
         if rounded.op is Op.ROUND and np.all(gain == 1):
             inner, gain, offset = peel(stage, rounded.args[0])
             if inner.reads_value and np.all(gain > 0):
-                return Format.of(1 / gain, offset + zero, *root.limits)
+                return FixedFormat.of(1 / gain, offset + zero, *root.limits)
     if root.op is Op.SELECT and root.args[0].op is Op.LT and all(map(is_constant, root.args[1:])):
         left, right = root.args[0].args
         inner, gain, offset = peel(stage, left)
         if inner.reads_value and is_constant(right) and np.all(gain > 0):
             threshold = (constant_value(stage, right) - offset) / gain
             if not threshold.any():
-                return Format.of(_SIGN_STEP, 0, -1, 1)
+                return FixedFormat.of(_SIGN_STEP, 0, -1, 1)
             # Rounding changes level halfway, and the threshold itself counts as above.
             just_below = threshold - np.abs(threshold) * 2.0**-22
-            return Format.of(2 * np.abs(just_below), threshold < 0, 0, 1)
+            return FixedFormat.of(2 * np.abs(just_below), threshold < 0, 0, 1)
     return None

@@ -13,17 +13,17 @@ from ...ir.intervals import Intervals, add_stage, declared, intervals
 from ...ir.names import Namer
 from ...ir.types import bit_width
 from ...lowered import Encoding, Lowered
-from ...options import Options
+from ...options import Request
 from ..analysis.expressions import compact, peel, ranked, reshaped
 from ..analysis.structure import Structure
 from ..calibrate.observed import Observed
-from ..choices import Choices, Format
+from ..choices import Choices, FixedFormat
 from .products import Widths
 from .stage import StageLowering, Surroundings
 
 
 def apply_choices(
-    structure: Structure, options: Options, observed: Observed, choices: Choices
+    structure: Structure, options: Request, observed: Observed, choices: Choices
 ) -> Lowered:
     lowering = _Lowering(structure, options, observed, choices)
     real = structure.program
@@ -39,7 +39,7 @@ def apply_choices(
 
 class _Lowering:
     def __init__(
-        self, structure: Structure, options: Options, observed: Observed, choices: Choices
+        self, structure: Structure, options: Request, observed: Observed, choices: Choices
     ) -> None:
         self._structure, self._options, self._choices = structure, options, choices
         self._shapes = {name: value.shape for name, value in structure.values.items()}
@@ -98,7 +98,7 @@ class _Lowering:
             step, zero = (reshaped(x, self._shapes[origin], (-1, *shape))[0] for x in (step, zero))
         else:
             step, zero = step.reshape(()), zero.reshape(())
-        self._formats[name] = Format.of(step, zero, format.low.min(), format.high.max())
+        self._formats[name] = FixedFormat.of(step, zero, format.low.min(), format.high.max())
 
     def _stage(self, stage: Stage) -> Stage:
         name, structure = stage.name, self._structure
@@ -121,7 +121,7 @@ class _Lowering:
             format, reduced = self._formats[name], (1,) * len(stage.reduce_axes)
             parts = (ranked(x, rank) for x in (format.step, format.zero, format.low, format.high))
             value = lowering.stored(
-                stage.value, Format.of(*(x.reshape(x.shape + reduced) for x in parts))
+                stage.value, FixedFormat.of(*(x.reshape(x.shape + reduced) for x in parts))
             )
         else:
             gain = peel(stage, stage.value)[1]
@@ -130,7 +130,7 @@ class _Lowering:
             found = lowering.integers.range(value)
             padding = [level + round(fill / gain.item()) for fill in (0, *structure.fills(name))]
             limits = min(found.low, *padding), max(found.high, *padding)
-            self._formats[name] = Format.of(gain.item(), level, *limits)
+            self._formats[name] = FixedFormat.of(gain.item(), level, *limits)
         stage = replace(stage, value=value)
         if not stage.reductions:
             stage = replace(stage, reduce_axes=())

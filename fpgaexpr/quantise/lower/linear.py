@@ -14,7 +14,7 @@ from ...ir.expr import apply, is_reduction, spread, walk
 from ...ir.intervals import Interval, Intervals, add_stage, result_interval
 from ...ir.names import stem
 from ..analysis.expressions import compact, ranked
-from ..choices import Format
+from ..choices import FixedFormat
 
 WORD = 62  # bits of magnitude that any node may have
 _SHORT_MULTIPLIER = 255
@@ -27,25 +27,25 @@ class Rounding(Enum):
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
+class ScaledSum:
     """`offset + sum(gain * integer)`, with arrays over a stage's domain."""
 
     terms: Mapping[Expr, Array]
     offset: Array
 
     @staticmethod
-    def of(integer: Expr, format: Format) -> Linear:
-        return Linear({integer: format.step}, np.asarray(-format.step * format.zero))
+    def of(integer: Expr, format: FixedFormat) -> ScaledSum:
+        return ScaledSum({integer: format.step}, np.asarray(-format.step * format.zero))
 
-    def __add__(self, other: Linear) -> Linear:
+    def __add__(self, other: ScaledSum) -> ScaledSum:
         terms = dict(self.terms)
         for integer, gain in other.terms.items():
             terms[integer] = terms.get(integer, 0) + gain
-        return Linear({e: g for e, g in terms.items() if g.any()}, self.offset + other.offset)
+        return ScaledSum({e: g for e, g in terms.items() if g.any()}, self.offset + other.offset)
 
-    def scaled(self, gain: Array | float, offset: Array | float = 0.0) -> Linear:
+    def scaled(self, gain: Array | float, offset: Array | float = 0.0) -> ScaledSum:
         terms = {integer: np.asarray(own * gain) for integer, own in self.terms.items()}
-        return Linear(terms, np.asarray(self.offset * gain + offset))
+        return ScaledSum(terms, np.asarray(self.offset * gain + offset))
 
 
 class Integers:
@@ -102,7 +102,9 @@ class Integers:
             node = apply(Op.MIN, node, self.constant(high, "high"))
         return node
 
-    def rescale(self, value: Linear, target: Format, rounding: Rounding = Rounding.NEAR) -> Expr:
+    def rescale(
+        self, value: ScaledSum, target: FixedFormat, rounding: Rounding = Rounding.NEAR
+    ) -> Expr:
         """`clamp((sum(integer * multiplier) + bias) >> shift)`. The target's zero may be real."""
         value = value.scaled(1 / target.step, target.zero)
         limit = np.maximum(np.abs(target.low), np.abs(target.high)).astype(np.float64)

@@ -11,12 +11,12 @@ from ...ir import Array, Expr, Op
 from ...ir.affine import extent
 from ...ir.expr import apply
 from ...mode import unrolls
-from ...options import Options
+from ...options import Request
 from ..analysis.expressions import ranked
 from ..analysis.structure import Structure
 from ..analysis.weighted import WeightedSum
 from ..choices import Weights
-from .linear import WORD, Integers, Linear
+from .linear import WORD, Integers, ScaledSum
 from .rounding import Statistics, round_weights
 
 _MANY_WEIGHTS = 4096  # a bit saved on each pays for the LUTs of a short multiplier
@@ -29,7 +29,7 @@ class Widths:
     word: int | None  # that the rescaled sum should fit
 
     @staticmethod
-    def of(structure: Structure, options: Options, name: str, bits: int) -> Widths:
+    def of(structure: Structure, options: Request, name: str, bits: int) -> Widths:
         """For a stage whose weights have `bits`."""
         if not options.hardware:
             return Widths(bits, 8, 32) if bits <= 8 else Widths(bits, 1, None)
@@ -41,20 +41,22 @@ class Widths:
         return Widths(bits, 5 if bits <= most else 1, None)
 
 
-def given_sum(integers: Integers, product: WeightedSum, operand: Expr, weights: Weights) -> Linear:
+def given_sum(
+    integers: Integers, product: WeightedSum, operand: Expr, weights: Weights
+) -> ScaledSum:
     total = _total(integers, product.from_matrix(weights.integers), operand)
     offset = weights.scale * weights.bias - product.bias
-    return Linear({total: product.from_matrix(weights.scale)}, product.from_matrix(offset))
+    return ScaledSum({total: product.from_matrix(weights.scale)}, product.from_matrix(offset))
 
 
 def rounded_sum(
     integers: Integers,
     weights: Array,
-    operand: Linear,
+    operand: ScaledSum,
     step: Array,
     widths: Widths,
     statistics: Statistics | None = None,
-) -> Linear:
+) -> ScaledSum:
     """`SUM(weights * operand)` for an operand of one term. Each output's weights get the finest
     scale that is a short whole number of steps over one shared power of two."""
     stage = integers.stage
@@ -71,7 +73,7 @@ def rounded_sum(
     largest = (1 << min(widths.weight, room - widths.multiplier) - 1) - 1
     finest = np.abs(gains).max(summed, keepdims=True) / largest / step
     if not finest.any():
-        return Linear({}, total_over(integers, weights * operand.offset))
+        return ScaledSum({}, total_over(integers, weights * operand.offset))
     shift = math.floor(math.log2(((1 << widths.multiplier) - 1) / finest.max()))
     if widths.word is not None:
         # Twice the worst sum leaves room for the bias and for another term.
@@ -85,7 +87,7 @@ def rounded_sum(
     with np.errstate(all="ignore"):
         used = np.where(unit != 0, whole * scale / unit, weights)
     offset = total_over(integers, used * operand.offset) + correction
-    return Linear({_total(integers, whole, integer): scale}, offset)
+    return ScaledSum({_total(integers, whole, integer): scale}, offset)
 
 
 def total_over(integers: Integers, array: Array) -> Array:

@@ -34,9 +34,9 @@ from ..analysis.expressions import (
 )
 from ..analysis.weighted import WeightedSum
 from ..calibrate.observed import Observed
-from ..choices import Format, Weights
+from ..choices import FixedFormat, Weights
 from .functions import approximate, leading, survey
-from .linear import WORD, Integers, Linear, Rounding
+from .linear import WORD, Integers, Rounding, ScaledSum
 from .products import Widths, given_sum, rounded_sum, total_over
 
 FACTOR_BITS = 30  # two such factors and their sign still fit a word
@@ -45,7 +45,7 @@ _COMPARED_BITS = 20
 _FAR_APART = 16  # the ratio between the steps of channels that are sized one by one
 _LARGEST_RATIO = 1 << 16  # between the steps of terms that are added without rounding
 _POSITION_BITS = 46  # of a function's variable, such as a variance that spans many decades
-_WHOLE = Format.of(1, 0, -(2**52), 2**52)
+_WHOLE = FixedFormat.of(1, 0, -(2**52), 2**52)
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Surroundings:
     """What is settled before a stage is lowered."""
 
     shapes: Mapping[str, Shape]
-    formats: Mapping[str, Format]
+    formats: Mapping[str, FixedFormat]
     intervals: Intervals
     observed: Observed
 
@@ -70,7 +70,7 @@ class StageLowering:
         self._stage, self._around, self._widths, self._weights = stage, around, widths, weights
         self._sums = {product.node: product for product in sums}
         self.integers = Integers(stage, around.shapes, around.intervals)
-        self._built: dict[Expr, tuple[Array, Linear]] = {}
+        self._built: dict[Expr, tuple[Array, ScaledSum]] = {}
         self._whole: dict[Expr, Expr] = {}
 
     def whole(self, node: Expr) -> Expr:
@@ -79,7 +79,7 @@ class StageLowering:
             if is_constant(node) and any(inner.type is Type.REAL for inner in walk(node)):
                 result = self.integers.constant(constant_value(self._stage, node), "mask")
             elif node.op is Op.TO_INT:
-                result = self._truncated(node.args[0], Format.of(1, 0, *node.limits))
+                result = self._truncated(node.args[0], FixedFormat.of(1, 0, *node.limits))
             elif node.op in COMPARISONS and node.args[0].type is Type.REAL:
                 result = self._compared(node)
             else:
@@ -87,11 +87,11 @@ class StageLowering:
             self._whole[node] = result
         return self._whole[node]
 
-    def stored(self, node: Expr, target: Format, rounding: Rounding = Rounding.NEAR) -> Expr:
+    def stored(self, node: Expr, target: FixedFormat, rounding: Rounding = Rounding.NEAR) -> Expr:
         """A real node in a format whose arrays are over the domain."""
         integers, op = self.integers, node.op
 
-        def inner(arg: Expr, format: Format = target) -> Expr:
+        def inner(arg: Expr, format: FixedFormat = target) -> Expr:
             return self.stored(arg, format, rounding)
 
         if not is_constant(node):
@@ -120,10 +120,10 @@ class StageLowering:
         value = self.linear(node, step)
         return integers.rescale(value, target, rounding)
 
-    def linear(self, node: Expr, step: Array) -> Linear:
+    def linear(self, node: Expr, step: Array) -> ScaledSum:
         """A real node, with an error of less than about `step`."""
         if is_constant(node):
-            return Linear({}, constant_value(self._stage, node))
+            return ScaledSum({}, constant_value(self._stage, node))
         step = ranked(step, len(self._stage.domain))
         unused = tuple(d for d, axis in enumerate(self._stage.domain) if axis not in node.axes)
         step = step.min(unused, keepdims=True)
@@ -132,42 +132,42 @@ class StageLowering:
             known = self._built[node] = step, self._linear(node, step)
         return known[1]
 
-    def format_of(self, node: Expr) -> Format:
+    def format_of(self, node: Expr) -> FixedFormat:
         """The format of what a load reads, over the domain."""
         name = str(node.load.source)
         format, shape = self._around.formats[name], self._around.shapes[name]
         step, zero = (
             through(node.load, shape, x, self._stage.domain) for x in (format.step, format.zero)
         )
-        return Format.of(step, zero, format.low.min(), format.high.max())
+        return FixedFormat.of(step, zero, format.low.min(), format.high.max())
 
-    def _linear(self, node: Expr, step: Array) -> Linear:
+    def _linear(self, node: Expr, step: Array) -> ScaledSum:
         op, args = node.op, node.args
         zero = np.zeros(())
         if op is Op.LOAD:
             format = self.format_of(node)
             fill = format.encode(node.load.fill).flat[0] if node.load.overhangs else 0
-            return Linear.of(load(replace(node.load, fill=int(fill)), Type.INT), format)
+            return ScaledSum.of(load(replace(node.load, fill=int(fill)), Type.INT), format)
         if op is Op.TO_FLOAT:
             return self._converted(args[0])
         if op in (Op.ROUND, Op.FLOOR):
             rounding = Rounding.EVEN if op is Op.ROUND else Rounding.DOWN
-            return Linear.of(self.stored(args[0], _WHOLE, rounding), _WHOLE)
+            return ScaledSum.of(self.stored(args[0], _WHOLE, rounding), _WHOLE)
         if peeled := peel_once(self._stage, node):
             inner, gain, offset = peeled
             size = np.abs(gain)
             if not size.any():
-                return Linear({}, offset)
+                return ScaledSum({}, offset)
             return self.linear(inner, step / np.where(size, size, size.max())).scaled(gain, offset)
         if moves_only(node):
             loads = [inner for inner in walk(node) if inner.reads_value]
             format = self.format_of(loads[0])
             if format.step.size == format.zero.size == 1:
-                return Linear.of(self.stored(node, format), format)
+                return ScaledSum.of(self.stored(node, format), format)
         if sole_variable(node) is not None:
             format = self._covering(node, np.asarray(step.min() / 2))
             if curve := self._curve(node, format):
-                return Linear.of(curve, format)
+                return ScaledSum.of(curve, format)
         if op in (Op.ADD, Op.SUB):
             sign = 1.0 if op is Op.ADD else -1.0
             return self.linear(args[0], step) + self.linear(args[1], step).scaled(sign)
@@ -176,10 +176,10 @@ class StageLowering:
             left, right = (self._sizes(arg, step) for arg in args)
             a, a_unit = self._centred(args[0], np.minimum(step / (2 * right), left))
             b, b_unit = self._centred(args[1], np.minimum(step / (2 * left), right))
-            return Linear({a * b: a_unit * b_unit}, zero)
+            return ScaledSum({a * b: a_unit * b_unit}, zero)
         if op is Op.ABS:
             value, unit = self._centred(args[0], step)
-            return Linear({apply(Op.ABS, value): np.abs(unit)}, zero)
+            return ScaledSum({apply(Op.ABS, value): np.abs(unit)}, zero)
         if op is Op.DIV:
             return self._quotient(node, step)
         if op is Op.SUM:
@@ -188,12 +188,12 @@ class StageLowering:
             data = node.table.data
             unit = max(step.min() / 2, np.abs(data).max() * 2.0**-FACTOR_BITS)
             table = Table(node.table.name, np.rint(data / unit), Type.INT)
-            return Linear({lookup(table, self.whole(args[0])): np.asarray(unit)}, zero)
+            return ScaledSum({lookup(table, self.whole(args[0])): np.asarray(unit)}, zero)
         assert op in (Op.MAX, Op.MIN, Op.SELECT, Op.LARGEST, Op.SMALLEST), op
         format = self._covering(node, step / 2)
-        return Linear.of(self.stored(node, format), format)
+        return ScaledSum.of(self.stored(node, format), format)
 
-    def _converted(self, node: Expr) -> Linear:
+    def _converted(self, node: Expr) -> ScaledSum:
         """An integer node, with its zero points moved out of the arithmetic."""
         if node.op in (Op.ADD, Op.SUB) and is_constant(node.args[1]):
             offset = constant_value(self._stage, node.args[1])
@@ -204,8 +204,8 @@ class StageLowering:
             weight, operand = node.args[0].args[0], self._converted(node.args[0].args[1])
             offset = total_over(self.integers, constant_value(self._stage, weight) * operand.offset)
             total = apply(Op.SUM, self.whole(weight) * next(iter(operand.terms)))
-            return Linear({total: np.ones(())}, offset)
-        return Linear({self.whole(node): np.ones(())}, np.zeros(()))
+            return ScaledSum({total: np.ones(())}, offset)
+        return ScaledSum({self.whole(node): np.ones(())}, np.zeros(()))
 
     def _size(self, node: Expr) -> float:
         low, high = self._around.observed.bounds(self._stage, node)
@@ -219,7 +219,7 @@ class StageLowering:
         channels = varying(ranked(step, len(self._stage.domain)))
         return self._around.observed.sizes(self._stage, node, channels)
 
-    def _covering(self, node: Expr, step: Array, most: int = FACTOR_BITS) -> Format:
+    def _covering(self, node: Expr, step: Array, most: int = FACTOR_BITS) -> FixedFormat:
         """A format without a zero point for the node's range, as fine as `step` if that fits."""
         low, high = self._around.observed.bounds(self._stage, node)
         sizes = self._sizes(node, step) if low or high else np.asarray(1e-300)
@@ -227,7 +227,7 @@ class StageLowering:
         step = compact(step * np.exp2(excess))
         bits = math.ceil(math.log2(np.max(sizes / step) + 1))
         top = (1 << max(bits, 1)) - 1
-        return Format.of(step, 0, -top - 1 if low < 0 else 0, top)
+        return FixedFormat.of(step, 0, -top - 1 if low < 0 else 0, top)
 
     def _centred(self, node: Expr, step: Array, most: int = FACTOR_BITS) -> tuple[Expr, Array]:
         """`(integer, unit)` with `node = unit * integer`, not much wider than `step` needs."""
@@ -249,7 +249,7 @@ class StageLowering:
         format = self._covering(node, unit * 2.0 ** (max(coarser, 0) if exact else coarser), most)
         return integers.rescale(value, format), format.step
 
-    def _sum(self, node: Expr, step: Array) -> Linear:
+    def _sum(self, node: Expr, step: Array) -> ScaledSum:
         integers, product = self.integers, self._sums.get(node)
         count = extent(self._stage.reduce_axes)
         most = FACTOR_BITS if product else min(WORD - 4 - count.bit_length(), 52)
@@ -269,7 +269,7 @@ class StageLowering:
             or sizes[0] > 2**widest
         ):
             integer, unit = self._centred(term, np.asarray(each.min()), most)
-            operand = Linear({integer: unit}, np.zeros(()))
+            operand = ScaledSum({integer: unit}, np.zeros(()))
         ((integer, unit),) = operand.terms.items()
         unit = compact(ranked(unit, len(self._stage.domain)))
         ratios = unit / np.abs(unit).min() if unit.all() else np.asarray(np.inf)
@@ -283,7 +283,7 @@ class StageLowering:
             if product is not None:
                 integer = self.whole(product.weight.args[0]) * integer
             offset = total_over(integers, weights * operand.offset)
-            return Linear({apply(Op.SUM, integer): unit}, offset)
+            return ScaledSum({apply(Op.SUM, integer): unit}, offset)
         if product is None:
             return rounded_sum(integers, weights, operand, step, Widths(24, 1, None))
         if self._weights is not None:
@@ -292,7 +292,7 @@ class StageLowering:
         statistics = None if moments is None else (product, moments)
         return rounded_sum(integers, weights, operand, step, self._widths, statistics)
 
-    def _curve(self, node: Expr, target: Format) -> Expr | None:
+    def _curve(self, node: Expr, target: FixedFormat) -> Expr | None:
         """A function of one variable, as a whole. None if it is better taken apart."""
         variable = sole_variable(node)
         if variable is None:
@@ -305,7 +305,9 @@ class StageLowering:
             )
         return self._tabulated(node, variable, target, is_curved(node) and node.op is not Op.DIV)
 
-    def _tabulated(self, node: Expr, variable: Expr, target: Format, insist: bool) -> Expr | None:
+    def _tabulated(
+        self, node: Expr, variable: Expr, target: FixedFormat, insist: bool
+    ) -> Expr | None:
         unit, zero = target.step.item(), target.zero.item()
         low, high = int(target.low.item()), int(target.high.item())
 
@@ -330,10 +332,10 @@ class StageLowering:
         build = approximate(
             self.integers, lambda at: function(first + at * step), count, low, high, insist
         )
-        position = Format.of(step, -first / step, 0, count - 1)
+        position = FixedFormat.of(step, -first / step, 0, count - 1)
         return build and build(self.stored(variable, position))
 
-    def _quotient(self, node: Expr, step: Array) -> Linear:
+    def _quotient(self, node: Expr, step: Array) -> ScaledSum:
         """The dividend times the reciprocal of the divisor's leading bits, then a shift."""
         integers, size, finest = self.integers, self._size(node), float(step.min())
         low, high = self._around.observed.bounds(self._stage, node.args[1])
@@ -362,7 +364,7 @@ class StageLowering:
         lowest = -top - 1 if format.low < 0 or unit.min() < 0 else 0
         quotient = integers.clamp((a * build(fraction)) >> amount, lowest, top)
         unit = unit * 2.0**-finer
-        return Linear({quotient: unit}, unit / 2)
+        return ScaledSum({quotient: unit}, unit / 2)
 
     def _compared(self, node: Expr) -> Expr:
         """One integer against a constant threshold: exact if both sides share a grid."""
@@ -386,13 +388,13 @@ class StageLowering:
         level = rounded.get(node.op, np.rint)(np.round(level, 6))
         return apply(node.op, integer, integers.constant(level, "threshold"))
 
-    def _truncated(self, node: Expr, target: Format) -> Expr:
+    def _truncated(self, node: Expr, target: FixedFormat) -> Expr:
         if is_integral(node):
             return self.stored(node, target)
         down = self.stored(node, target, Rounding.DOWN)
         if target.low >= 0:
             return down
-        up = -self.stored(-node, Format.of(1, 0, -target.high, -target.low), Rounding.DOWN)
+        up = -self.stored(-node, FixedFormat.of(1, 0, -target.high, -target.low), Rounding.DOWN)
         return select(apply(Op.LT, down, 0), up, down)
 
 

@@ -10,10 +10,10 @@ import numpy as np
 from ...ir import Array
 from ...ir.affine import extent
 from ..allocate.problem import Problem
-from ..choices import Choices, Format, Weights
-from .grids import Value, values
+from ..choices import Choices, FixedFormat, Weights
+from .grids import TunedValue, values
 from .layers import Dense
-from .network import Grid, Network, Trace
+from .network import ForwardPass, Grid, Network
 from .probes import Probes
 
 _ADDERS_PER_DIGIT = 0.8  # after sharing
@@ -57,7 +57,7 @@ class Candidate:
         """Roughly, and before any bits are dropped; good enough to rank designs."""
         return float(self.digits @ self.digit_luts() + (self.digits > 0) @ self.neuron_luts())
 
-    def trace(self, probes: Probes) -> Trace:
+    def trace(self, probes: Probes) -> ForwardPass:
         trace = self.network.forward(self.parameters, self._grids, probes.inputs)
         self.network.backward(self.parameters, self._grids, trace, probes.directions)
         return trace
@@ -69,7 +69,7 @@ class Candidate:
 
         return np.concatenate([errors(batch) for batch in probes.batches()]).astype(float)
 
-    def choose_grids(self, trace: Trace, price: float, settled: bool) -> None:
+    def choose_grids(self, trace: ForwardPass, price: float, settled: bool) -> None:
         for name, adders in self._fan_outs().items():
             prices = price * (adders[:, None] + _CLAMP_LUTS)
             self._values[name].choose(trace.exact[name], trace.by_value[name] ** 2, prices, settled)
@@ -102,7 +102,7 @@ class Candidate:
     def _grids(self) -> dict[str, Grid]:
         return {name: value.grid for name, value in self._values.items()}
 
-    def _weights(self, layer: Dense, formats: Mapping[str, Format]) -> Weights:
+    def _weights(self, layer: Dense, formats: Mapping[str, FixedFormat]) -> Weights:
         parameters, scale = layer.of(self.parameters), self._scale(layer)
         real = parameters[..., :-1]
         ratios, shift = real * self._term_steps(layer)[..., :-1] / scale, 0
@@ -121,7 +121,7 @@ class Candidate:
         layers = self.network.layers.values()
         return np.concatenate([np.broadcast_to(figures(x), x.shape).ravel() for x in layers])
 
-    def _read(self, layer: Dense, figures: Callable[[Value], Array]) -> Array:
+    def _read(self, layer: Dense, figures: Callable[[TunedValue], Array]) -> Array:
         """A figure of the value that the layer reads, for each term at each position."""
         origin, shares = self.network.origins[layer.source]
         return np.asarray(np.append(shares @ figures(self._values[origin]).ravel(), 0)[layer.reads])

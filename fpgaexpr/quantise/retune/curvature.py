@@ -11,7 +11,7 @@ from scipy.linalg import lapack
 
 from ...ir import Array
 from .layers import Dense
-from .network import Network, Trace
+from .network import ForwardPass, Network
 
 # The curvature is that of a linear model, in which scaling a neuron's inputs down and its outputs
 # up is free even when nothing is left. This share of each neuron's own change always counts.
@@ -25,7 +25,7 @@ Rule = Callable[[Array, Array, Array], tuple[Array, Array]]
 
 
 @dataclass(frozen=True, eq=False)
-class Block:
+class CurvatureBlock:
     """Some parameters, and the inverse of the Gauss-Newton matrix of the mean square error."""
 
     members: Array
@@ -60,7 +60,9 @@ class Block:
         return self.members[list(fixed)]
 
 
-def blocks(network: Network, trace: Trace, free: Array, pulls: Array, size: int) -> list[Block]:
+def blocks(
+    network: Network, trace: ForwardPass, free: Array, pulls: Array, size: int
+) -> list[CurvatureBlock]:
     """The free parameters in blocks of about `size`. `pulls` adds to the matrix's diagonal."""
     neurons = [n for layer in network.layers.values() for n in _neurons(layer, trace, free)]
     ends = np.cumsum([len(neuron.members) for neuron in neurons])
@@ -78,7 +80,7 @@ class _Neuron:
     damping: Array
 
 
-def _neurons(layer: Dense, trace: Trace, free: Array) -> Iterator[_Neuron]:
+def _neurons(layer: Dense, trace: ForwardPass, free: Array) -> Iterator[_Neuron]:
     patches = trace.patches[layer.name]
     squares = np.einsum("gkr,gkr->gk", patches, patches) / patches.shape[2]
     squares += 1e-6 * np.median(squares)
@@ -92,7 +94,7 @@ def _neurons(layer: Dense, trace: Trace, free: Array) -> Iterator[_Neuron]:
         yield _Neuron(members[g, o, terms], by_sum[g, o], patches[g], terms, damping)
 
 
-def _block(neurons: list[_Neuron], pulls: Array) -> Block:
+def _block(neurons: list[_Neuron], pulls: Array) -> CurvatureBlock:
     members = np.concatenate([neuron.members for neuron in neurons])
     slopes = np.empty((len(members), neurons[0].by_sum.shape[1]), np.float32)
     ends = np.cumsum([0] + [len(neuron.members) for neuron in neurons])
@@ -110,4 +112,6 @@ def _block(neurons: list[_Neuron], pulls: Array) -> Block:
     np.fill_diagonal(matrix, 1)
     factor, failed = lapack.spotrf(matrix, lower=True)
     half = np.eye(len(members)) if failed else lapack.spotri(factor, lower=True)[0]
-    return Block(members, (half + np.tril(half, -1).T) * scale.astype(float) * scale[:, None])
+    return CurvatureBlock(
+        members, (half + np.tril(half, -1).T) * scale.astype(float) * scale[:, None]
+    )

@@ -12,7 +12,7 @@ from ...ir import Affine, Array, Axis, Expr, Indirect, Load, Op, Stage, Table, T
 from ...ir.expr import apply, element, load, replace_nodes
 from ...ir.names import Namer
 from ...ir.types import strides
-from ...passes.adders import Graph, Term, share_briefly
+from ...passes.adders import AdderTerm, Graph, share_briefly
 from .layers import Dense
 
 
@@ -33,7 +33,7 @@ class Factored:
     ) -> None:
         self._stage, self._last = stage, (layer.source, len(ranges))
         graph = self._graph = Graph(ranges)
-        digits: list[list[Term]] = [[]] * layer.writes.size
+        digits: list[list[AdderTerm]] = [[]] * layer.writes.size
         for (g, o, p), written in np.ndenumerate(layer.writes):
             weights: Counter[int] = Counter()
             for read, weight in zip(
@@ -72,7 +72,7 @@ class Factored:
         nodes = self._graph.nodes
         held = [n for n in self._nodes if nodes[n].depth <= depth]
         sums = [
-            list(map(self._plain, nodes[n].args)) if nodes[n].depth == depth else [Term(n)]
+            list(map(self._plain, nodes[n].args)) if nodes[n].depth == depth else [AdderTerm(n)]
             for n in held
         ]
         offsets = [
@@ -90,13 +90,13 @@ class Factored:
         self._levels.append(Stage(name, axes, (), value, self._stage.layer))
         self._last = name, len(held)
 
-    def _plain(self, term: Term) -> Term:
+    def _plain(self, term: AdderTerm) -> AdderTerm:
         """The same up to a constant, on an input or an adder itself and not on its inverse."""
         while (node := self._graph.nodes[term.node]).op in (Op.AND, Op.XOR):
-            term = Term(node.args[0].node, term.shift, term.sign * node.args[0].sign)
+            term = AdderTerm(node.args[0].node, term.shift, term.sign * node.args[0].sign)
         return term
 
-    def _tables(self, sums: list[list[Term]], width: int) -> tuple[Array, Array]:
+    def _tables(self, sums: list[list[AdderTerm]], width: int) -> tuple[Array, Array]:
         """The slot and the gain of each term, padded with gains of zero."""
         picks, gains = np.zeros((2, len(sums), width), np.int64)
         for i, terms in enumerate(sums):

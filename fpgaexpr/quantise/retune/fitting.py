@@ -12,8 +12,8 @@ import numpy as np
 
 from ...ir import Array
 from .candidate import Candidate
-from .curvature import Block, Rule, blocks
-from .network import Trace
+from .curvature import CurvatureBlock, Rule, blocks
+from .network import ForwardPass
 from .probes import Probes
 
 _PRUNED_AT_ONCE, _FIXED_AT_ONCE = 0.25, 0.35  # of the weights that are still free
@@ -31,7 +31,7 @@ class Fitter:
     def __init__(self, probes: Probes) -> None:
         self._probes, self._rng = probes, np.random.default_rng(0)
 
-    def sample(self, design: Candidate) -> Trace:
+    def sample(self, design: Candidate) -> ForwardPass:
         """Values and derivatives on some of the probes."""
         rows = min(len(self._probes) // 2, _CURVATURE_ROWS)
         start = self._rng.integers(len(self._probes) - rows)
@@ -74,7 +74,7 @@ class Fitter:
             design.choose_grids(self.sample(design), price, settled=True)
         self._refit(design, no_pulls)
 
-    def _refit(self, design: Candidate, pulls: Array) -> list[Block]:
+    def _refit(self, design: Candidate, pulls: Array) -> list[CurvatureBlock]:
         """Gauss-Newton steps on the free parameters, all with the curvature that is returned."""
         size = int(np.clip(_CURVATURE_WORK / len(pulls), 300, 3000))
         found = blocks(design.network, self.sample(design), design.free, pulls, size)
@@ -117,7 +117,7 @@ class Fitter:
         return loss / rows + float(pulled @ design.parameters), gradient / rows + pulled
 
 
-def _fix(design: Candidate, found: list[Block], rule: Rule, share: float) -> None:
+def _fix(design: Candidate, found: list[CurvatureBlock], rule: Rule, share: float) -> None:
     open = design.open
     least = len(open) / len(found) / 40 + 1
     for block in found:

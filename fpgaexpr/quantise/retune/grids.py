@@ -12,7 +12,7 @@ from ...ir.types import bit_width
 from ..allocate.problem import Problem
 from ..analysis.expressions import compact
 from ..analysis.structure import Price, Structure
-from ..choices import Format
+from ..choices import FixedFormat
 from .network import Grid, Network
 
 _SHARES = (1.15, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5)  # of a channel's range, before it saturates
@@ -20,10 +20,10 @@ _MOST_BITS = 20
 _UNBOUNDED = 2.0**40
 
 
-class Value:
+class TunedValue:
     """A value whose grid is one of the general formats, with a width to choose."""
 
-    def __init__(self, problem: Problem, name: str, format: Format) -> None:
+    def __init__(self, problem: Problem, name: str, format: FixedFormat) -> None:
         self.name, self._problem = name, problem
         self.shape = problem.structure.values[name].shape
         self._format = format
@@ -48,30 +48,30 @@ class Value:
         self._format = formats.get(self._bits, self._format)
         self.grid = self._grid(self._format)
 
-    def format(self, used: Array) -> Format:
+    def format(self, used: Array) -> FixedFormat:
         """`used` says which elements anything depends on."""
         return self._format
 
-    def _grid(self, format: Format) -> Grid:
+    def _grid(self, format: FixedFormat) -> Grid:
         parts = format.step, format.low - format.zero, format.high - format.zero
         return Grid(*(np.broadcast_to(x, self.shape).reshape(-1, 1).astype(float) for x in parts))
 
 
-class Result(Value):
+class GridChoice(TunedValue):
     """A plain sum that only leaves the design. Its bits are wires, and it need not saturate."""
 
     def choose(self, exact: Array, weights: Array, prices: Array, settled: bool) -> None:
         if not settled:
             step = np.sqrt(12 * prices.mean() / 16 / max(weights.mean(), 1e-30))
             step = max(min(step, np.ptp(exact) / 64), np.abs(exact).max() * 2.0**-_MOST_BITS)
-            self._format = Format.of(max(step, 1e-30), 0, -_UNBOUNDED, _UNBOUNDED)
+            self._format = FixedFormat.of(max(step, 1e-30), 0, -_UNBOUNDED, _UNBOUNDED)
             self.grid = self._grid(self._format)
 
 
-class Channels(Value):
+class Channels(TunedValue):
     """A value that only weights read, so that each channel can have any step of its own."""
 
-    def __init__(self, problem: Problem, name: str, format: Format) -> None:
+    def __init__(self, problem: Problem, name: str, format: FixedFormat) -> None:
         super().__init__(problem, name, format)
         kept = problem.structure.channels(name, Price.FREE)
         self._others = tuple(d for d in range(len(self.shape)) if d not in kept)
@@ -86,7 +86,7 @@ class Channels(Value):
         parts = zip(*((g.step, g.low, g.high) for g in grids), strict=True)
         self.grid = Grid(*(np.take_along_axis(np.array(part), best[None], 0)[0] for part in parts))
 
-    def format(self, used: Array) -> Format:
+    def format(self, used: Array) -> FixedFormat:
         grid = self.grid
         zero = 0 * grid.low if self._padded else -grid.low
         low = grid.low + zero
@@ -95,7 +95,7 @@ class Channels(Value):
         step = np.where(live, grid.step, grid.step.max())
         zero, low, high = zero * live, low * live, (grid.high + zero) * live
         step, *whole = (compact(x.reshape(self.shape)) for x in (step, zero, low, high))
-        return Format.of(step, *(x.astype(np.int64) for x in whole))
+        return FixedFormat.of(step, *(x.astype(np.int64) for x in whole))
 
     def _over(self, reduce: Callable[..., Array], figures: Array) -> Array:
         """Reduce one figure an element over each channel, and give each element its channel's."""
@@ -147,8 +147,8 @@ class Channels(Value):
 
 
 def values(
-    problem: Problem, network: Network, formats: Mapping[str, Format], roomy: bool
-) -> dict[str, Value]:
+    problem: Problem, network: Network, formats: Mapping[str, FixedFormat], roomy: bool
+) -> dict[str, TunedValue]:
     """Every value that has a format, as the freest kind that its writer and readers allow.
     With `roomy`, they all keep the general formats' room beyond what was seen."""
     structure, found = problem.structure, {}
@@ -161,9 +161,9 @@ def values(
         weighed &= not structure.is_output(name) and not any(structure.fills(name))
         # Channels would narrow an input's range to what the samples use of it.
         weighed &= name not in structure.inputs or not problem.inputs.sources[name].is_bounded
-        kind = Value
+        kind = TunedValue
         if layer and layer.is_plain and not reads and len(structure.family(name)) == 1:
-            kind = Result
+            kind = GridChoice
         elif weighed and not roomy and (name in structure.inputs or (layer and layer.is_plain)):
             kind = Channels
         found[name] = kind(problem, name, format)

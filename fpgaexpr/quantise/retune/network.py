@@ -46,7 +46,7 @@ class Grid:
 
 
 @dataclass
-class Trace:
+class ForwardPass:
     """One batch. Rows are the last dimension of every array."""
 
     exact: dict[str, Array] = field(default_factory=dict)  # each value before it is rounded
@@ -89,8 +89,8 @@ class Network:
 
     def forward(
         self, parameters: Array, grids: Mapping[str, Grid], inputs: Sequence[Array]
-    ) -> Trace:
-        trace, rows = Trace(), inputs[0].shape[1]
+    ) -> ForwardPass:
+        trace, rows = ForwardPass(), inputs[0].shape[1]
 
         def keep(name: str, value: Array) -> None:
             trace.exact[name] = value
@@ -112,11 +112,11 @@ class Network:
             )
         return trace
 
-    def outputs(self, trace: Trace) -> Array:
+    def outputs(self, trace: ForwardPass) -> Array:
         return np.concatenate([trace.values[o.source][:-1] for o in self.program.outputs])
 
     def backward(
-        self, parameters: Array, grids: Mapping[str, Grid], trace: Trace, directions: Array
+        self, parameters: Array, grids: Mapping[str, Grid], trace: ForwardPass, directions: Array
     ) -> None:
         """Add to the trace the derivatives of `directions` times the outputs, row by row."""
         rows, pulls = directions.shape[1], trace.by_value

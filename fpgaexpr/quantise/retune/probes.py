@@ -11,7 +11,7 @@ import numpy as np
 from ...accuracy.columns import Columns
 from ...accuracy.decisions import Decision
 from ...accuracy.goal import CLASS_FACTOR
-from ...accuracy.rows import Source
+from ...accuracy.rows import RowSource
 from ...ir import Array
 from ..allocate.problem import Problem
 from .network import Network, columns
@@ -102,7 +102,7 @@ def _with_outputs(network: Network, inputs: list[Array]) -> tuple[list[Array], A
     return [x[:, finite] for x in inputs], outputs[:, finite]
 
 
-def _scatter(source: Source, probes: Array, rng: np.random.Generator) -> None:
+def _scatter(source: RowSource, probes: Array, rng: np.random.Generator) -> None:
     """A copy keeps every tie between inputs. A fit that leant on those would fail on noisy ones."""
     low, high, deviation = (
         np.broadcast_to(x, source.samples.shape[1:]).reshape(-1, 1).astype(np.float32)

@@ -21,7 +21,7 @@ from ..allocate.problem import Problem
 from ..choices import Choices, Weights
 from .factoring import Factored
 from .layers import Dense
-from .network import Network, Trace
+from .network import ForwardPass, Network
 
 _MOST_DROPPED = 8
 _MOST_PRODUCTS = 100_000  # of a layer; each takes several entries in tables
@@ -29,7 +29,9 @@ _WORK = 4e6  # terms times rows, to weigh one layer
 
 
 class Truncation:
-    def __init__(self, problem: Problem, network: Network, choices: Choices, trace: Trace) -> None:
+    def __init__(
+        self, problem: Problem, network: Network, choices: Choices, trace: ForwardPass
+    ) -> None:
         self._options, self._whole = problem.options, problem.apply(choices)
         program = self._whole.program
         proved, namer = intervals(program).values, Namer(program.names())
@@ -72,7 +74,7 @@ class _Terms:
     """What dropping each number of bits from each term of a layer does to the outputs."""
 
     def __init__(
-        self, factored: Factored, layer: Dense, weights: Weights, stored: Array, trace: Trace
+        self, factored: Factored, layer: Dense, weights: Weights, stored: Array, trace: ForwardPass
     ) -> None:
         self._factored, picks, gains = factored, factored.picks, factored.gains
         slots, rows = factored.slots(stored), stored.shape[1]

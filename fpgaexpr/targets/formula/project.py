@@ -10,7 +10,7 @@ import numpy as np
 
 from ...ir import Type
 from ...lowered import Lowered
-from ...options import Options
+from ...options import Request
 from ..emitted import Emitted, Vectors
 from .latex import latex_document
 from .notation import numerals
@@ -33,7 +33,7 @@ _USAGE = {
 }
 
 
-def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
+def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
     program, syntax, name = lowered.program, options.syntax, options.name
     views: dict[str, str] = {}
     if syntax == "latex":

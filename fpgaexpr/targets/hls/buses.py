@@ -11,13 +11,13 @@ import numpy as np
 from ...passes.layout import Order
 from ..c.emit.ports import Port
 from ..c.emit.text import Text
-from .channels import MOVING_CLOCKS, Access, Channel, Framing, Task, Value
+from .channels import MOVING_CLOCKS, Access, Channel, Framing, HlsTask, StreamValue
 from .unit import HlsUnit, pipelined, unrolled
 from .widths import split_beat
 
 
 @dataclass(frozen=True)
-class Link:
+class BusPort:
     """One AXI4-Stream. It carries `count` elements of each beat, from the one at `first`."""
 
     name: str
@@ -47,13 +47,13 @@ class Bus:
         return Framing.of(self.port.count, self.beat)
 
     @cached_property
-    def links(self) -> list[Link]:
+    def links(self) -> list[BusPort]:
         """Several, side by side, where a beat is wider than a port can be."""
         name = self.port.name.replace("input", "s_axis").replace("output", "m_axis")
         bits = 8 * self.port.scalar.size
         counts = split_beat(self.beat, bits)
         return [
-            Link(f"{name}_{n}" if len(counts) > 1 else name, n * counts[0], count, count * bits)
+            BusPort(f"{name}_{n}" if len(counts) > 1 else name, n * counts[0], count, count * bits)
             for n, count in enumerate(counts)
         ]
 
@@ -83,7 +83,7 @@ class Bus:
         }
 
 
-class _PortTask(Task):
+class _PortTask(HlsTask):
     def __init__(self, symbol: str, bus: Bus) -> None:
         self.symbol, self.bus, self.steps = symbol, bus, bus.framing.beats
 
@@ -96,14 +96,14 @@ class _PortTask(Task):
         return [link.parameter for link in self.bus.links] + super().parameters
 
 
-def _lane(link: Link) -> tuple[str, str]:
+def _lane(link: BusPort) -> tuple[str, str]:
     """An element's place in the link's word, and in the whole beat."""
     lane = "lane" if link.count > 1 else "0"
     return lane, f"{link.first} + {lane}" if link.first else lane
 
 
 class Receive(_PortTask):
-    def __init__(self, symbol: str, bus: Bus, value: Value) -> None:
+    def __init__(self, symbol: str, bus: Bus, value: StreamValue) -> None:
         super().__init__(symbol, bus)
         self.value = value
 

@@ -101,7 +101,7 @@ class Channel:
 
 
 @dataclass(eq=False)
-class Value:
+class StreamValue:
     """What a task computes. It writes each beat to a channel for every reader."""
 
     name: str
@@ -131,7 +131,7 @@ class Access:
     delay: int = 0
 
 
-class Task(ABC):
+class HlsTask(ABC):
     """One function of a dataflow region, called once a frame."""
 
     symbol: str
@@ -172,7 +172,7 @@ class Task(ABC):
         return [parameter for channel in self.channels for parameter in channel.parameters]
 
 
-def size_channels(tasks: Sequence[Task], paced: bool) -> int:
+def size_channels(tasks: Sequence[HlsTask], paced: bool) -> int:
     """Set the depths, and return the clocks that a frame takes. Tasks come after their writers.
     If frames follow one another, what enters is `paced` evenly over the longest task's steps."""
     period = max(task.steps for task in tasks)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from ...errors import GoalError
-from ...hardware.plan import Hardware, build_hardware
+from ...hardware.plan import HardwarePlan, schedule_hardware
 from ...hardware.schedule.search import TooSlow
 from ...lowered import Lowered
-from ...options import Options
+from ...options import Request
 from ...passes.layout import Order
 from ...passes.ports import clamp_inputs
 from ..c.emit.ports import ports
@@ -22,8 +22,8 @@ _MOST_ATTEMPTS = 12
 
 
 @dataclass(frozen=True, eq=False)
-class HlsDesign:
-    hardware: Hardware
+class HlsPlan:
+    hardware: HardwarePlan
     region: Region
     inputs: list[Bus]
     outputs: list[Bus]
@@ -34,7 +34,7 @@ class HlsDesign:
         return max(task.interval for task in self.region.tasks)
 
 
-def design_tasks(lowered: Lowered, options: Options) -> HlsDesign:
+def schedule_tasks(lowered: Lowered, options: Request) -> HlsPlan:
     """A task starts each frame with empty rings and ends it by draining its pipeline, so its rounds
     must take fewer clocks than the interval. This finds how many fewer."""
     best, is_fastest = _design_or_fastest(lowered, options)
@@ -58,7 +58,7 @@ def design_tasks(lowered: Lowered, options: Options) -> HlsDesign:
     return best
 
 
-def _design_or_fastest(lowered: Lowered, options: Options) -> tuple[HlsDesign, bool]:
+def _design_or_fastest(lowered: Lowered, options: Request) -> tuple[HlsPlan, bool]:
     """Where the lanes cannot reach the interval, return the fastest design instead, and True."""
     try:
         return _design(lowered, options), False
@@ -66,9 +66,9 @@ def _design_or_fastest(lowered: Lowered, options: Options) -> tuple[HlsDesign, b
         return _design(lowered, replace(options, interval=refusal.best)), True
 
 
-def _design(lowered: Lowered, options: Options) -> HlsDesign:
+def _design(lowered: Lowered, options: Request) -> HlsPlan:
     carried = [BY_DTYPE[encoding.dtype].limits for encoding in lowered.inputs]
-    hardware = build_hardware(clamp_inputs(lowered.program, carried), options)
+    hardware = schedule_hardware(clamp_inputs(lowered.program, carried), options)
     planning = Planning.of(hardware, options.dsp)
     program = planning.program
     unit = HlsUnit(options.name, program, hardware.orders, options.splits_memories)
@@ -86,4 +86,4 @@ def _design(lowered: Lowered, options: Options) -> HlsDesign:
         outputs.append(bus := Bus(port, order, beat))
         channel = region.take(result, bus.framing)
         region.tasks.append(Send(region.symbol(port.name, "send"), bus, channel))
-    return HlsDesign(hardware, region, inputs, outputs, region.size([], paced=True))
+    return HlsPlan(hardware, region, inputs, outputs, region.size([], paced=True))

@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from ..c.emit.text import Text
-from .channels import MOVING_CLOCKS, Access, Channel, Task, Value
+from .channels import MOVING_CLOCKS, Access, Channel, HlsTask, StreamValue
 from .unit import HlsUnit, partition, pipelined
 
 
-class Fork(Task):
+class Fork(HlsTask):
     """Gives a stream that has one reader to any number of them."""
 
-    def __init__(self, symbol: str, source: Channel, value: Value) -> None:
+    def __init__(self, symbol: str, source: Channel, value: StreamValue) -> None:
         self.symbol, self.source, self.value = symbol, source, value
         self.steps = source.framing.beats
 
@@ -30,7 +30,7 @@ class Fork(Task):
         unit.function([], self.symbol, self.parameters, text)
 
 
-class Regroup(Task):
+class Regroup(HlsTask):
     """In each step it reads if it lacks a beat to write, and then writes if it has one."""
 
     def __init__(self, symbol: str, source: Channel, target: Channel) -> None:

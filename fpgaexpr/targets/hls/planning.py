@@ -7,11 +7,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ...floats import expand
-from ...hardware.plan import Hardware
+from ...hardware.plan import HardwarePlan
 from ...hardware.schedule.choice import narrowest
 from ...hardware.schedule.dataflow import Task
 from ...hardware.schedule.loops import Schedule
-from ...hardware.schedule.unrolled import Block, Unrolled
+from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
 from ...ir import Input, Layer, Node, Output, Program, Scan, Stage
 from ...ir.intervals import Intervals, intervals
 from ...passes.reversal import forwards
@@ -22,14 +22,14 @@ _UNSCHEDULED_LATENCY = 4
 
 @dataclass(frozen=True, eq=False)
 class Planning:
-    hardware: Hardware
+    hardware: HardwarePlan
     program: Program
     proved: Intervals
     scheduled: Mapping[str, tuple[Schedule, int]]  # by stage, with its pipeline's length
     dsp: tuple[int, int]
 
     @staticmethod
-    def of(hardware: Hardware, dsp: tuple[int, int]) -> Planning:
+    def of(hardware: HardwarePlan, dsp: tuple[int, int]) -> Planning:
         design = hardware.design
         if isinstance(design, Unrolled):
             given = design.program
@@ -55,7 +55,7 @@ class Planning:
         return [stream.beat for stream in design.source.writes]
 
 
-def _all_lanes(block: Block) -> tuple[Schedule, int]:
+def _all_lanes(block: UnrolledStage) -> tuple[Schedule, int]:
     stage, timing = block.stage, block.timing
     clocks = timing.settled(block.results.values()) - min(timing.reads.values(), default=0)
     return Schedule(stage, {axis: axis.size for axis in stage.domain}), max(clocks, 1)

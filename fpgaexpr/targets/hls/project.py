@@ -6,24 +6,24 @@ from collections.abc import Mapping
 from typing import Any
 
 from ...hardware.estimate.cost import Cost, folded_costs, unrolled_costs
-from ...hardware.plan import Hardware
+from ...hardware.plan import HardwarePlan
 from ...hardware.schedule.unrolled import Unrolled
 from ...lowered import Lowered
 from ...mode import work
-from ...options import Options
+from ...options import Request
 from ...progress import step
 from ..c.emit.ports import vector_files
 from ..c.emit.rendering import render
 from ..emitted import Emitted, Vectors
-from .design import HlsDesign, design_tasks
+from .design import HlsPlan, schedule_tasks
 
 BENCH = "test/bench.cpp"
 _OPERATIONS_A_LANE = 8  # in C simulation, which also moves every operand through a ring
 
 
-def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
+def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
     with step("Scheduling the hardware"):
-        design = design_tasks(lowered, options)
+        design = schedule_tasks(lowered, options)
     region, inputs, outputs = design.region, design.inputs, design.outputs
     with step("Writing the HLS C++"):
         body = region.define()
@@ -73,7 +73,7 @@ def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
     )
 
 
-def _figures(design: HlsDesign) -> dict[str, Any]:
+def _figures(design: HlsPlan) -> dict[str, Any]:
     lanes, region = design.hardware.design, design.region
     costs = unrolled_costs(lanes) if isinstance(lanes, Unrolled) else folded_costs(lanes)
     total = sum(costs.values(), Cost())
@@ -87,7 +87,7 @@ def _figures(design: HlsDesign) -> dict[str, Any]:
     }
 
 
-def _cost(hardware: Hardware, manifest: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+def _cost(hardware: HardwarePlan, manifest: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
     kind = "fully unrolled" if isinstance(hardware.design, Unrolled) else "folded"
     rows = {
         "Speed": f"{kind}: interval {{interval:,}} and latency {{latency:,}}, in clocks, by plan",

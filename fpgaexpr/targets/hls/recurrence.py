@@ -12,7 +12,7 @@ from ...ir import Scan, State
 from ...ir.names import comment
 from ..c.emit.expressions import UNARY
 from ..c.emit.text import Text
-from .channels import MOVING_CLOCKS, Access, Channel, Task
+from .channels import MOVING_CLOCKS, Access, Channel, HlsTask
 from .unit import HlsUnit, pipelined, unrolled
 
 
@@ -32,18 +32,18 @@ class Carried:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class RecurrenceStep:
     symbol: str
     arguments: Sequence[str]
     clocks: int
 
 
-class Recurrence(Task):
+class Recurrence(HlsTask):
     def __init__(
         self,
         symbol: str,
         scan: Scan,
-        step: Step,
+        step: RecurrenceStep,
         sequences: Sequence[Channel],
         results: Sequence[Channel],
         states: Sequence[Carried],

@@ -12,15 +12,15 @@ from ...ir import Input, Node, Output, Program, Scan, Stage, Type
 from ...ir.expr import walk
 from ...ir.names import Namer
 from ..c.emit.text import Text
-from .channels import Channel, Framing, Task, Value, size_channels
+from .channels import Channel, Framing, HlsTask, StreamValue, size_channels
 from .movers import Fork, Regroup
 from .planning import Planning, around_states
-from .recurrence import Carried, Recurrence, Step
+from .recurrence import Carried, Recurrence, RecurrenceStep
 from .stages import StageTask, framing
 from .unit import Element, HlsUnit
 from .unrolled import Pipeline
 from .widths import WIDEST_BEAT
-from .windows import Ring, Tap
+from .windows import HlsRing, Tap
 
 _STATE_BEATS = 2
 
@@ -30,8 +30,8 @@ class Region:
 
     def __init__(self, unit: HlsUnit, planning: Planning, interval: int) -> None:
         self.unit, self.planning, self.interval = unit, planning, interval
-        self.values: dict[str, Value] = {}
-        self.tasks: list[Task] = []
+        self.values: dict[str, StreamValue] = {}
+        self.tasks: list[HlsTask] = []
         self.channels: list[Channel] = []  # its own, once it is sized
         self.inner: list[Region] = []
 
@@ -42,11 +42,11 @@ class Region:
         found = self.planning.proved.values.get(name)
         return self.unit.element((found.low, found.high) if found else type)
 
-    def value(self, name: str, type: Type, how: Framing) -> Value:
-        self.values[name] = Value(name, self.element(name, type), how)
+    def value(self, name: str, type: Type, how: Framing) -> StreamValue:
+        self.values[name] = StreamValue(name, self.element(name, type), how)
         return self.values[name]
 
-    def channel(self, value: Value, how: Framing) -> Channel:
+    def channel(self, value: StreamValue, how: Framing) -> Channel:
         return Channel(self.unit.namer.fresh(value.name, "_fifo"), value.element, how)
 
     def take(self, name: str, how: Framing | None = None) -> Channel:
@@ -61,7 +61,7 @@ class Region:
         return wanted
 
     def enter(self, name: str, source: Channel) -> None:
-        self.values[name] = Value(name, source.element, source.framing)
+        self.values[name] = StreamValue(name, source.element, source.framing)
         self.tasks.append(Fork(self.symbol(name, "fork"), source, self.values[name]))
 
     def compute(self, program: Program) -> list[str]:
@@ -117,7 +117,7 @@ class Region:
         for node in stage.loads:
             source = self.values[str(node.load.source)]
             window, steps = Window.of(node.load, plan), self.interval // planned.wait
-            ring = Ring.fitted(window, source.framing.beat, source.element.bits, steps)
+            ring = HlsRing.fitted(window, source.framing.beat, source.element.bits, steps)
             taps[node] = Tap(namer.fresh(source.name), self.take(source.name, ring.framing), ring)
         value = self.value(stage.name, stage.type, framing(plan))
         symbol, proved = f"{self.unit.name}_{stage.name}", self.planning.proved
@@ -131,10 +131,10 @@ class Region:
         self.tasks.append(Pipeline(self.symbol("network", "pipeline"), design, inputs, outputs))
         return [value.name for value in outputs]
 
-    def _result(self, output: Output) -> Value:
+    def _result(self, output: Output) -> StreamValue:
         size, element = math.prod(output.shape), self.element(output.source, Type.INT)
         name = self.unit.namer.value("result")
-        self.values[name] = Value(name, element, Framing.of(size, size))
+        self.values[name] = StreamValue(name, element, Framing.of(size, size))
         return self.values[name]
 
     def _scan(self, scan: Scan) -> None:
@@ -156,7 +156,7 @@ class Region:
         boundary += [*currents, *outputs, *nexts]
         clocks = inner.size(boundary, paced=False)
         streams = [name for channel in boundary for name in channel.streams]
-        called = Step(self.symbol(scan.name, "region"), streams, clocks)
+        called = RecurrenceStep(self.symbol(scan.name, "region"), streams, clocks)
         title = ["/* One step, as a region of its own. */"]
         parameters = [parameter for channel in boundary for parameter in channel.parameters]
         self.unit.function(title, called.symbol, parameters, inner.define())

@@ -45,7 +45,7 @@ class RomShape:
 
 
 @dataclass(frozen=True)
-class Rom:
+class HlsRom:
     shape: RomShape
     symbols: Sequence[str]  # of the pieces
 

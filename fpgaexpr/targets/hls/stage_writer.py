@@ -58,7 +58,7 @@ class _Nest:
         return [f"{self.names[loop]} == {loop.size - 1}" for loop in loops]
 
 
-class StageWriter:
+class TaskWriter:
     def __init__(self, unit: HlsUnit, task: StageTask) -> None:
         self.unit, self.task, self.plan, self.stage = unit, task, task.plan, task.plan.stage
         self.head, self.text = Text(), Text()  # the declarations, and the loop

@@ -12,9 +12,9 @@ from ...ir import Array, Expr
 from ...ir.intervals import Intervals
 from ...ir.names import identifier
 from ..c.emit.stages import heading
-from .channels import Access, Framing, Task, Value
+from .channels import Access, Framing, HlsTask, StreamValue
 from .pairs import Pairing
-from .stage_writer import StageWriter
+from .stage_writer import TaskWriter
 from .unit import HlsUnit
 from .windows import Tap
 
@@ -26,7 +26,7 @@ def framing(plan: Schedule) -> Framing:
     return Framing.of(math.prod(plan.stage.shape), plan.beat, run)
 
 
-class StageTask(Task):
+class StageTask(HlsTask):
     """An iteration starts every `pace` clocks, and takes about `latency`."""
 
     def __init__(
@@ -35,7 +35,7 @@ class StageTask(Task):
         plan: Schedule,
         pace: int,
         taps: Mapping[Expr, Tap],
-        value: Value,
+        value: StreamValue,
         proved: Intervals,
         latency: int,
         dsp: tuple[int, int],
@@ -66,7 +66,7 @@ class StageTask(Task):
         return sum(tap.ring.stored_bits for tap in self.taps.values())
 
     def define(self, unit: HlsUnit) -> None:
-        body = StageWriter(unit, self).body()
+        body = TaskWriter(unit, self).body()
         title = heading(self.plan.stage, unit.table_names)
         title.insert(-1, f" * Schedule: {_described(self.plan)}")
         unit.function(title, self.symbol, self.parameters, body)

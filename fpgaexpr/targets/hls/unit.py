@@ -16,9 +16,9 @@ from ...ir.types import bit_width
 from ...passes.layout import Order
 from ..c.emit.expressions import Code
 from ..c.emit.text import WIDTH, Text, call
-from ..c.emit.unit import Unit
+from ..c.emit.unit import TranslationUnit
 from ..c.plan.types import FLOATS, Range, Scalar, narrowest
-from .roms import Rom, RomShape
+from .roms import HlsRom, RomShape
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Element:
         return Code(text, None if self.scalar.limits else self.scalar)
 
 
-class HlsUnit(Unit):
+class HlsUnit(TranslationUnit):
     """`orders` has the values that a probe can see."""
 
     def __init__(
@@ -58,7 +58,7 @@ class HlsUnit(Unit):
     def counter(self, most: int) -> str:
         return self.type_name(narrowest((0, most)))
 
-    def rom(self, text: Text, hint: str, words: Array, type: Type = Type.INT) -> Rom:
+    def rom(self, text: Text, hint: str, words: Array, type: Type = Type.INT) -> HlsRom:
         """Print a table with a row for each address and a column for each lane. The columns are
         reshaped into one wide word, so that all the lanes share a memory and its address."""
         shape = RomShape.of(words, type, self.splits_memories)
@@ -68,7 +68,7 @@ class HlsUnit(Unit):
             symbols.append(f"{self.name}_{self._namer.fresh(identifier(hint), '_table')}")
             own = padded[piece.start : piece.start + piece.depth]
             self._table(text, symbols[-1], np.split(own, shape.groups, 1), shape.scalar)
-        return Rom(shape, symbols)
+        return HlsRom(shape, symbols)
 
     def _table(self, text: Text, symbol: str, groups: Sequence[Array], scalar: Scalar) -> None:
         """Its type is plain, since a compiler takes minutes over a large array of `ap_int`."""

@@ -11,25 +11,29 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from ...hardware.netlist.graph import Column, LowBits, Netlist, full_range, hull
-from ...hardware.schedule.unrolled import Block, Unrolled
+from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
 from ...ir import Expr, Op, Table, Type
 from ...ir.expr import lookup, walk
 from ..c.emit.expressions import Code, Printer, number
 from ..c.emit.stages import heading
 from ..c.emit.text import Text
 from ..c.plan.types import Scalar, narrowest
-from .channels import Access, Channel, Task, Value
+from .channels import Access, Channel, HlsTask, StreamValue
 from .unit import Element, HlsUnit, partition, pipelined
 
 _SIZED = (Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.SELECT)  # whose cost follows their declared width
 _LONGEST_INLINE = 60
 
 
-class Pipeline(Task):
+class Pipeline(HlsTask):
     steps = 1
 
     def __init__(
-        self, symbol: str, design: Unrolled, inputs: Sequence[Channel], outputs: Sequence[Value]
+        self,
+        symbol: str,
+        design: Unrolled,
+        inputs: Sequence[Channel],
+        outputs: Sequence[StreamValue],
     ) -> None:
         self.symbol, self.design, self.inputs, self.outputs = symbol, design, inputs, outputs
 
@@ -80,7 +84,7 @@ class _Signals:
         array, i = self.places[signal]
         return f"({self.unit.type_name(scalar)}){self.arrays[array][2]}[{i}]"
 
-    def compute(self, block: Block, caller: Text) -> None:
+    def compute(self, block: UnrolledStage, caller: Text) -> None:
         unit, name, text = self.unit, block.name, Text()
         element = unit.element(hull(map(block.net.range, block.results.values())))
         self.add(name, element, block.results)

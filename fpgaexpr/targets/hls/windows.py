@@ -28,21 +28,21 @@ _TOLERATED_LEAD = 0.01  # of the interval, in a stage with no clocks to spare
 
 
 @dataclass(frozen=True, eq=False)
-class Ring:
+class HlsRing:
     window: Window
     framing: Framing
     bits: int  # of an element
     distance: int = 0  # the steps before a beat that was taken can be read
 
     @staticmethod
-    def fitted(window: Window, given: int, bits: int, interval: int) -> Ring:
+    def fitted(window: Window, given: int, bits: int, interval: int) -> HlsRing:
         """The cheapest that keeps the interval. Beats wider than the `given` fill it sooner."""
         allowed = max(interval, extent(window.loops) + int(_TOLERATED_LEAD * interval))
-        options: list[Ring] = []
+        options: list[HlsRing] = []
         for beat in dict.fromkeys(min(given * factor, window.size) for factor in _WIDENINGS):
             if options and (beat * bits > WIDEST_BEAT or options[-1].lead <= options[-1].distance):
                 break
-            ring = Ring(window, Framing.of(window.size, beat), bits)
+            ring = HlsRing(window, Framing.of(window.size, beat), bits)
             in_registers = ring.direct or ring.rows == 1
             options.append(ring if in_registers else replace(ring, distance=MEMORY_DISTANCE))
         return min(options, key=lambda ring: (max(ring.steps, allowed), ring.cost))
@@ -148,4 +148,4 @@ class Tap:
 
     name: str
     channel: Channel
-    ring: Ring
+    ring: HlsRing

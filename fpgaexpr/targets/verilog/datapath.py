@@ -9,14 +9,14 @@ from functools import cache
 from ...device.memories import pieces
 from ...hardware.netlist.graph import (
     Accumulator,
-    Call,
     Chain,
     Column,
+    ExternalSignal,
     FullAdders,
     LowBits,
     Netlist,
     Operator,
-    Port,
+    OperatorCall,
     Timing,
     Wire,
 )
@@ -41,7 +41,7 @@ _LONGEST_PLAIN_DELAY = 8  # clocks; a longer one is written as one shift registe
 _ROLES = {Op.ADD: "sum", Op.SUB: "difference", Op.MUL: "product", Op.SELECT: "choice"}
 
 
-class Printer:
+class NetlistPrinter:
     """Ports are signals that the module has already. Call `close` after taking the results."""
 
     def __init__(
@@ -160,7 +160,7 @@ class Printer:
             return self._print_rom(node)
         # Wiring takes its operands as they come, so that only the signals behind it are delayed.
         args = [self.at(arg, -1 if is_wiring(net, node) else clock) for arg in node.args]
-        if isinstance(cell, Port):
+        if isinstance(cell, ExternalSignal):
             name = str(node.load.source)
             self._signals.append(Signal(self._ports.get(name, name), width, clock))
             bits = self._signals[-1].bits()
@@ -168,7 +168,7 @@ class Printer:
             bits = args[0].low(width)
         elif isinstance(cell, Chain):
             bits = self._chain(cell, width, clock)
-        elif isinstance(cell, Call):
+        elif isinstance(cell, OperatorCall):
             bits = self._call(cell.operator, args, clock).bits()
         elif isinstance(cell, Accumulator) and cell.operator:
             bits = self._accumulate_floats(node, cell, cell.operator).bits()
@@ -309,7 +309,7 @@ def operator_module(operator: Operator, design: str) -> Module:
     for port, width in zip("ab", operator.widths, strict=False):
         module.input(port, width)
     printer, width = (
-        Printer(module, operator.net, operator.timing, enable="advance"),
+        NetlistPrinter(module, operator.net, operator.timing, enable="advance"),
         bit_width(*operator.range),
     )
     result = text(printer.at(operator.result, operator.latency).low(width))

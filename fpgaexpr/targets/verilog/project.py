@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from ...hardware.estimate.cost import Cost, folded_costs, unrolled_costs
-from ...hardware.plan import Hardware, build_hardware
+from ...hardware.plan import HardwarePlan, schedule_hardware
 from ...hardware.schedule.unrolled import Unrolled
 from ...lowered import Lowered
-from ...options import Options
+from ...options import Request
 from ...progress import step
 from ..emitted import Emitted, Vectors
 from . import bench
@@ -22,13 +22,13 @@ from .unrolled import unrolled_core
 from .usage import usage
 
 
-def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
+def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
     with step("Scheduling the hardware"):
-        hardware = build_hardware(lowered.program, options)
+        hardware = schedule_hardware(lowered.program, options)
     return emit_hardware(hardware, options.name, vectors)
 
 
-def emit_hardware(hardware: Hardware, name: str, vectors: Vectors) -> Emitted:
+def emit_hardware(hardware: HardwarePlan, name: str, vectors: Vectors) -> Emitted:
     design, rates = hardware.design, hardware.rates
     with step("Writing the Verilog"):
         if isinstance(design, Unrolled):
@@ -54,7 +54,7 @@ def emit_hardware(hardware: Hardware, name: str, vectors: Vectors) -> Emitted:
     return Emitted(files, core.top.name, sources, manifest, text, _cost(hardware, manifest))
 
 
-def _manifest(hardware: Hardware, core: Core, costs: Mapping[str, Cost]) -> dict[str, Any]:
+def _manifest(hardware: HardwarePlan, core: Core, costs: Mapping[str, Cost]) -> dict[str, Any]:
     def figures(cost: Cost) -> dict[str, int]:
         names = {
             "luts": "estimated_lut",
@@ -89,7 +89,7 @@ def _manifest(hardware: Hardware, core: Core, costs: Mapping[str, Cost]) -> dict
     }
 
 
-def _cost(hardware: Hardware, manifest: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+def _cost(hardware: HardwarePlan, manifest: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
     is_unrolled = isinstance(hardware.design, Unrolled)
     speed = "interval {interval:,} and latency {latency:,}, in clocks".format(**manifest)
     size = "about {estimated_lut:,} LUTs and {estimated_dsp:,} DSPs, by estimate".format(**manifest)

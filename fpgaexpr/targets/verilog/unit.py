@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from ...hardware.schedule.datapath import Datapath
-from ...hardware.schedule.folded import Unit
+from ...hardware.schedule.folded import FoldedStage
 from ...ir import Affine, Op
 from ...ir.types import bit_width
 from .actors import can_step, delayed, drive_claim, open_actor
 from .bits import text
-from .datapath import Printer
+from .datapath import NetlistPrinter
 from .loops import Loops
 from .module import Module, all_of, joined, literal, part
 from .shell import Layers
 
 
-def unit_module(unit: Unit, layers: Layers) -> Module:
+def unit_module(unit: FoldedStage, layers: Layers) -> Module:
     stage, stream, (path, *finish) = unit.task.stage, unit.stream, unit.paths
     module = layers.module(stage, stage.name, f"Schedule: {unit.plan}")
     loops = open_actor(module, unit.actor)
@@ -49,7 +49,7 @@ def _ports(path: Datapath) -> dict[str, int]:
     return {str(node.load.source): path.net.bits(node) for node in leaves}
 
 
-def _operands(module: Module, unit: Unit, loops: Loops) -> None:
+def _operands(module: Module, unit: FoldedStage, loops: Loops) -> None:
     wanted = _ports(unit.paths[0])
     for edge in unit.actor.reads:
         bits = edge.stream.bits
@@ -66,21 +66,23 @@ def _operands(module: Module, unit: Unit, loops: Loops) -> None:
         module.update(module.reg("fresh", 1), "1'b1", "1'b0", f"step && {loops.all_last()}")
 
 
-def _printer(path: Datapath, loops: Loops, ports: dict[str, str]) -> Printer:
+def _printer(path: Datapath, loops: Loops, ports: dict[str, str]) -> NetlistPrinter:
     counters = {Affine.of(loop): loops.counter(loop) for loop in loops.axes}
     for value, name in path.counts.items():
         width = bit_width(value.low, value.high)
         ports[name] = counters.get(value) or loops.follow(loops.prefix + name, value, width)
-    return Printer(loops.module, path.net, path.timing, loops.prefix, ports=ports)
+    return NetlistPrinter(loops.module, path.net, path.timing, loops.prefix, ports=ports)
 
 
-def _ends_row(unit: Unit, finish: Loops) -> str:
+def _ends_row(unit: FoldedStage, finish: Loops) -> str:
     """Whether the finish is at the end of the ragged output axis."""
     axes = unit.task.stage.axes
     return finish.all_last(unit.plan.finish.loops_of(axes[axes.index(unit.plan.ragged_output) :]))
 
 
-def _hand_over(module: Module, unit: Unit, done: str, sums: dict[str, tuple[int, str]]) -> Loops:
+def _hand_over(
+    module: Module, unit: FoldedStage, done: str, sums: dict[str, tuple[int, str]]
+) -> Loops:
     """Pass finished sums to the finish, in several turns if it has fewer lanes."""
     plan, finish = unit.plan, unit.paths[1].plan
     loops, turns = Loops(module, finish.loops, "finish_"), plan.results // plan.beat

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...hardware.netlist.graph import Port, Timing
-from ...hardware.schedule.unrolled import Block, Unrolled
+from ...hardware.netlist.graph import ExternalSignal, Timing
+from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
 from ...ir import Expr, Op
 from ...passes.layout import Order
 from .bits import text
-from .datapath import Printer
+from .datapath import NetlistPrinter
 from .module import Module, joined, literal, part
 from .shell import Core, Layers, Probe, as_number, core
 from .streams import Packing
@@ -44,7 +44,7 @@ def unrolled_core(design: Unrolled, name: str, orders: Mapping[str, Order]) -> C
 
     outputs = [signal for output in program.outputs for signal in design.values[output.source]]
     ready = {signal: design.ready[signal] for signal in outputs if signal.op is not Op.CONST}
-    aligner = Printer(
+    aligner = NetlistPrinter(
         top, wiring, Timing({s: at[0] for s, at in ready.items()}, ready), enable="advance"
     )
     widths = [bits for tensor in result.outputs.tensors for bits in tensor.bits]
@@ -91,10 +91,10 @@ def _split_input(result: Core, design: Unrolled) -> None:
         top.ignore(part("s_axis_tdata", result.inputs.bits - padding, padding))
 
 
-def _layer(block: Block, layers: Layers) -> Module:
+def _layer(block: UnrolledStage, layers: Layers) -> Module:
     net, timing = block.net, block.timing
     module = layers.module(block.stage, block.name)
-    printer = Printer(module, net, timing, enable="advance")
+    printer = NetlistPrinter(module, net, timing, enable="advance")
     results = {
         signal: text(printer.at(root, timing.ready[root][0]).bits)
         for signal, root in block.results.items()
@@ -102,7 +102,7 @@ def _layer(block: Block, layers: Layers) -> Module:
     if printer.is_clocked:
         module.input("clk")
         module.input("advance")
-    operands = [node for node in timing.reads if isinstance(net.cells.get(node), Port)]
+    operands = [node for node in timing.reads if isinstance(net.cells.get(node), ExternalSignal)]
     for node in sorted(operands, key=lambda node: (len(_name(node)), _name(node))):
         module.input(_name(node), net.bits(node))
     printer.close()

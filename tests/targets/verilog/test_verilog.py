@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from fpgaexpr.errors import VerificationError
-from fpgaexpr.hardware.plan import build_hardware
+from fpgaexpr.hardware.plan import schedule_hardware
 from fpgaexpr.ir.evaluate import all_values, evaluate
-from fpgaexpr.options import Options
+from fpgaexpr.options import Request
 from fpgaexpr.targets.verilog import verilator
 from fpgaexpr.toolchain import tools
 from fuzz import icarus
@@ -26,11 +26,11 @@ def needs_tools(need):
 
 
 def unrolled(program):
-    return build_hardware(program, Options("verilog", "fixed", interval=1))
+    return schedule_hardware(program, Request("verilog", "fixed", interval=1))
 
 
 def folded(program):
-    return build_hardware(program, Options("verilog", "fixed", interval=100))
+    return schedule_hardware(program, Request("verilog", "fixed", interval=100))
 
 
 def test_the_seeds_reach_every_mechanism():

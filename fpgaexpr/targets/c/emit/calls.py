@@ -9,12 +9,12 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ....ir import Program, Scan, Stage, Table
-from ..plan.fit import Fitted
-from ..plan.rows import Stream
+from ..plan.fit import CpuPlan
+from ..plan.rows import RowPipeline
 from ..plan.types import Scalar
 from .stages import Function
 from .text import Text, plus
-from .unit import Unit
+from .unit import TranslationUnit
 
 
 def _each_element(count: int) -> str:
@@ -24,7 +24,9 @@ def _each_element(count: int) -> str:
 class Calls:
     """Values live in one arena, a union with an array for each type."""
 
-    def __init__(self, unit: Unit, fitted: Fitted, functions: Mapping[str, Function]) -> None:
+    def __init__(
+        self, unit: TranslationUnit, fitted: CpuPlan, functions: Mapping[str, Function]
+    ) -> None:
         self.unit, self.plan, self.functions = unit, fitted.plan, functions
         self.offsets = fitted.arena.offsets
         self.text = Text()
@@ -144,7 +146,7 @@ class Calls:
         for final, state in zip(scan.finals, step.states, strict=True):
             self.copy(final, state.input.name)
 
-    def _stream(self, stream: Stream) -> None:
+    def _stream(self, stream: RowPipeline) -> None:
         self.text.line("/* These stages take turns, a row at a time. */")
         with self.text.loops([("tick", stream.ticks)]):
             for firing in stream.firings:

@@ -15,7 +15,7 @@ from ....ir import Expr, Op, Type
 from ....ir.expr import COMPARISONS, FUNCTIONS, walk
 from ..plan.types import FLOATS, INT16, UINT32, UINT64, Range, Scalar, narrowest
 from .text import Text
-from .unit import Unit
+from .unit import TranslationUnit
 
 ATOM, UNARY, PRODUCT, SUM, OTHER = range(5)  # how loosely a piece of code binds
 
@@ -56,7 +56,7 @@ def number(value: int | float) -> Code:
 class Printer:
     """Prints one stage's expressions. What is long or used twice gets a line of its own."""
 
-    def __init__(self, unit: Unit, text: Text, ranges: Mapping[Expr, Range]) -> None:
+    def __init__(self, unit: TranslationUnit, text: Text, ranges: Mapping[Expr, Range]) -> None:
         self.unit, self.text, self.ranges = unit, text, ranges
         self._named = 0
 

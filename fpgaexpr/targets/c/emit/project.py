@@ -11,9 +11,9 @@ from ....errors import Error
 from ....ir import Shape
 from ....ir.names import comment
 from ....lowered import Lowered
-from ....options import Options
+from ....options import Request
 from ...emitted import Emitted, Vectors
-from ..plan.fit import Plan, fit
+from ..plan.fit import LoopPlan, schedule_for_cpu
 from ..plan.types import BY_DTYPE, FLOATS, UINT32
 from .calls import Calls
 from .port_macros import varying_run
@@ -21,7 +21,7 @@ from .ports import Port, ports, vector_files
 from .rendering import render
 from .stages import Function, StageWriter
 from .tiles import TileWriter
-from .unit import Unit
+from .unit import TranslationUnit
 
 BENCH = "test/bench.c"
 
@@ -41,12 +41,12 @@ _SELF_TEST_BYTES = 2048  # of inputs; there is always one vector
 _MOST_SELF_TESTS = 4
 
 
-def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
+def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
     name, cpu = options.name, options.cpu
-    fitted = fit(lowered, cpu, options.ram)
+    fitted = schedule_for_cpu(lowered, cpu, options.ram)
     plan = fitted.plan
     _check_floats(plan, cpu)
-    unit = Unit(name, cpu, plan.program)
+    unit = TranslationUnit(name, cpu, plan.program)
     functions = {
         stage: (TileWriter if nest.contractions else StageWriter)(unit, plan, nest).write()
         for stage, nest in plan.nests.items()
@@ -68,7 +68,7 @@ def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
         "resets": list(calls.reset_lines()),
         "members": dict.fromkeys([*calls.members, UINT32]),  # which aligns the arena
         "by_element": _by_element,
-        "tester": Unit(name, cpu, plan.program),
+        "tester": TranslationUnit(name, cpu, plan.program),
         "tested": _self_tests(inputs, vectors),
     }
     files = {path.format(name): render(template, **values) for path, template in _FILES.items()}
@@ -98,7 +98,7 @@ def emit(lowered: Lowered, options: Options, vectors: Vectors) -> Emitted:
     return Emitted(every_file, top, (f"{name}.c",), manifest, usage, cost, warnings)
 
 
-def _stage_entry(plan: Plan, name: str, function: Function) -> dict[str, object]:
+def _stage_entry(plan: LoopPlan, name: str, function: Function) -> dict[str, object]:
     """What an emulator needs to give each layer its cost."""
     nest = plan.nests[name]
     ram = sum(plan.buffers[array].size for array in function.arrays if array in plan.buffers)
@@ -106,7 +106,7 @@ def _stage_entry(plan: Plan, name: str, function: Function) -> dict[str, object]
     return {**entry, "owns": list(function.owns), "ram_bytes": ram + nest.scratch_bytes}
 
 
-def _check_floats(plan: Plan, cpu: str) -> None:
+def _check_floats(plan: LoopPlan, cpu: str) -> None:
     used = {buffer.scalar for buffer in plan.buffers.values()}
     widest = {"host": 16, "avr": 4}.get(cpu, 8)
     for type, scalar in FLOATS.items():
@@ -123,7 +123,9 @@ def _self_tests(inputs: list[Port], vectors: Vectors) -> Vectors:
     return Vectors(*(tuple(a[:rows] for a in side) for side in (vectors.inputs, vectors.outputs)))
 
 
-def _by_element(unit: Unit, values: ArrayLike, shape: Shape, dtype: str) -> tuple[list[str], str]:
+def _by_element(
+    unit: TranslationUnit, values: ArrayLike, shape: Shape, dtype: str
+) -> tuple[list[str], str]:
     """Numbers that broadcast to `shape`: the rows of a table, and its index at element `i`.
 
     Where all are equal there is no table, and the second is the number itself.

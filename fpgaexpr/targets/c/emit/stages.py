@@ -18,13 +18,13 @@ from ....ir.load import Index
 from ....ir.names import comment, identifier
 from ....ir.types import strides
 from ...formula.recurring import stage_formula
-from ..plan.fit import Plan, scratch_name
+from ..plan.fit import LoopPlan, scratch_name
 from ..plan.nest import Nest
 from ..plan.types import FLOATS, Scalar, narrowest
 from .expressions import OTHER, Code, Printer, number
 from .indices import affine_text, inside, reach
 from .text import WIDTH, Text, call, plus
-from .unit import Unit
+from .unit import TranslationUnit
 
 NO_AXIS = Axis("#none", 1)
 
@@ -46,7 +46,7 @@ class Function:
 class StageWriter:
     """Plain loops. A subclass may print sums in another way."""
 
-    def __init__(self, unit: Unit, plan: Plan, nest: Nest) -> None:
+    def __init__(self, unit: TranslationUnit, plan: LoopPlan, nest: Nest) -> None:
         self.unit, self.plan, self.nest, self.stage = unit, plan, nest, nest.stage
         self.buffer = plan.buffers[nest.stage.name]
         self.text = Text()
@@ -276,5 +276,5 @@ def heading(stage: Stage, table_names: Mapping[Table, str]) -> list[str]:
     return [f"/* {title}", *(f" * {line}" for line in lines), " */"]
 
 
-def _parameter(unit: Unit, array: str, scalar: Scalar, written: bool) -> str:
+def _parameter(unit: TranslationUnit, array: str, scalar: Scalar, written: bool) -> str:
     return f"{'' if written else 'const '}{unit.type_name(scalar)} *restrict {array}"

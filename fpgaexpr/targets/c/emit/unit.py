@@ -29,7 +29,7 @@ from .text import WIDTH, Text
 _LARGEST_AVR_ARRAY = 32767
 
 
-class Unit:
+class TranslationUnit:
     """`name` is the prefix of every symbol."""
 
     def __init__(self, name: str, cpu: str, program: Program) -> None:

@@ -22,7 +22,7 @@ from .long_sums import with_short_sums
 from .loops import tuned, with_tables_in_order
 from .nest import Nest
 from .port_order import channels_last_inside, with_separate_states
-from .rows import Firing, Stream, streams
+from .rows import Firing, RowPipeline, streams
 from .tiles import PAIRED_SUM_LIMIT, PAIRING_CPUS
 from .types import BY_DTYPE, FLOATS, Range, Scalar, narrowest
 
@@ -33,14 +33,14 @@ _STACK_BYTES_A_PORT = 16
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class LoopPlan:
     program: Program
     orders: Mapping[str, Order]  # of each value that the lowered program has too
     outputs: tuple[Scalar, ...]
     buffers: Mapping[str, Buffer]
     ranges: Mapping[str, Range]  # of integer values
     nests: Mapping[str, Nest]
-    streams: tuple[Stream, ...] = ()
+    streams: tuple[RowPipeline, ...] = ()
 
     @cached_property
     def firings(self) -> dict[str, Firing]:
@@ -66,8 +66,8 @@ class Plan:
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
-    plan: Plan
+class CpuPlan:
+    plan: LoopPlan
     arena: Arena
     stack_bytes: int
     slowed: bool  # whether some stage went without its dot product, to save memory
@@ -77,7 +77,7 @@ class Fitted:
         return self.arena.size + self.stack_bytes + self.plan.port_bytes
 
 
-def fit(lowered: Lowered, cpu: str, ram: int | None) -> Fitted:
+def schedule_for_cpu(lowered: Lowered, cpu: str, ram: int | None) -> CpuPlan:
     """The program tuned for a processor. To fit `ram`, stages run a row at a time, those with the
     largest values first. If that is not enough, they give up their dot products' working memory.
     """
@@ -90,11 +90,11 @@ def fit(lowered: Lowered, cpu: str, ram: int | None) -> Fitted:
     crossing = _crossing_bytes(start)
     ports = len(lowered.inputs) + len(lowered.outputs)
     stack = _STACK_BYTES.get(cpu, _MCU_STACK_BYTES) + ports * _STACK_BYTES_A_PORT
-    tried: list[Fitted] = []
+    tried: list[CpuPlan] = []
 
-    def fits(found: tuple[Stream, ...], most_scratch: float = math.inf) -> bool:
+    def fits(found: tuple[RowPipeline, ...], most_scratch: float = math.inf) -> bool:
         plan = _tuned(start, cpu, found, most_scratch)
-        tried.append(Fitted(plan, _arena(plan, cpu), stack, most_scratch < math.inf))
+        tried.append(CpuPlan(plan, _arena(plan, cpu), stack, most_scratch < math.inf))
         return ram is None or tried[-1].ram_bytes <= ram
 
     for most in sorted({0, *crossing}, reverse=True):
@@ -134,7 +134,7 @@ def _with_safe_ports(lowered: Lowered) -> Program:
     return with_separate_states(program, Namer(program.names()))
 
 
-def _plain(lowered: Lowered, program: Program, orders: Mapping[str, Order]) -> Plan:
+def _plain(lowered: Lowered, program: Program, orders: Mapping[str, Order]) -> LoopPlan:
     found = intervals(program)
     ranges = {name: (interval.low, interval.high) for name, interval in found.values.items()}
     outputs = tuple(BY_DTYPE[encoding.dtype] for encoding in lowered.outputs)
@@ -158,13 +158,15 @@ def _plain(lowered: Lowered, program: Program, orders: Mapping[str, Order]) -> P
             target = Load.of(node.name, node.shape, node.axes)
             nests[node.name] = Nest(node, proved, reads, target, None, node.axes)
 
-    plan = Plan(program, orders, outputs, buffers, ranges, nests)
+    plan = LoopPlan(program, orders, outputs, buffers, ranges, nests)
     ports = {s.name: BY_DTYPE[e.dtype] for s, e in zip(program.inputs, lowered.inputs, strict=True)}
     add(program, ports | {name: outputs[i] for name, i in plan.in_place.items()})
     return plan
 
 
-def _tuned(plan: Plan, cpu: str, found: tuple[Stream, ...], most_scratch: float) -> Plan:
+def _tuned(
+    plan: LoopPlan, cpu: str, found: tuple[RowPipeline, ...], most_scratch: float
+) -> LoopPlan:
     buffers = dict(plan.buffers)
     _add_margins(plan, plan.program, buffers)
     rows: dict[str, Axis] = {}
@@ -186,7 +188,7 @@ def _tuned(plan: Plan, cpu: str, found: tuple[Stream, ...], most_scratch: float)
     return replace(plan, buffers=buffers, nests=nests, streams=found)
 
 
-def _add_margins(plan: Plan, program: Program, buffers: dict[str, Buffer]) -> None:
+def _add_margins(plan: LoopPlan, program: Program, buffers: dict[str, Buffer]) -> None:
     scans = [node for node in program.nodes if isinstance(node, Scan)]
     stages = [node for node in program.nodes if isinstance(node, Stage)]
     copied_whole = {*program.sinks, *(name for scan in scans for name in scan.reads)}
@@ -204,7 +206,7 @@ def _add_margins(plan: Plan, program: Program, buffers: dict[str, Buffer]) -> No
         _add_margins(plan, scan.step, buffers)
 
 
-def _crossing_bytes(plan: Plan) -> list[int]:
+def _crossing_bytes(plan: LoopPlan) -> list[int]:
     """For each node, the bytes that earlier nodes hand to it or to later ones."""
     nodes = plan.program.nodes
     last_read = {name: position for position, node in enumerate(nodes) for name in node.reads}
@@ -219,7 +221,7 @@ def _crossing_bytes(plan: Plan) -> list[int]:
 class _Liveness:
     """Numbers the stages in the order that they run, and notes when each array is needed."""
 
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: LoopPlan) -> None:
         self.plan, self.time = plan, 0
         self.arrays: dict[str, Lifetime] = {}
 
@@ -237,7 +239,7 @@ class _Liveness:
         for array, (scalar, length) in self.plan.nests[stage.name].scratch.items():
             self.need(scratch_name(stage, array), scalar.size * length, self.time)
 
-    def stream(self, stream: Stream) -> None:
+    def stream(self, stream: RowPipeline) -> None:
         """After its last stage: whatever outlasts a tick has been needed since its first."""
         first = self.time + 1 - len(stream.firings)
         buffers = [self.plan.buffers[name] for name in stream.passing]
@@ -271,7 +273,7 @@ class _Liveness:
             self.arrays.pop(source.name, None)
 
 
-def _arena(plan: Plan, cpu: str) -> Arena:
+def _arena(plan: LoopPlan, cpu: str) -> Arena:
     liveness = _Liveness(plan)
     liveness.program(plan.program)
     arrays = [array for name, array in liveness.arrays.items() if name not in plan.in_place]

@@ -30,7 +30,7 @@ class Firing:
 
 
 @dataclass(frozen=True)
-class Stream:
+class RowPipeline:
     firings: tuple[Firing, ...]
     windows: Mapping[str, int]  # the rows held of each value that is never whole
     newest: Mapping[tuple[str, str], Affine]  # by reader and value: its last row, at that time
@@ -53,10 +53,10 @@ class _Edge:
     last: int
 
 
-def streams(program: Program, cuts: Collection[int]) -> Iterator[Stream]:
+def streams(program: Program, cuts: Collection[int]) -> Iterator[RowPipeline]:
     """The longest runs of stages that can share a loop. None spans a node whose place is a cut."""
     run: list[Stage] = []
-    found: Stream | None = None
+    found: RowPipeline | None = None
     for position, node in enumerate(program.nodes):
         joins = isinstance(node, Stage) and run and position not in cuts
         if isinstance(node, Stage) and joins and (longer := _stream(program, [*run, node])):
@@ -69,7 +69,7 @@ def streams(program: Program, cuts: Collection[int]) -> Iterator[Stream]:
         yield found
 
 
-def _stream(program: Program, stages: Sequence[Stage]) -> Stream | None:
+def _stream(program: Program, stages: Sequence[Stage]) -> RowPipeline | None:
     rows: dict[str, Axis] = {}
     edges: list[_Edge] = []
     for stage in stages:
@@ -105,7 +105,7 @@ def _stream(program: Program, stages: Sequence[Stage]) -> Stream | None:
     ]
     late = {e.writer for e in edges if (starts[e.reader] - starts[e.writer]) % periods[e.writer]}
     passing = frozenset(name for name, depth in depths.items() if depth == 1) - late
-    return Stream(tuple(firings), depths, newest, passing)
+    return RowPipeline(tuple(firings), depths, newest, passing)
 
 
 def _row_candidates(stage: Stage) -> list[Axis]:

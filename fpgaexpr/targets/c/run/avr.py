@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from ....errors import Error, VerificationError
 from ....toolchain import process
-from .job import Job, Trace
+from .job import EmulatorJob, EmulatorTrace
 
 # Each with its bytes of RAM and of flash that 16-bit pointers reach.
 _CHIPS = {"atmega328p": (2048, 32768), "atmega1284p": (16384, 65536)}
@@ -17,7 +17,7 @@ _MOST_OPERATIONS = 5_000_000
 _START_SECONDS, _SLOWEST_OPERATIONS_A_SECOND = 15, 2e4
 
 
-def execute(job: Job, records: Sequence[bytes]) -> Trace:
+def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
     manifest = job.manifest
     rows = min(_MOST_VECTOR_BYTES // len(records[0]), _MOST_OPERATIONS // manifest["operations"])
     records = records[: max(rows, 1)]
@@ -46,7 +46,7 @@ def execute(job: Job, records: Sequence[bytes]) -> Trace:
     results, size, counts = sent("R"), sum(job.output_sizes), sent("T")
     if len(results) != size * len(records) or not sent("S"):
         raise VerificationError(f"the generated C did not finish on an {chips[0]}")
-    trace = Trace([results[at : at + size] for at in range(0, len(results), size)])
+    trace = EmulatorTrace([results[at : at + size] for at in range(0, len(results), size)])
     for i, probe in enumerate(manifest["probes"]):
         trace.cycles[probe["name"]] = int.from_bytes(counts[4 * i : 4 * i + 4], "little")
     trace.sizes, trace.stack_bytes = image.sizes, int.from_bytes(sent("S"), "little")

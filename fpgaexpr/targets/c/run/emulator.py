@@ -16,7 +16,7 @@ from ....ir import Array
 from ....table import table
 from ....toolchain import compilers
 from ..emit.ports import to_records
-from .job import Job, Trace
+from .job import EmulatorJob, EmulatorTrace
 from .native import read_outputs
 
 _MOST_OPERATIONS = 200_000_000  # over all the rows that are emulated
@@ -24,7 +24,7 @@ _MOST_ROWS = 64
 
 
 @dataclass(frozen=True)
-class Cost:
+class LayerCost:
     """Of one inference. Cycles are estimates on Cortex-M, true on AVR, and unknown on RISC-V."""
 
     layer: str
@@ -37,8 +37,8 @@ class Cost:
 @dataclass(frozen=True, eq=False)
 class Emulation:
     outputs: tuple[Array, ...]  # of as many of the first rows as there was time for
-    layers: tuple[Cost, ...]
-    total: Cost
+    layers: tuple[LayerCost, ...]
+    total: LayerCost
     stack_bytes: int
 
     @property
@@ -83,22 +83,22 @@ def run(
     compiler = compiler or compilers.cross(cpu)
     assert compiler is not None
     with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as scratch:
-        job = Job(folder.resolve(), manifest, compiler, options, Path(scratch))
+        job = EmulatorJob(folder.resolve(), manifest, compiler, options, Path(scratch))
         with progress.step(f"Emulating {cpu}"):
             trace = execute(job, records)
     outputs = read_outputs(b"".join(trace.results), manifest, len(trace.results))
     instructions, cycles = (sum(c.values()) or None for c in (trace.instructions, trace.cycles))
     ram = trace.static_bytes + trace.stack_bytes + sum(job.input_sizes + job.output_sizes)
-    total = Cost("total", instructions, cycles, trace.flash_bytes, ram)
+    total = LayerCost("total", instructions, cycles, trace.flash_bytes, ram)
     return Emulation(outputs, _layers(manifest, trace), total, trace.stack_bytes)
 
 
-def _layers(manifest: Mapping[str, Any], trace: Trace) -> tuple[Cost, ...]:
+def _layers(manifest: Mapping[str, Any], trace: EmulatorTrace) -> tuple[LayerCost, ...]:
     stages: dict[str, list[Mapping[str, Any]]] = {}
     for stage in manifest["stages"]:
         stages.setdefault(stage["layer"], []).append(stage)
     return tuple(
-        Cost(
+        LayerCost(
             layer,
             sum(trace.instructions[stage["name"]] for stage in own) or None,
             sum(trace.cycles[stage["name"]] for stage in own) or None,

@@ -18,7 +18,7 @@ _BUILD_SECONDS = 900
 
 
 @dataclass
-class Trace:
+class EmulatorTrace:
     results: list[bytes] = field(default_factory=list)  # a record for each row that was run
     instructions: Counter[str] = field(default_factory=Counter)  # by stage, for the first row
     cycles: Counter[str] = field(default_factory=Counter)
@@ -45,7 +45,7 @@ class Image:
 
 
 @dataclass(frozen=True)
-class Job:
+class EmulatorJob:
     folder: Path
     manifest: Mapping[str, Any]
     compiler: Compiler

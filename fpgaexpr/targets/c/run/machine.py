@@ -12,7 +12,7 @@ from unicorn import arm_const, riscv_const
 
 from ....errors import VerificationError
 from .cycles import TAKEN_BRANCH, block_cost
-from .job import Image, Job, Trace
+from .job import EmulatorJob, EmulatorTrace, Image
 
 unicorn: Any = _unicorn  # it claims to be typed, but is not
 
@@ -34,7 +34,7 @@ SECTIONS {{
 """
 
 
-def execute(job: Job, records: Sequence[bytes]) -> Trace:
+def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
     sizes = job.input_sizes + job.output_sizes
     addresses = list(accumulate((-(-size // 8) * 8 for size in sizes), initial=_PORTS))[:-1]
     (job.scratch / "link.ld").write_text(_LINKER_SCRIPT)
@@ -44,7 +44,7 @@ def execute(job: Job, records: Sequence[bytes]) -> Trace:
     ports = list(zip(addresses, sizes, strict=True))
     seconds = _START_SECONDS + job.manifest["operations"] / _SLOWEST_OPERATIONS_A_SECOND
 
-    trace = Trace(sizes=image.sizes)
+    trace = EmulatorTrace(sizes=image.sizes)
     trace.flash_bytes = sum(len(data) for _, _, data in image.sections)
     trace.static_bytes = sum(size for address, size, _ in image.sections if address >= _RAM)
     for record in records:
@@ -93,7 +93,7 @@ class _Machine:
         if self.engine.reg_read(self.pc) != _RETURN:
             raise VerificationError(f"the generated C did not finish on {self.cpu}")
 
-    def profile(self, seconds: float, stages: dict[str, str], trace: Trace) -> None:
+    def profile(self, seconds: float, stages: dict[str, str], trace: EmulatorTrace) -> None:
         """Call, and charge each block to the stage whose function was entered last."""
         entries = {at & ~1: stages[name] for name, at, _ in self.image.symbols if name in stages}
         runs: Counter[tuple[str, int, int]] = Counter()

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from ...plan.nest import Dot
 from ..text import Text, call
-from ..unit import Unit
+from ..unit import TranslationUnit
 from .arm import Smlad, Thumb1, Vfp
 from .assembler import Assembler
 from .portable import portable_loops, vector_loops
@@ -21,7 +21,7 @@ _ASSEMBLERS: dict[str, type[Assembler]] = {
 }
 
 
-def dot_product(unit: Unit, dot: Dot) -> str:
+def dot_product(unit: TranslationUnit, dot: Dot) -> str:
     """The name of the function, which is printed when it is first needed."""
     if dot not in unit.dots:
         unit.dots[dot] = f"{unit.name}_dot{len(unit.dots)}"
@@ -30,7 +30,7 @@ def dot_product(unit: Unit, dot: Dot) -> str:
     return unit.dots[dot]
 
 
-def _definition(unit: Unit, dot: Dot, symbol: str) -> Text:
+def _definition(unit: TranslationUnit, dot: Dot, symbol: str) -> Text:
     text, kernel = Text(), dot.kernel.name
     x, w, sums = map(unit.type_name, (dot.operand, dot.kernel.weight, dot.sum))
     parameters = [f"const {x} *restrict x", f"const {w} *restrict w", f"{sums} *restrict sums"]

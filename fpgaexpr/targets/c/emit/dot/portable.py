@@ -9,10 +9,10 @@ from ...plan.nest import Dot
 from ...plan.tiles import VECTOR_BYTES
 from ..indices import affine_text
 from ..text import Text
-from ..unit import Unit
+from ..unit import TranslationUnit
 
 
-def portable_loops(unit: Unit, dot: Dot, text: Text) -> None:
+def portable_loops(unit: TranslationUnit, dot: Dot, text: Text) -> None:
     kernel, total = dot.kernel, unit.type_name(dot.sum)
     steps, depth = dot.steps, kernel.depth
     if depth > 1:
@@ -45,7 +45,7 @@ def portable_loops(unit: Unit, dot: Dot, text: Text) -> None:
             text.line(f"{place} = {_at('acc', Affine.of(pixel) * dot.lanes + lane)};")
 
 
-def vector_loops(unit: Unit, dot: Dot, text: Text) -> None:
+def vector_loops(unit: TranslationUnit, dot: Dot, text: Text) -> None:
     """Columns come in groups as wide as the widest vector. Narrower ones take several passes."""
     scalar, size, bytes_ = unit.type_name(dot.sum), dot.sum.size, unit.helper("vector")
     width = VECTOR_BYTES // size
