@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from ...hardware.netlist.graph import ExternalSignal
 from ...hardware.schedule.datapath import Datapath
 from ...hardware.schedule.folded import FoldedStage
-from ...ir import Affine, Op
+from ...ir import Affine
 from ...ir.types import bit_width
 from .actors import can_step, delayed, drive_claim, open_actor
 from .bits import text
@@ -45,7 +46,7 @@ def unit_module(unit: FoldedStage, layers: Layers) -> Module:
 
 
 def _ports(path: Datapath) -> dict[str, int]:
-    leaves = (node for node in path.timing.reads if node.op is Op.LOAD and not node.args)
+    leaves = (n for n in path.timing.reads if isinstance(path.net.cells.get(n), ExternalSignal))
     return {str(node.load.source): path.net.bits(node) for node in leaves}
 
 
