@@ -11,9 +11,11 @@ from numpy.typing import ArrayLike
 
 from ..errors import Error
 from ..ir import Expr, Input, Layer, Node, Op, Program, Scan, Table, Type
+from ..ir.check import check_lowered
 from ..ir.expr import const, load, lookup, rewrite, to_float
 from ..ir.intervals import intervals
 from ..lowered import Encoding, Lowered
+from ..passes.pipeline import record
 from .expansion import expand
 
 _DTYPES = {Type.FLOAT80: "longdouble", Type.FLOAT128: "binary128"}
@@ -21,7 +23,7 @@ _DTYPES = {Type.FLOAT80: "longdouble", Type.FLOAT128: "binary128"}
 
 def lower_floats(program: Program, number: str) -> Lowered:
     type = Type(number)
-    lowered = retyped(program, type, expand)
+    lowered = record(number, retyped(program, type, expand), check_lowered)
     has_integers = any(value.type is Type.INT for value in lowered.values.values())
     ranges = intervals(lowered).values if has_integers else {}
 

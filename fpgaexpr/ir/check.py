@@ -25,14 +25,20 @@ def check(program: Program) -> None:
     _check_ranges(program, intervals(program))
 
 
-def check_lowered(program: Program) -> None:
-    """As `check`, and nothing is left that a back end would have to interpret."""
+def check_typed(program: Program) -> None:
+    """Run `check`, and require that every real value has been given a number format."""
     check(program)
     for stage in program.stages():
         for node in walk(stage.value):
             _require(node.type is not Type.REAL, stage.name, "still has a real value")
-            wide = node.type in (Type.FLOAT80, Type.FLOAT128)
-            _require(wide or node.op not in FUNCTIONS, stage.name, f"still has {node.op.value}")
+
+
+def check_lowered(program: Program) -> None:
+    """Run `check_typed`, and require that every elementary function has been expanded."""
+    check_typed(program)
+    for stage in program.stages():
+        for node in walk(stage.value):
+            _require(node.op not in FUNCTIONS, stage.name, f"still has {node.op.value}")
 
 
 def _require(condition: object, name: str, fault: str) -> None:
@@ -83,6 +89,7 @@ def _check_stage(stage: Stage, known: dict[str, Signature]) -> None:
         elif not node.args:
             _require(node.axes <= set(stage.axes), name, "uses a reduction axis outside")
     for node in walk(stage.value):
+        _require(node.op is not Op.CELL, name, "has a netlist cell")
         if node.op in (Op.SELECT, Op.LOOKUP, Op.FROM_BITS):
             _require(node.args[0].type is Type.INT, name, f"needs an integer for {node.op.value}")
         if node.op is not Op.LOAD:

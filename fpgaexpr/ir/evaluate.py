@@ -20,6 +20,7 @@ from .contraction import contract
 from .domain import gather, positions
 from .expr import REDUCTIONS, Expr, Op, is_reduction, walk
 from .load import Table
+from .match import sum_of_products
 from .program import Input, Program, Scan, Stage
 from .types import Array, Shape, Type
 
@@ -124,9 +125,8 @@ class _Term:
     """What a reduction runs over: the two factors of a sum of products, or else one expression."""
 
     def __init__(self, reduction: Expr) -> None:
-        term = reduction.args[0]
-        self.is_product = reduction.op is Op.SUM and term.op is Op.MUL
-        self.factors = term.args if self.is_product else (term,)
+        self.factors = sum_of_products(reduction) or reduction.args
+        self.is_product = len(self.factors) == 2
         self.leaves = [[n for n in walk(factor) if not n.args] for factor in self.factors]
         self.nodes = [node for node in walk(*self.factors) if node.args]
 

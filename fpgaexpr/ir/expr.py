@@ -17,6 +17,7 @@ class Op(Enum):
     CONST = "const"
     LOAD = "load"
     INDEX = "index"  # an affine index as an integer value
+    CELL = "cell"  # a named cell of a netlist, on any operands; never part of a program
 
     # Over all the stage's reduction axes, in row-major order. A sum starts from +0, a product
     # from 1, and the other two from their first term.
@@ -83,7 +84,7 @@ FUNCTIONS = frozenset(
 )
 NEVER_INTEGER = FUNCTIONS | {Op.DIV, Op.SQRT, Op.FLOOR, Op.ROUND}
 
-Detail = int | float | Load | Affine | Table | tuple[int, int] | None
+Detail = int | float | str | Load | Affine | Table | tuple[int, int] | None
 
 
 class Expr:
@@ -138,6 +139,12 @@ class Expr:
     def limits(self) -> tuple[int, int]:
         """The range of a TO_INT."""
         assert isinstance(self.detail, tuple)
+        return self.detail
+
+    @property
+    def cell_name(self) -> str:
+        """Return the name of a CELL."""
+        assert isinstance(self.detail, str)
         return self.detail
 
     @property

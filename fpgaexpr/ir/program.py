@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from .affine import Axis, extent
 from .expr import Expr, Op, is_reduction, walk
 from .load import Indirect, Table
+from .match import sum_of_products
 from .types import Array, Shape, Type
 
 if TYPE_CHECKING:
@@ -100,8 +101,7 @@ class Stage:
 
     @property
     def multiply_accumulates(self) -> int:
-        sums = sum(node.op is Op.SUM and node.args[0].op is Op.MUL for node in self.reductions)
-        return sums * extent(self.domain)
+        return sum(extent(self.domain) for node in self.reductions if sum_of_products(node))
 
 
 @dataclass(frozen=True, eq=False)

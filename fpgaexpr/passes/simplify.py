@@ -11,6 +11,7 @@ import math
 import re
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 
 from ..ir import Expr, Load, Node, Op, Program, Scan, Stage, Table
 from ..ir.evaluate import evaluate_stage
@@ -19,27 +20,39 @@ from ..ir.names import Namer, identifier
 from . import codes
 from .fold import about_to_be_rounded, fold_constants, fold_scales, rounds, table_name
 from .fuse import fuse, inline_free
+from .pipeline import Pass, run_passes
 from .renaming import redirected, renamed
 from .views import aligned, is_whole, squeezed
 
 
 def simplify(program: Program, exact: bool = False) -> Program:
     """`exact` forbids the folding that would round constants to float64."""
-    return _plainly_named(_simplified(program, exact))
+    return run_passes(program, [*_passes(exact), ("renumber_stages", _plainly_named)])
 
 
-def _simplified(program: Program, exact: bool) -> Program:
-    program = pruned(program)
-    for _ in range(2):  # fusion can leave a view behind, such as a pool that is all quantiser
-        program = pruned(_without_copies(_read_through(program, exact)))
-        program = fuse(program)
-    program = _in_source_shapes(pruned(_with_last_states(program)))
+def _passes(exact: bool) -> list[Pass]:
+    inline_and_fuse: list[Pass] = [
+        ("inline_views", partial(_read_through, exact=exact)),
+        ("remove_copies", lambda program: pruned(_without_copies(program))),
+        ("fuse", fuse),
+    ]
+    return [
+        ("remove_dead_code", pruned),
+        *inline_and_fuse,
+        *inline_and_fuse,  # fusion can leave a view behind, such as a pool that is all quantiser
+        ("read_final_states", lambda program: pruned(_with_last_states(program))),
+        ("restore_shapes", _in_source_shapes),
+        ("fold_constants", partial(_fold, exact=exact)),
+    ]
+
+
+def _fold(program: Program, exact: bool) -> Program:
     operands = [node for stage in program.stages() for node in about_to_be_rounded(stage.value)]
     rounded_later = {node.load.source for node in operands if node.reads_value}
     nodes: list[Node] = []
     for node in program.nodes:
         if isinstance(node, Scan):
-            nodes.append(replace(node, step=_simplified(node.step, exact)))
+            nodes.append(replace(node, step=run_passes(node.step, _passes(exact))))
         else:
             stage = fold_constants(node, exact)
             nodes.append(stage if exact else fold_scales(stage, node.name in rounded_later))
