@@ -6,8 +6,8 @@ import tempfile
 from pathlib import Path
 
 import fpgaexpr as fx
-from fpgaexpr.boards.board import NOUNS
 from fpgaexpr.boards.build import BuildError
+from fpgaexpr.device.board import NOUNS
 from fpgaexpr.table import table
 
 RUNS = {

@@ -49,7 +49,7 @@ def cost(design: fx.Design) -> tuple[int, emulator.LayerCost]:
     inputs = compiled.encode([rows[:1] for rows in compiled.samples])
     with tempfile.TemporaryDirectory() as folder:
         design.write(folder)
-        emulation = emulator.run(Path(folder), design.manifest, inputs)
+        emulation = emulator.run(Path(folder), design.manifest_record, inputs)
     np.testing.assert_equal(emulation.outputs, expected_outputs(compiled.lowered, inputs))
     total = emulation.total
     return total.cycles or total.instructions or 0, total

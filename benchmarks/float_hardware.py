@@ -13,10 +13,8 @@ from torch import nn, zeros
 import fpgaexpr as fx
 from fpgaexpr.hardware.estimate.cost import operator_cost
 from fpgaexpr.hardware.netlist.graph import Operator, OperatorCall
-from fpgaexpr.hardware.plan import schedule_hardware
 from fpgaexpr.ir import Type
 from fpgaexpr.ir.expr import FUNCTIONS, Op, apply
-from fpgaexpr.options import Request
 from fpgaexpr.table import table
 from fpgaexpr.targets.verilog import verilator
 from fpgaexpr.targets.verilog.datapath import operator_module
@@ -25,6 +23,7 @@ from fpgaexpr.verify.synthesis import xilinx_cells
 from fuzz.float_operands import operands, operations, operator_program
 from fuzz.hardware_bench import written
 from fuzz.paper_networks import network
+from fuzz.phases import schedule_verilog
 
 from .clock import routed
 
@@ -43,7 +42,7 @@ def exactness(scratch: Path) -> None:
     for type in TYPES:
         known = operations(type)
         program = operator_program(type, {name: pair[0] for name, pair in known.items()})
-        hardware = schedule_hardware(program, Request("verilog", type.value, interval=1))
+        hardware = schedule_verilog(program, interval=1)
         wrong, manifest = 0, None
         for seed in range(1, 1 + PAIRS // BATCH):
             a, b = operands(type.dtype, BATCH, seed)
@@ -67,10 +66,9 @@ def sizes(scratch: Path) -> None:
         a, b = expressions["add"].args
         for op in sorted(FUNCTIONS, key=lambda op: op.value):
             expressions[op.value] = apply(op, *(a, b)[: 1 + (op is Op.POW)])
-        options = Request("verilog", type.value, interval=1)
         for name, expression in expressions.items():
             net = (
-                schedule_hardware(operator_program(type, {name: expression}), options)
+                schedule_verilog(operator_program(type, {name: expression}), interval=1)
                 .design.blocks[0]
                 .net
             )

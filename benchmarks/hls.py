@@ -57,12 +57,12 @@ def _row(design: fx.Design, x: np.ndarray) -> list[object]:
         design.write(folder)
 
         def verdict(options: list[str]) -> str:
-            found = native.run(folder, manifest, inputs, options=options).outputs
+            found = native.run(folder, design.manifest_record, inputs, options=options).outputs
             return "exact" if all(map(np.array_equal, found, expected)) else "WRONG"
 
         verdicts = verdict([*vendor_types(), "-O1"]), verdict(make_concurrent(folder / "model.cpp"))
     figures = [manifest[key] for key in ("interval", "longest_task", "multipliers", "buffer_bits")]
-    verilog = design.retarget("verilog", interval=compiled.options.interval).manifest
+    verilog = design.retarget("verilog", interval=compiled.request.interval).manifest
     return [len(inputs[0]), *verdicts, *figures, verilog["buffer_bits"]]
 
 

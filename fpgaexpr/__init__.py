@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from .errors import Error, GoalError, Notice, VerificationError
+from .version import __version__ as __version__
 
 if TYPE_CHECKING:
     from .api.compile import compile
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
     from .frontend.tensor import Tensor
     from .verify.bits import Verification
 
-__version__ = "0.1.0"
 __all__ = [
     "Design",
     "Error",

@@ -1,32 +1,69 @@
-"""Whether hardware takes an inference every clock. The numerics and the scheduler both ask."""
+"""How a design is to be built. The driver decides this once, for the quantiser and scheduler."""
 
 from __future__ import annotations
 
-from .ir import Program, Scan
-from .ir.affine import extent
-from .ir.unroll import scalar_operations
-from .options import UNROLL_BY_DEFAULT, Request
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from enum import Enum
+from typing import TypeVar
 
-_MOST_LANES = 100_000
-_FLOAT_OPERATIONS = 1000  # by default: a float operation is about a hundred times an integer one
+from .device.fpga import ULTRASCALE_PLUS, Device
+from .errors import Error, GoalError
 
+DEFAULT_LANES = 64  # of a folded design, where no interval is given
 
-def work(program: Program) -> int:
-    """The points of all the stages' domains: the lanes that unrolling takes."""
-    return sum(
-        node.length * work(node.step) if isinstance(node, Scan) else extent(node.domain)
-        for node in program.nodes
-    )
+_Plan = TypeVar("_Plan")
 
 
-def unrolls(program: Program, options: Request) -> bool:
-    if not options.hardware or options.lanes or program.states:
-        return False
-    if options.interval:
-        return options.interval == 1 and work(program) <= _MOST_LANES
-    if any(isinstance(node, Scan) for node in program.nodes):  # it would grow with its length
-        return False
-    if options.number.startswith("float"):
-        return scalar_operations(program) <= _FLOAT_OPERATIONS
-    small = program.multiply_accumulates <= UNROLL_BY_DEFAULT
-    return small and work(program) <= 2 * UNROLL_BY_DEFAULT
+class Architecture(Enum):
+    PROCESSOR = "processor"  # a sequential program, as C or as formulas
+    UNROLLED = "unrolled"  # hardware for every operation, and an inference every clock
+    FOLDED = "folded"  # a stage for each layer, which shares its arithmetic over many clocks
+
+
+@dataclass(frozen=True)
+class Mode:
+    """An architecture and, for hardware, the speed to aim at and what the FPGA allows."""
+
+    architecture: Architecture
+    can_unroll: bool = False  # whether an interval of 1 would unroll the model
+    interval: int | None = None  # the most clocks between inferences; None leaves it open
+    lanes: Mapping[str, Mapping[str, int]] = field(default_factory=dict)  # by layer and axis
+    device: Device = ULTRASCALE_PLUS
+    dsp: tuple[int, int] = ULTRASCALE_PLUS.dsp  # the port widths that products are packed for
+    logic_depth: float | None = None  # the levels of logic in one clock, if the clock is known
+    uses_compressors: bool = False  # whether unrolled sums may become compressor trees
+
+    @property
+    def is_hardware(self) -> bool:
+        return self.architecture is not Architecture.PROCESSOR
+
+    @property
+    def is_unrolled(self) -> bool:
+        return self.architecture is Architecture.UNROLLED
+
+    def at_interval(self, interval: int) -> Mode:
+        """Return the same hardware mode at another speed."""
+        unrolls = interval == 1 and self.can_unroll and not self.lanes
+        architecture = Architecture.UNROLLED if unrolls else Architecture.FOLDED
+        return replace(self, architecture=architecture, interval=interval)
+
+
+@dataclass(frozen=True)
+class Infeasible:
+    """A scheduler's answer when no plan meets the request. A search can go on from it."""
+
+    reason: str
+    way_out: str
+    best_interval: int | None = None  # the shortest that can be reached, if speed is the obstacle
+    is_bad_input: bool = False  # whether no device at all could meet the request
+
+
+def require_feasible(plan: _Plan | Infeasible) -> _Plan:
+    """Return the plan, or raise the error that tells the user why there is none."""
+    if not isinstance(plan, Infeasible):
+        return plan
+    error = GoalError(plan.reason, plan.way_out)
+    if plan.is_bad_input:
+        error.exit_status = Error.exit_status
+    raise error

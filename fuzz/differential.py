@@ -20,7 +20,7 @@ import torch
 from onnxruntime.quantization import quantize_static
 
 import fpgaexpr as fx
-from fpgaexpr.options import CPUS
+from fpgaexpr.device.cpu import CPUS
 from fpgaexpr.targets.c.run import emulator, native
 from fpgaexpr.targets.verilog import verilator
 from fpgaexpr.verify.bits import differing
@@ -218,7 +218,7 @@ def hold_to_source(recipe, program, inputs):
 
 def hold_to_goal(design, program, samples, unseen, case):
     """The promise, by the tests' own arithmetic, with room for the chance in a few hundred rows."""
-    options = design.compiled.options
+    options = design.compiled.request
     if case.arithmetic.get("samples", samples) is None:  # the spreads are then those of the range
         rng, (low, high) = np.random.default_rng(1), case.arithmetic["input_range"]
         samples = tuple(rng.uniform(low, high, x.shape) for x in samples)
@@ -240,19 +240,21 @@ def hold_to_goal(design, program, samples, unseen, case):
 
 
 def hold_to_bits(design, inputs):
-    manifest, options = design.manifest, design.compiled.options
-    if manifest.get("interval") == 1 and "float" not in options.number:  # rows cost next to nothing
+    manifest, options = design.manifest_record, design.compiled.request
+    if (
+        options.is_hardware and manifest.interval == 1 and "float" not in options.number
+    ):  # rows cost next to nothing
         inputs = joined(inputs, hard_inputs(design.compiled, 60))
     with design.on_disk() as folder:
         if options.target == "verilog":
             run = simulated(folder, manifest, inputs)
-            promised = {key: manifest[key] for key in run.measured}
+            promised = {key: getattr(manifest, key) for key in run.measured}
             assert run.measured == promised, f"measured {run.measured}, promised {promised}"
         elif options.target == "formula":
             run = run_folder(folder, manifest, inputs)
         elif options.cpu == "host":
             run = native.run(
-                folder, manifest, inputs, options=quick_build() if options.hardware else ["-O2"]
+                folder, manifest, inputs, options=quick_build() if options.is_hardware else ["-O2"]
             )
         else:
             run = emulator.run(folder, manifest, inputs)
@@ -264,7 +266,7 @@ def hold_to_bits(design, inputs):
 
 def simulated(folder, manifest, inputs):
     """Verilator takes seconds to build anything, and Icarus minutes to run a large design."""
-    if manifest["estimated_lut"] > MOST_LUTS:
+    if manifest.estimated_lut > MOST_LUTS:
         raise fx.Error("too large to simulate in a few seconds")
     try:
         return icarus.run(folder, manifest, inputs, seconds=3)

@@ -9,12 +9,13 @@ from fpgaexpr.hardware.schedule.dataflow import dataflow
 from fpgaexpr.hardware.schedule.folded import fold, input_streams
 from fpgaexpr.hardware.schedule.rates import period, size_buffers
 from fpgaexpr.passes.stateful import run_steps
-from fpgaexpr.targets.emitted import Vectors
+from fpgaexpr.targets.target import Vectors
 from fpgaexpr.targets.verilog import verilator
-from fpgaexpr.targets.verilog.project import emit_hardware
+from fpgaexpr.targets.verilog.project import emit
 from fpgaexpr.toolchain import process, tools
 from fpgaexpr.verify.bits import differing
 
+from .phases import as_lowered, request_for, write_files
 from .random_programs import random_inputs
 
 
@@ -41,19 +42,17 @@ def lint(folder, manifest):
         "--default-language",
         "1364-2005",
         "--top-module",
-        manifest["top"],
+        manifest.top,
     ]
-    process.run([tool.path, *flags, *manifest["sources"]], cwd=folder, env=tool.env)
+    process.run([tool.path, *flags, *manifest.sources], cwd=folder, env=tool.env)
 
 
 def written(hardware, folder, inputs, expected):
-    """The design's files, and as much of a manifest as the simulator needs."""
-    emitted = emit_hardware(hardware, "net", Vectors(tuple(inputs), tuple(expected)))
-    for name, text in emitted.files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(text)
-    shapes = [{"shape": output.shape} for output in hardware.program.outputs]
-    return {**emitted.manifest, "top": emitted.top, "sources": emitted.sources, "outputs": shapes}
+    """Write the design's files, and return its manifest."""
+    request, vectors = request_for("verilog", name="net"), Vectors(tuple(inputs), tuple(expected))
+    emitted = emit(hardware, as_lowered(hardware.program), request, vectors)
+    write_files(emitted.files, folder)
+    return emitted.manifest
 
 
 def check_hardware(hardware, folder, inputs=None, protocol=False):
@@ -66,7 +65,7 @@ def check_hardware(hardware, folder, inputs=None, protocol=False):
     for run in runs:
         for got, wanted in zip(run.outputs, expected, strict=True):
             assert not differing(got, wanted).any()
-    assert runs[0].measured == {key: manifest[key] for key in ("interval", "latency")}
+    assert runs[0].measured == {"interval": manifest.interval, "latency": manifest.latency}
     if protocol:
-        verilator.check_protocol(folder, manifest, inputs, expected)
+        verilator.check_protocol(folder, manifest, Vectors(inputs, expected))
     return manifest

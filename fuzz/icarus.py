@@ -6,8 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fpgaexpr.targets.run import Run
-from fpgaexpr.targets.verilog.streams import Packing
+from fpgaexpr.targets.target import Run
 from fpgaexpr.toolchain import process
 
 # The first frames go at full rate and are timed. In the others, both ports stall at random.
@@ -47,15 +46,17 @@ endmodule
 
 
 def run(folder, manifest, inputs, seconds=None):
-    rows, timed = len(inputs[0]), manifest["settling_frames"]
+    rows, timed = len(inputs[0]), manifest.settling_frames
     frames = np.resize(np.arange(rows), max(rows, timed + 2))
     with tempfile.TemporaryDirectory() as scratch:
         given, bench, built = (Path(scratch, name) for name in ("in.hex", "bench.v", "bench.vvp"))
-        given.write_text(Packing.from_json(manifest["s_axis"]).pack([x[frames] for x in inputs]))
+        given.write_text(manifest.s_axis.pack([x[frames] for x in inputs]))
         bench.write_text(
-            BENCH.format_map(manifest | {"frames": len(frames), "timed": timed, "inputs": given})
+            BENCH.format_map(
+                manifest.as_dict() | {"frames": len(frames), "timed": timed, "inputs": given}
+            )
         )
-        build = ["iverilog", "-g2005", "-o", built, bench, *manifest["sources"]]
+        build = ["iverilog", "-g2005", "-o", built, bench, *manifest.sources]
         process.run(build, cwd=folder, timeout=seconds)
         printed = process.run(["vvp", built], cwd=folder / "rtl", timeout=seconds)
     beats, starts, ends = (
@@ -63,6 +64,6 @@ def run(folder, manifest, inputs, seconds=None):
     )
     assert not re.search("[xXzZ]", "".join(beats)), "an output has unknown bits"
     assert len(ends) == len(frames), "the design hangs, or tlast is wrong"
-    batches = Packing.from_json(manifest["m_axis"]).unpack("\n".join(beats))
+    batches = manifest.m_axis.unpack("\n".join(beats))
     latency, interval = int(ends[0]) - int(starts[0]), int(ends[timed - 1]) - int(ends[timed - 2])
     return Run(tuple(y[:rows] for y in batches), {}, {"interval": interval, "latency": latency})

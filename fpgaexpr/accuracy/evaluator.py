@@ -11,9 +11,9 @@ from functools import cached_property
 import numpy as np
 
 from ..ir import Array, Program
-from ..options import Request
 from ..passes.masks import Masks
 from ..progress import step
+from ..request import Requirements
 from .checks import Check, Clause, check
 from .decisions import Decision
 from .goal import WITHIN, Goal
@@ -67,7 +67,7 @@ class Evaluator:
     def __init__(
         self,
         program: Program,
-        options: Request,
+        requirements: Requirements,
         data: Calibration,
         sources: Sequence[RowSource],
         masks: Masks,
@@ -81,9 +81,11 @@ class Evaluator:
         memory = memory_length(program, given)
         self.steps = stream_length(program, memory)
 
-        decides = options.decides
-        is_searched = options.number == "fixed" or decides or options.tolerance is not None
-        self._is_float = is_float = options.number.startswith("float")
+        decides = requirements.decides
+        is_searched = (
+            requirements.number == "fixed" or decides or requirements.tolerance is not None
+        )
+        self._is_float = is_float = requirements.number.startswith("float")
         affordable = _WORK / work / (40 if is_float else 1 if is_searched else 2)
         most = _MOST_DECIDING_SAMPLES if decides else _MOST_ROWS
         fewest = 1 if self.made_up else FEWEST_SAMPLES
@@ -96,7 +98,7 @@ class Evaluator:
         with step(f"Running the model on {len(picked):,} rows"):
             samples = self._rows(given, picked, is_sample=True)
         self.judged_samples = len(np.unique(picked))
-        self.goal = self._settle(options, data, samples, len(program.outputs), memory)
+        self.goal = self._settle(requirements, data, samples, len(program.outputs), memory)
 
         self.population = Population(sources, self._may_be_anomaly_score(len(program.outputs)))
         self._sets = {Kind.SAMPLES: samples}
@@ -122,11 +124,16 @@ class Evaluator:
         return _Rows(inputs, expected, weights, origins)
 
     def _settle(
-        self, options: Request, data: Calibration, samples: _Rows, outputs: int, memory: int
+        self,
+        requirements: Requirements,
+        data: Calibration,
+        samples: _Rows,
+        outputs: int,
+        memory: int,
     ) -> Goal:
         assert samples.origins is not None
         labels = None if data.labels is None else data.labels[samples.origins]
-        known = options.threshold, labels, self._masks.levels, data.epsilon
+        known = requirements.threshold, labels, self._masks.levels, data.epsilon
         goal = describe(self.program, samples.inputs, samples.expected, *known)
         uniform = samples.take(samples.origins < self.sample_count // 2)
         if self.made_up and len(uniform.weights) > 1:
@@ -137,7 +144,7 @@ class Evaluator:
         has_scores = len(self.program.outputs) > outputs
         return settle(
             goal,
-            options,
+            requirements,
             samples.expected,
             labels,
             has_scores=has_scores,

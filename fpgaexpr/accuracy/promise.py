@@ -10,7 +10,7 @@ import numpy as np
 
 from ..errors import Error, GoalError
 from ..ir import Array, Program, Type
-from ..options import Request
+from ..request import Requirements
 from .columns import ColumnLayout, Columns
 from .decisions import Decision, decision_rules
 from .goal import CLASS_FACTOR, WITHIN, Goal
@@ -76,7 +76,7 @@ def with_scores(program: Program) -> Program:
 
 def settle(
     described: Goal,
-    options: Request,
+    requirements: Requirements,
     outputs: Sequence[Array],
     labels: Array | None,
     *,
@@ -93,14 +93,14 @@ def settle(
             "the model's outputs are not finite on any of the samples",
             help="check the samples and the weights",
         )
-    is_fixed, is_stated = options.number == "fixed", options.tolerance is not None
+    is_fixed, is_stated = requirements.number == "fixed", requirements.tolerance is not None
     count = len(described.columns)
     has_default, has_floor = [is_fixed and not is_stated] * count, [not is_stated] * count
     goal = replace(
         described,
-        tolerance=options.tolerance,
-        agreement=options.agreement,
-        max_drop=options.max_drop,
+        tolerance=requirements.tolerance,
+        agreement=requirements.agreement,
+        max_drop=requirements.max_drop,
         memory=memory,
     )
     counts = Reference(goal, outputs, labels).measure(outputs).classes

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ..ir import Array, Program
-from ..options import Request
 from ..passes.masks import Masks, Run, find_masks
+from ..request import Requirements
 from .promise import describe
 from .rows import Batches, outlying_samples, spread_over
 from .statistics import isolated_rows
@@ -66,7 +66,7 @@ def _compared_rows(program: Program) -> int:
 
 
 def without_outliers(
-    program: Program, options: Request, data: Calibration
+    program: Program, requirements: Requirements, data: Calibration
 ) -> tuple[Calibration, list[str]]:
     """Set aside the isolated samples that hold a gross outlier, such as a marker for a missing
     value, so that they set no scale. Returns the rest, and a warning if there were any.
@@ -79,8 +79,8 @@ def without_outliers(
     outlying = outlying_samples(data.samples)
     if not 0 < outlying.sum() <= isolated_rows(len(outlying)):
         return data, []
-    may_stay = options.decides and not program.states
-    if may_stay and _carry_a_class(program, options, data.samples, outlying):
+    may_stay = requirements.decides and not program.states
+    if may_stay and _carry_a_class(program, requirements, data.samples, outlying):
         return data, []
     warning = (
         f"{_listed(data, outlying)} hold a gross outlier and were set aside. The design clamps "
@@ -103,14 +103,16 @@ def _listed(data: Calibration, rows: Array) -> str:
     return f"{len(numbers):,} of the {len(rows):,} samples (row {listed}, counted from 0)"
 
 
-def _carry_a_class(program: Program, options: Request, samples: Batches, outlying: Array) -> bool:
+def _carry_a_class(
+    program: Program, requirements: Requirements, samples: Batches, outlying: Array
+) -> bool:
     """Return whether the outliers are over a tenth of the rows in one of their classes."""
     usual = np.flatnonzero(~outlying)
     others = np.random.default_rng(0).permutation(usual)[: _compared_rows(program)]
     inputs = [x[np.r_[others, np.flatnonzero(outlying)]] for x in samples]
     outputs = run_streams(program, inputs, 1)
     usual_rows = ([x[: len(others)] for x in batches] for batches in (inputs, outputs))
-    described = describe(program, next(usual_rows), next(usual_rows), options.threshold)
+    described = describe(program, next(usual_rows), next(usual_rows), requirements.threshold)
     theirs, own = np.split(described.decisions[0].classes(outputs[0]), [len(others)])
     scale = len(usual) / len(others)
     return any(10 * np.sum(own == c) > scale * np.sum(theirs == c) for c in np.unique(own))

@@ -8,27 +8,28 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..accuracy.wording import method
 from ..errors import Error
-from ..folder import project
+from ..folder.archive import dumps
 from ..folder.compiled import STORED, Compiled
+from ..folder.manifest_file import MANIFEST, manifest_text, read_manifest
+from ..folder.readme import readme
+from ..folder.schema import SCHEMA, read_compiled
 from ..folder.writer import write_folder
-from ..ir import Array, storage
+from ..ir import Array
 from ..passes.stateful import run_steps
 from ..progress import step
 from ..report.summary import Summary
 from ..samples.batch import Batch, as_steps
 from ..samples.calibration import checked_labels
-from ..targets.emitted import Emitted
-from ..verify import onboard
-from ..verify.bits import Verification, checked_manifest, verify, verify_on_port
+from ..targets.manifest import Manifest
+from ..targets.target import Emitted
+from ..verify.bits import Port, Verification, checked_manifest, run_on_board, verify, verify_on_port
 from ..verify.execution import run_folder
-from ..verify.vectors import stored_vectors
-from .settings import ARITHMETIC, DATA, carried_over, checked_options
+from .settings import DATA, REQUIREMENTS, carry_over, make_request
 
 if TYPE_CHECKING:
     from ..boards.build import Built
@@ -42,25 +43,21 @@ class Design:
     """
 
     def __init__(
-        self, compiled: Compiled, folder: Path | None = None, typical: Sequence[Array] | None = None
+        self,
+        compiled: Compiled,
+        emitted: Emitted | None = None,
+        folder: Path | None = None,
+        typical: Sequence[Array] | None = None,
     ) -> None:
-        self.compiled = compiled
+        self.compiled, self._emitted, self._folder = compiled, emitted, folder
         self._typical = typical  # a few of the user's samples, for the report; they are not stored
-        self._folder = folder
         self._states: Sequence[Array] | None = None
 
     @staticmethod
-    def generate(compiled: Compiled, typical: Sequence[Array] | None = None) -> Design:
-        """A design whose code exists, so that whatever its target refuses has been refused."""
-        design = Design(onboard.fitted(compiled), None, typical)
-        design.emitted  # noqa: B018
-        return design
-
-    @staticmethod
     def read(folder: str | os.PathLike[str]) -> Design:
-        """The design that `write` left in a folder."""
-        project.read_manifest(Path(folder))
-        return Design(Compiled.read(Path(folder)), Path(folder).absolute())
+        """Return the design that `write` left in a folder."""
+        read_manifest(Path(folder))
+        return Design(read_compiled(Path(folder)), folder=Path(folder).absolute())
 
     def __call__(self, *inputs: object) -> Any:
         """Compute in NumPy, bit for bit, what the generated code computes. Values are real."""
@@ -78,24 +75,21 @@ class Design:
         batch = self._batch(inputs)
         return batch.result(self.compiled.decode(self.run_stored(batch.arrays)))
 
-    def run(self, *inputs: object, port: onboard.Port) -> Any:
+    def run(self, *inputs: object, port: Port) -> Any:
         """As `simulate`, on the board behind a serial port."""
         batch = self._batch(inputs)
         return batch.result(self.compiled.decode(self.run_stored(batch.arrays, port)))
 
-    def run_stored(
-        self, inputs: Sequence[Array], port: onboard.Port | None = None
-    ) -> tuple[Array, ...]:
+    def run_stored(self, inputs: Sequence[Array], port: Port | None = None) -> tuple[Array, ...]:
         """As `simulate`, on arrays of shape `(rows, *shape)`, with the outputs left as stored."""
         stored = self.compiled.encode(inputs)
         with self.on_disk() as folder:
-            manifest = checked_manifest(folder, self.compiled)
             if port is not None:
-                return onboard.run_on_port(manifest, self.compiled.options, port, stored)
-            return run_folder(folder, manifest, stored).outputs
+                return run_on_board(folder, self.compiled, port, stored)
+            return run_folder(folder, checked_manifest(folder, self.compiled), stored).outputs
 
     def verify(
-        self, *inputs: object, labels: object = None, port: onboard.Port | None = None
+        self, *inputs: object, labels: object = None, port: Port | None = None
     ) -> Verification:
         """Demand this design's exact bits from the generated code, on the inputs (or else on the
         stored ones) and on extreme ones. Raises `VerificationError` if they differ, and `GoalError`
@@ -115,14 +109,28 @@ class Design:
     def build(self, *, part: str | None = None, clock_mhz: float | None = None) -> Built:
         """Make the board's bitstream or firmware, in `build/` of the folder that this design was
         read from. With a `part`, synthesise the core alone for it, in the vendor's tool."""
-        return onboard.build(self._own_folder(), self.compiled.options, part, clock_mhz)
+        from ..boards import build
+        from ..report.pages import fit_page
 
-    def flash(self, port: onboard.Port | None = None, trust: bool = False) -> str:
+        folder = self._own_folder()
+        manifest = read_manifest(folder)
+        if part is not None:
+            return build.build_part(folder, manifest, part, 100 if clock_mhz is None else clock_mhz)
+        if clock_mhz is not None:
+            raise Error("a clock goes with a part", help="a board's clock is set in its file")
+        built = build.build(folder, manifest, self.compiled.require_board("a build without a part"))
+        (folder / build.BUILD / build.PAGE).write_text(fit_page(manifest, built.figures), "utf-8")
+        return built
+
+    def flash(self, port: Port | None = None, trust: bool = False) -> str:
         """Build if need be, and call the board's programmer. Returns the command that was run.
 
         A programmer that no shipped board has is run only with `trust`.
         """
-        return onboard.flash(self._own_folder(), self.compiled.options, port, trust)
+        from ..boards.flash import flash
+
+        folder, board = self._own_folder(), self.compiled.require_board("flashing")
+        return flash(folder, board, None if port is None else os.fspath(port), self.build, trust)
 
     def _own_folder(self) -> Path:
         if self._folder is None:
@@ -131,13 +139,16 @@ class Design:
 
     def retarget(self, target: str, **options: Any) -> Design:
         """The same arithmetic for another target, with that target's options."""
-        for key in options.keys() & {*ARITHMETIC, *DATA}:
+        for key in options.keys() & {*REQUIREMENTS, *DATA}:
             raise Error(
                 f"retarget keeps the arithmetic, so it takes no {key}", help="compile again instead"
             )
-        kept = carried_over(self.compiled.options, target, options.get("board") is not None)
-        checked = checked_options(target, kept | options)
-        return Design.generate(replace(self.compiled, options=checked), self._typical)
+        from ..driver import generate
+
+        kept = carry_over(self.compiled.request, target, options.get("board") is not None)
+        request = make_request(target, kept | options)
+        compiled = replace(self.compiled, request=request, fitted_interval=None)
+        return Design(*generate(compiled), typical=self._typical)
 
     def write(self, folder: str | os.PathLike[str], *, force: bool = False) -> None:
         """Write to a new or empty folder, or over an earlier output. Files that were added there
@@ -145,14 +156,9 @@ class Design:
         with step(f"Writing {folder}"):
             files: dict[str, str | bytes] = {
                 **self._code(),
-                "README.md": project.readme(
-                    self.manifest,
-                    self.emitted.usage,
-                    repr(self),
-                    self.compiled.options.keep_samples,
-                ),
+                "README.md": readme(self.emitted, repr(self), self.compiled.request.keep_samples),
                 "report.html": self.report(),
-                STORED: storage.dumps(self.compiled),
+                STORED: dumps(self.compiled, SCHEMA),
             }
             write_folder(Path(folder), files, force)
 
@@ -162,33 +168,37 @@ class Design:
         from ..report.pages import design_page
 
         compiled, rows = self.compiled, self._typical or self.compiled.samples
-        lowered, is_real = compiled.lowered, self._typical or compiled.options.keep_samples
+        lowered, is_real = compiled.lowered, self._typical or compiled.request.keep_samples
         measured = measure(compiled.model, lowered, rows, compiled.encode(rows))
         notes = [*(method(lowered.accuracy) if lowered.accuracy else ()), *lowered.notes]
         kind = "typical" if is_real else "synthetic"
-        return design_page(compiled.model, self.manifest, self.summary, notes, measured, kind)
-
-    @cached_property
-    def emitted(self) -> Emitted:
-        compiled, options = self.compiled, self.compiled.options
-        backend = import_module(
-            f"..targets.{options.target.replace('c', 'c.emit')}.project", __package__
+        return design_page(
+            compiled.model, self.manifest_record, self.summary, notes, measured, kind
         )
-        with step(f"Generating the {options.target} code"):
-            emitted: Emitted = backend.emit(compiled.lowered, options, stored_vectors(compiled))
-        return onboard.with_board(emitted, compiled)
+
+    @property
+    def emitted(self) -> Emitted:
+        """The generated files. A design that was read generates them again on first use."""
+        if self._emitted is None:
+            from ..driver import emit
+
+            self._emitted = emit(self.compiled)
+        return self._emitted
 
     @cached_property
     def manifest(self) -> dict[str, Any]:
         """What `manifest.json` says."""
-        if self._folder is not None:
-            return project.read_manifest(self._folder)
-        return project.manifest(self.compiled.lowered, self.compiled.options, self.emitted)
+        return self.manifest_record.as_dict()
+
+    @cached_property
+    def manifest_record(self) -> Manifest:
+        """The manifest as a typed record, which is how fpgaexpr itself reads it."""
+        return self.emitted.manifest if self._folder is None else read_manifest(self._folder)
 
     @property
     def summary(self) -> Summary:
         """The verdict, the figures of accuracy and cost, and the warnings."""
-        return Summary.of(self.compiled.lowered, self.compiled.options, self.emitted)
+        return Summary.of(self.compiled.lowered, self.emitted)
 
     def __repr__(self) -> str:
         return str(self.summary)
@@ -200,8 +210,7 @@ class Design:
         return Batch.for_program(model, inputs)
 
     def _code(self) -> dict[str, str | bytes]:
-        manifest = project.manifest(self.compiled.lowered, self.compiled.options, self.emitted)
-        return {**self.emitted.files, project.MANIFEST: project.manifest_text(manifest)}
+        return {**self.emitted.files, MANIFEST: manifest_text(self.emitted.manifest)}
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:

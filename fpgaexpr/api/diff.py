@@ -16,6 +16,7 @@ from ..accuracy.promise import describe
 from ..errors import Error
 from ..ir import Array, Layer, Shape
 from ..passes.stateful import run_steps
+from ..targets.manifest import FormulaManifest
 from ..verify.execution import run_folder
 from .design import Design
 from .program import Program, load
@@ -70,7 +71,7 @@ def compare(
     distances = _side_by_side(list(map(absolute_errors, ours, theirs)))
     size = _magnitude(_side_by_side(ours))
     if tolerance is None:
-        numbers = {s.compiled.options.number for s in (a, b) if isinstance(s, Design)}
+        numbers = {s.compiled.request.number for s in (a, b) if isinstance(s, Design)}
         precise = numbers <= {"float64", "float80", "float128"}
         tolerance = size * (_SHARE_IN_FLOAT64 if precise else _SHARE_OTHERWISE)
     rule = _decision_rule(a, b, model, inputs, ours)
@@ -134,16 +135,19 @@ def _outputs(subject: Subject, inputs: Sequence[Array]) -> Sequence[Array]:
 
 def _inner_values(subject: Subject, inputs: Sequence[Array]) -> Mapping[str, tuple[Layer, Array]]:
     """The real values that can be seen, by name and in order, each `(rows, size)`."""
-    if isinstance(subject, Design) and subject.compiled.options.target == "formula":
+    manifest = subject.manifest_record if isinstance(subject, Design) else None
+    if isinstance(manifest, FormulaManifest) and not manifest.keeps_stages:
+        assert isinstance(subject, Design)
         with subject.on_disk() as folder:
-            if subject.manifest["syntax"] in ("scalar", "paceval"):
-                subject = load(folder)
+            subject = load(folder)
     program, inputs = model_of(subject), _fitted(subject, inputs)
     seen: dict[str, list[Array]] = {}
     if isinstance(subject, Design):
         lowered = subject.compiled.lowered
         with suppress(Error), subject.on_disk() as folder:  # an edit may have broken the probes
-            run = run_folder(folder, subject.manifest, subject.compiled.encode(inputs), probe=True)
+            run = run_folder(
+                folder, subject.manifest_record, subject.compiled.encode(inputs), probe=True
+            )
             for name in run.probes.keys() & lowered.values.keys() & program.values.keys():
                 stored = run.probes[name].reshape(-1, *program.values[name].shape)
                 real = lowered.values[name].decode(np.ma.getdata(stored))

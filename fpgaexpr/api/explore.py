@@ -14,26 +14,27 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import numpy as np
 
-from .. import __version__
 from ..accuracy.promise import describe
 from ..errors import Error, GoalError, Notice
+from ..folder.archive import dumps
+from ..folder.schema import SCHEMA
 from ..folder.writer import untouched_files, write_folder
-from ..ir import storage
-from ..mode import unrolls
-from ..options import Request
+from ..hardware.choose import is_small
+from ..job import Job
 from ..passes.stateful import run_steps
 from ..progress import step
 from ..report.pages import render
-from ..verify.trace import TraceCheck
-from .compile import compile_job
+from ..request import OPTIONS, Request
+from ..targets.manifest import RECORDS, CManifest
+from ..version import __version__
+from .compile import design_of, prepare_job
 from .design import Design
-from .job import Data, Job
 from .program import Program
-from .settings import checked_options, split_data
+from .settings import make_request, split_data
 
-SWEPT = ("number", "agreement", "tolerance", "max_drop", "interval", "cpu", "ram")
 # Less is better in each. The first that a target has is the cost that the plots are drawn over.
 FIGURES = {
     "estimated_lut": ("LUTs", "estimated"),
@@ -85,18 +86,16 @@ def explore(
         for key, value in options.items()
         if value is not None
     }
-    first = checked_options(target, next(_combinations(given), {}))
-    target, job = first.target, Job.of(program, first, Data(**data))
+    first = make_request(target, next(_combinations(given), {}))
+    target, job = first.target, prepare_job(program, first, data)
     sweep = list(_combinations(_default_sweep(job, first, given) | given))
     if not sweep:
         raise Error("an option was given as an empty list")
     for chosen in sweep:
-        checked_options(target, chosen)
-    job.check_trace()
+        make_request(target, chosen)
 
-    task = replace(job, traced=replace(job.traced, reference=None))  # which may not travel
-    subject = job.traced.program, job.data, target, first.board, __version__
-    identity = hashlib.sha256(storage.dumps(subject)).hexdigest()
+    subject = job.model, vars(job.data), target, first.board, __version__
+    identity = hashlib.sha256(dumps(subject, SCHEMA)).hexdigest()
     results = _earlier_results(folder, identity)
     waiting = {_key(chosen): chosen for chosen in sweep if _key(chosen) not in results}
 
@@ -113,7 +112,7 @@ def explore(
         write_folder(folder, {_RESULTS: json.dumps(saved, indent=1), "report.html": page})
         return points
 
-    for key, result in _evaluations(executor, task, target, waiting):
+    for key, result in _evaluations(executor, job, target, waiting):
         results[key] = result
         save()
     return save()
@@ -124,14 +123,18 @@ def figures(points: Sequence[Point], target: str = "") -> dict[str, tuple[str, s
     met = [point.figures for point in points if point.refusal is None]
     shared = [key for key in FIGURES if all(key in found for found in met)]
     shown = {key: FIGURES[key] for key in shared if any(found[key] for found in met)}
-    if target == "hls":  # its clocks are a plan, which only the vendor's tool can confirm
+    if target and not RECORDS[target].figures_are_exact:
         return {key: (t, "estimated" if how == "exact" else how) for key, (t, how) in shown.items()}
     return shown
 
 
 def _combinations(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     def choices(key: str, value: Any) -> list[Any]:
-        several = key in SWEPT and isinstance(value, list | tuple | range | np.ndarray)
+        several = (
+            key in OPTIONS
+            and OPTIONS[key].sweeps
+            and isinstance(value, list | tuple | range | np.ndarray)
+        )
         return [
             v.item() if isinstance(v, np.generic) else v for v in (value if several else [value])
         ]
@@ -141,7 +144,7 @@ def _combinations(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _default_sweep(job: Job, options: Request, given: Mapping[str, Any]) -> dict[str, Any]:
-    if options.target in _NUMBERS:
+    if not options.is_hardware:
         return {"number": _NUMBERS[options.target]}
     sweep: dict[str, Any] = {}
     work = job.model.multiply_accumulates
@@ -150,7 +153,7 @@ def _default_sweep(job: Job, options: Request, given: Mapping[str, Any]) -> dict
         spread = min(float(columns.spread.min()) for columns in goal.columns)
         sweep["tolerance"] = [float(f"{share * spread:.2g}") for share in _TOLERANCES]
     folded = {work // lanes for lanes in _LANES} - {0, 1}
-    small = unrolls(job.model, replace(options, interval=None))
+    small = not options.lanes and is_small(job.model, options.number)
     return sweep | {"interval": [1] * small + sorted(folded) or [1]}
 
 
@@ -199,12 +202,12 @@ def _evaluations(
 def _evaluate(job: Job, target: str, options: Mapping[str, Any]) -> dict[str, Any]:
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):
-            design = compile_job(job, checked_options(target, options), TraceCheck())
+            design = design_of(job, make_request(target, options))
     except GoalError as error:
         return {"refusal": error.message}
     assert design.compiled.lowered.accuracy is not None
     metrics = design.compiled.lowered.accuracy.on_samples
-    found = design.manifest | {
+    found = msgspec.structs.asdict(design.manifest_record) | {
         "max_error": metrics.largest_error,
         "disagreement": 100 * (1 - metrics.agreement),
     }
@@ -216,12 +219,14 @@ def _emulated_speed(design: Design) -> dict[str, int]:
     """Of one inference on a microcontroller. On the host, it would only measure the load."""
     from ..targets.c.run import emulator
 
-    compiled, cpu = design.compiled, design.compiled.options.cpu
-    if cpu == "host" or emulator.obstacle(cpu):
+    compiled, manifest = design.compiled, design.manifest_record
+    if not isinstance(manifest, CManifest) or manifest.cpu == "host":
+        return {}
+    if emulator.obstacle(manifest.cpu):
         return {}
     with design.on_disk() as folder:
         row = compiled.encode([x[:1] for x in compiled.samples])
-        measured = emulator.run(folder, design.manifest, row).measured
+        measured = emulator.run(folder, manifest, row).measured
     return {key: measured[key] for key in ("instructions", "cycles") if key in measured}
 
 

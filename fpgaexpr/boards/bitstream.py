@@ -11,14 +11,14 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
+from ..device.board import Board
+from ..device.fpga import Device
 from ..errors import Error, VerificationError
+from ..hardware.estimate.resources import LARGEST_SHARED_LOGIC_ROM
 from ..hardware.netlist.pipeline import LARGEST_LOGIC_ROM
 from ..progress import step
 from ..toolchain import process
 from ..toolchain.yosys import run_yosys
-from .board import Board
-from .families import Device
-from .resources import LARGEST_SHARED_LOGIC_ROM
 
 
 @dataclass(frozen=True)
@@ -99,7 +99,7 @@ def synthesise(work: Path, sources: Sequence[str], top: str, board: Board) -> No
     multipliers = flow.with_dsps if board.resources["dsp"] else flow.without_dsps
     script = _SCRIPT.format(
         top=top,
-        memories="\n".join(_memory_styles(board.fabric)),
+        memories="\n".join(_memory_styles(board.device)),
         synthesis=" ".join(_words(f"{flow.synthesis} {multipliers}", board)),
     )
     run_yosys(work, sources, script)

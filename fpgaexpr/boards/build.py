@@ -14,10 +14,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ..device.board import NOUNS, Board
 from ..errors import Error, GoalError, VerificationError
+from ..targets.manifest import CManifest, Manifest
 from . import bitstream, firmware, vendor
-from .board import NOUNS, Board
-from .project import HARDWARE
+from .wrappers import HARDWARE
 
 BUILD, PAGE = vendor.BUILD, "fit.html"
 _RECORD = "build.json"
@@ -64,7 +65,7 @@ class BuildError(GoalError):
         self.built = built
 
 
-def build(folder: Path, manifest: Mapping[str, Any], board: Board) -> Built:
+def build(folder: Path, manifest: Manifest, board: Board) -> Built:
     """From the files as they are now, into the folder's build/."""
     _refuse_links(folder, manifest)
     out, digest = folder / BUILD, _digest(folder)
@@ -78,7 +79,7 @@ def build(folder: Path, manifest: Mapping[str, Any], board: Board) -> Built:
     return built
 
 
-def build_part(folder: Path, manifest: Mapping[str, Any], part: str, clock_mhz: float) -> Built:
+def build_part(folder: Path, manifest: Manifest, part: str, clock_mhz: float) -> Built:
     """The core alone, out of context: figures, and no image."""
     _refuse_links(folder, manifest)
     figures = {**vendor.out_of_context(folder, manifest, part, clock_mhz), "clock_mhz": clock_mhz}
@@ -88,7 +89,7 @@ def build_part(folder: Path, manifest: Mapping[str, Any], part: str, clock_mhz: 
     return built
 
 
-def _refuse_links(folder: Path, manifest: Mapping[str, Any]) -> None:
+def _refuse_links(folder: Path, manifest: Manifest) -> None:
     """The tools replace and delete what is in their working folders, wherever a link leads."""
     for root in (folder / BUILD, folder / ".pio", vendor.hls_project(folder, manifest)):
         inside = folder.resolve() / root.name
@@ -100,17 +101,17 @@ def _refuse_links(folder: Path, manifest: Mapping[str, Any]) -> None:
                 )
 
 
-def verilog_files(folder: Path, manifest: Mapping[str, Any]) -> tuple[list[Path], list[Path]]:
+def verilog_files(folder: Path, manifest: Manifest) -> tuple[list[Path], list[Path]]:
     """The sources of the board's top level, and their memory files."""
-    sources = [folder / path for path in manifest["sources"]]
-    sources += [folder / HARDWARE / f"{manifest['name']}_{role}.v" for role in ("uart", "top")]
+    sources = [folder / path for path in manifest.sources]
+    sources += [folder / HARDWARE / f"{manifest.name}_{role}.v" for role in ("uart", "top")]
     for path in sources:
         if not re.fullmatch(r"\w+\.v", path.name, re.ASCII) or not path.is_file():
             raise VerificationError(f"{path} is missing, or is no plain Verilog source")
     return sources, sorted(folder.glob("rtl/*.hex"))
 
 
-def gather(folder: Path, work: Path, manifest: Mapping[str, Any], board: Board) -> list[str]:
+def gather(folder: Path, work: Path, manifest: Manifest, board: Board) -> list[str]:
     """Copies what the open tools read into one folder, and names the sources."""
     sources, memories = verilog_files(folder, manifest)
     for path in (
@@ -122,18 +123,18 @@ def gather(folder: Path, work: Path, manifest: Mapping[str, Any], board: Board) 
     return [path.name for path in sources]
 
 
-def _make(folder: Path, manifest: Mapping[str, Any], board: Board) -> dict[str, Any]:
+def _make(folder: Path, manifest: Manifest, board: Board) -> dict[str, Any]:
     """The figures, with the image and the logs left in build/."""
     if board.kind.flow not in ("nextpnr", "firmware"):
         return vendor.make(folder, manifest, board)
     with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as scratch:
         work = Path(scratch)
         try:
-            if board.kind.flow == "firmware":
+            if isinstance(manifest, CManifest):
                 figures = firmware.make(folder, work, manifest, board)
             else:
                 sources = gather(folder, work, manifest, board)
-                figures = bitstream.make(work, sources, f"{manifest['name']}_top", board)
+                figures = bitstream.make(work, sources, f"{manifest.name}_top", board)
             for image in work.glob("image.*") if _judged(dict(figures), board).image else ():
                 shutil.copy(image, folder / BUILD)
         finally:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from ..device.board import Board
 from ..errors import Error
 from ..progress import step
+from ..targets.manifest import CManifest
 from ..toolchain import compilers, process
-from .board import Board
 from .protocol import Payloads
 
 FOLDER, IMAGE = "firmware", "image.elf"
@@ -18,10 +18,10 @@ _BUILD_SECONDS = 900
 _AVR_RAM_AT = 0x800000  # as its linker numbers the addresses
 
 
-def sources(manifest: Mapping[str, Any], board: Board) -> list[str]:
+def sources(manifest: CManifest, board: Board) -> list[str]:
     """From the firmware's folder."""
     own = ["board.c", "serve.c", *["start.c"] * (board.cpu != "avr")]
-    return [*own, *(f"../{path}" for path in manifest["sources"])]
+    return [*own, *(f"../{path}" for path in manifest.sources)]
 
 
 def options(board: Board) -> list[str]:
@@ -39,7 +39,7 @@ def obstacle(board: Board) -> str | None:
     return f"install {compilers.gcc(board.cpu)[0]}{extra}"
 
 
-def make(folder: Path, work: Path, manifest: Mapping[str, Any], board: Board) -> dict[str, Any]:
+def make(folder: Path, work: Path, manifest: CManifest, board: Board) -> dict[str, Any]:
     """Leaves image.elf and image.bin in `work`, and returns the figures."""
     if (compiler := compilers.cross(board.cpu)) is None:
         raise Error(f"firmware for {board.name} needs a cross compiler", help=obstacle(board))
@@ -58,10 +58,10 @@ def make(folder: Path, work: Path, manifest: Mapping[str, Any], board: Board) ->
     return {"image": IMAGE, "flash_bytes": len(flash), "ram_bytes": static + _stack(manifest)}
 
 
-def _stack(manifest: Mapping[str, Any]) -> int:
+def _stack(manifest: CManifest) -> int:
     """What the C back end allows for it."""
     ports = Payloads(manifest).size("inputs") + Payloads(manifest).size("outputs")
-    return int(manifest["ram_bytes"] - manifest["arena_bytes"] - ports)
+    return manifest.ram_bytes - manifest.arena_bytes - ports
 
 
 def _contents(image: Path, flash_at: int, ram_at: int) -> tuple[bytes, int]:

@@ -8,10 +8,10 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
+from ..device.board import Board, shipped_boards
 from ..errors import Error
 from ..progress import step
 from ..toolchain import process
-from .board import Board, shipped
 from .build import BUILD, Built, fresh_image
 
 
@@ -23,7 +23,7 @@ def flash(
         way_out = "add `programmer` to its file" if board.has_serial else "see the folder's README"
         raise Error(f"{board.name} has no programmer", help=way_out)
     # The board is stored in the design's folder, which may have come from anyone.
-    own = (each.programmer for each in shipped())
+    own = (each.programmer for each in shipped_boards())
     if not trust and list(board.programmer) not in map(list, own):
         raise Error(
             f"this design's board has a programmer of its own: {shlex.join(board.programmer)!r}",

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from ..ir import Type
 from ..passes.layout import Order
 from ..targets.c.plan.types import BY_DTYPE
 from ..targets.hls.widths import WIDEST_BEAT
-from ..targets.verilog.streams import Packing
+from ..targets.manifest import HlsManifest, Side
+from ..targets.packing import Packing
 
 
 @dataclass(frozen=True)
@@ -23,19 +23,19 @@ class IpStream:
     beats: int
 
 
-def packing(manifest: Mapping[str, Any], side: str) -> Packing:
+def packing(manifest: HlsManifest, side: Side) -> Packing:
     tensors = []
-    for tensor, stream in zip(manifest[side], manifest["streams"][side], strict=True):
-        scalar = BY_DTYPE[tensor["dtype"]]
-        fields = [scalar.limits or (0, 0)] * stream["elements_per_beat"]
-        order = Order(tuple(stream["shape"]), tuple(stream["axes"]))
+    for tensor, stream in zip(manifest.tensors(side), manifest.streams[side], strict=True):
+        scalar = BY_DTYPE[tensor.dtype]
+        fields = [scalar.limits or (0, 0)] * stream.elements_per_beat
+        order = Order(stream.shape, stream.axes)
         tensors.append((order, fields, Type.INT if scalar.limits else Type(scalar.dtype)))
     return Packing.of(tensors)
 
 
-def streams(manifest: Mapping[str, Any], side: str) -> Iterator[IpStream]:
+def streams(manifest: HlsManifest, side: Side) -> Iterator[IpStream]:
     tensors = packing(manifest, side).tensors
-    for fields, stream in zip(tensors, manifest["streams"][side], strict=True):
-        for n, port in enumerate(stream["ports"]):
+    for fields, stream in zip(tensors, manifest.streams[side], strict=True):
+        for n, port in enumerate(stream.ports):
             bits = min(WIDEST_BEAT, sum(fields.bits) - n * WIDEST_BEAT)
             yield IpStream(port, fields.offsets[0] + n * WIDEST_BEAT, bits, fields.beats)

@@ -5,15 +5,16 @@ from __future__ import annotations
 import os
 import time
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import serial
 
+from ..device.board import Board
 from ..errors import Error, Notice, VerificationError
 from ..ir import Array
-from .board import Board
+from ..progress import step
+from ..targets.manifest import CManifest, HardwareManifest, Manifest
 from .protocol import DAMAGED, FLAG, HELLO, OVERHEAD, RUN, Payloads, framed, unframed
 
 _ATTEMPTS = 3  # at one row
@@ -30,7 +31,7 @@ class Link:
     """`patience` is added to every wait, in seconds, for devices slower than the real one."""
 
     def __init__(
-        self, port: serial.Serial, manifest: Mapping[str, Any], board: Board, patience: float = 0
+        self, port: serial.Serial, manifest: Manifest, board: Board, patience: float = 0
     ) -> None:
         self._port, self._manifest, self._patience = port, manifest, patience
         self._payloads, self._tag = Payloads(manifest), 0
@@ -54,7 +55,7 @@ class Link:
                         f"{fault}; that is {failures} failures in a row",
                         help="check the cable, and that no other program has the port open",
                     ) from None
-                if self._manifest["stateful"]:  # whether the step was taken is unknown
+                if self._manifest.stateful:  # whether the step was taken is unknown
                     replies.clear()
                 warnings.warn(f"{fault}; going on from row {len(replies)}", Notice, stacklevel=2)
                 self.hello()
@@ -104,25 +105,29 @@ class Link:
         raise _Lost(fault)
 
     def _check_identity(self, found: str) -> None:
-        if found != self._manifest["identity"]:
+        if found != self._manifest.identity:
             raise VerificationError(
                 f"{self._port.name} runs another design: its identity is {found}, and this "
-                f"one's is {self._manifest['identity']}",
+                f"one's is {self._manifest.identity}",
                 help="load this one with `fpgaexpr flash`",
             )
 
 
-def row_clocks(manifest: Mapping[str, Any], board: Board) -> int:
+def row_clocks(manifest: Manifest, board: Board) -> int:
     """At most, from the start of a request to the end of its reply, with every byte escaped."""
     payloads = Payloads(manifest)
     octets = payloads.size("inputs") + payloads.size("outputs") + OVERHEAD
-    work = manifest.get("latency") or manifest["operations"] * _SLOWEST_OPERATION
+    if isinstance(manifest, CManifest):
+        work = manifest.operations * _SLOWEST_OPERATION
+    else:
+        assert isinstance(manifest, HardwareManifest)
+        work = manifest.latency
     return int(20 * octets * board.clocks_per_bit + work)
 
 
 @contextmanager
 def connect(
-    port: str | os.PathLike[str], manifest: Mapping[str, Any], board: Board, patience: float = 0
+    port: str | os.PathLike[str], manifest: Manifest, board: Board, patience: float = 0
 ) -> Iterator[Link]:
     name = os.fspath(port)
     sending = 10 + patience + 20 * Payloads(manifest).size("inputs") / board.baud
@@ -143,3 +148,13 @@ def connect(
             yield Link(opened, manifest, board, patience)
         except OSError as error:
             raise VerificationError(f"the link on {name} broke: {error}") from None
+
+
+def run_on_port(
+    port: str | os.PathLike[str], manifest: Manifest, board: Board, inputs: Sequence[Array]
+) -> tuple[Array, ...]:
+    """Return the stored outputs that the board at a serial port gives for stored inputs."""
+    if not board.has_serial:
+        raise Error(f"{board.name} has no serial link", help="see the folder's README")
+    with connect(port, manifest, board) as link, step(f"Running {len(inputs[0]):,} rows on {port}"):
+        return link.run(inputs)

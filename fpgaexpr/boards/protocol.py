@@ -7,16 +7,15 @@ Its reply is the command or DAMAGED, the tag, the design's identity and a payloa
 
 from __future__ import annotations
 
-import math
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from ..ir import Array
 from ..targets.c.emit.ports import from_records, to_records
 from ..targets.c.plan.types import BY_DTYPE
-from ..targets.verilog.streams import Packing
+from ..targets.manifest import HlsManifest, Manifest, Side, VerilogManifest
+from ..targets.packing import Packing
 
 FLAG, ESCAPE = b"\x7e", b"\x7d"
 HELLO, RUN, DAMAGED = b"H", b"R", b"!"  # HELLO also resets a stateful design
@@ -39,31 +38,32 @@ def unframed(between_flags: bytes) -> bytes | None:
 class Payloads:
     """One row of tensors as bytes: C's arrays end to end, or a stream's beats, low byte first."""
 
-    manifest: Mapping[str, Any]
+    manifest: Manifest
 
-    def size(self, side: str) -> int:
+    def size(self, side: Side) -> int:
         if packing := self._packing(side):
             return packing.beats * packing.bits // 8
-        return sum(math.prod(p["shape"]) * BY_DTYPE[p["dtype"]].size for p in self.manifest[side])
+        return sum(p.elements * BY_DTYPE[p.dtype].size for p in self.manifest.tensors(side))
 
     def requests(self, inputs: Sequence[Array]) -> list[bytes]:
         if packing := self._packing("inputs"):
             raw = b"".join(bytes.fromhex(beat)[::-1] for beat in packing.pack(inputs).split())
         else:
-            raw = to_records(inputs, [port["dtype"] for port in self.manifest["inputs"]])
+            raw = to_records(inputs, [port.dtype for port in self.manifest.inputs])
         return _pieces(raw, self.size("inputs"))
 
     def outputs(self, replies: Sequence[bytes]) -> tuple[Array, ...]:
-        raw, ports = b"".join(replies), self.manifest["outputs"]
-        shapes = [tuple(port["shape"]) for port in ports]
+        raw, ports = b"".join(replies), self.manifest.outputs
+        shapes = [port.shape for port in ports]
         if not (packing := self._packing("outputs")):
-            return from_records(raw, shapes, [port["dtype"] for port in ports])
+            return from_records(raw, shapes, [port.dtype for port in ports])
         flat = packing.unpack("".join(beat[::-1].hex() for beat in _pieces(raw, packing.bits // 8)))
         return tuple(y.reshape(len(replies), *shape) for y, shape in zip(flat, shapes, strict=True))
 
-    def _packing(self, side: str) -> Packing | None:
-        stored = self.manifest.get({"inputs": "s_axis", "outputs": "m_axis"}[side])
-        return Packing.from_json(stored) if stored else None
+    def _packing(self, side: Side) -> Packing | None:
+        if not isinstance(self.manifest, VerilogManifest | HlsManifest):
+            return None
+        return self.manifest.s_axis if side == "inputs" else self.manifest.m_axis
 
 
 def _pieces(raw: bytes, size: int) -> list[bytes]:

@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 from xml.etree import ElementTree
 
+from ..device.board import PART, Board
 from ..errors import Error, GoalError, VerificationError
 from ..progress import step
+from ..targets.manifest import HardwareManifest, HlsManifest, Manifest
 from ..toolchain import process
-from .board import PART, Board
-from .project import HARDWARE, render
+from .wrappers import HARDWARE, render, template_values
 
 BUILD = "build"
 
@@ -40,7 +41,7 @@ _QUARTUS_ROWS: Sequence[tuple[str, str, float]] = (
 )
 
 
-def make(folder: Path, manifest: Mapping[str, Any], board: Board) -> dict[str, Any]:
+def make(folder: Path, manifest: Manifest, board: Board) -> dict[str, Any]:
     """The figures, and `image` within build/."""
     if board.kind.flow == "platformio":
         _run(folder, [["pio", "run"]], {})
@@ -54,36 +55,40 @@ def make(folder: Path, manifest: Mapping[str, Any], board: Board) -> dict[str, A
     return figures
 
 
-def out_of_context(
-    folder: Path, manifest: Mapping[str, Any], part: str, clock_mhz: float
-) -> dict[str, Any]:
+def out_of_context(folder: Path, manifest: Manifest, part: str, clock_mhz: float) -> dict[str, Any]:
     """AMD's part numbers start with an x; any other goes to Quartus."""
     if not re.fullmatch(PART, part, re.ASCII):
         raise Error(f"{part!r} is no part number", help="such as xc7k325tffg900-2 or 5CEBA4F23C7")
     if not 0 < clock_mhz <= 2000:
         raise Error(f"the clock is {clock_mhz:g} MHz, and must be above 0 and up to 2000")
     flow = "vivado" if part.lower().startswith("x") else "quartus"
-    if manifest["target"] not in ("verilog", "hls" if flow == "vivado" else "verilog"):
-        raise Error(f"the target {manifest['target']} cannot be synthesised for {part}")
-    memories = [f"rtl/{path.name}" for path in sorted(folder.glob("rtl/*.hex"))]
-    words = [manifest["name"], manifest["top"], *manifest["sources"], *memories]
+    is_hls = isinstance(manifest, HlsManifest)
+    if not isinstance(manifest, HardwareManifest) or (is_hls and flow != "vivado"):
+        raise Error(f"the target {manifest.target} cannot be synthesised for {part}")
+    memories = tuple(f"rtl/{path.name}" for path in sorted(folder.glob("rtl/*.hex")))
+    words = [manifest.name, manifest.top, *manifest.sources, *memories]
     if not all(re.fullmatch(r"\w[\w./]*", word, re.ASCII) for word in words):
         raise VerificationError(f"the manifest in {folder} names no plain sources")
-    values = {**manifest, "part": part, "clock_mhz": clock_mhz, "memories": memories}
+    values = {
+        **template_values(manifest),
+        "part": part,
+        "clock_mhz": clock_mhz,
+        "memories": memories,
+    }
     scripts = {"part.tcl": "quartus.tcl", "clock.sdc": "clock.sdc"}
     if flow == "vivado":
         scripts = {"part.tcl": "part_vivado.tcl", "clock.xdc": "clock.sdc"}
-    if manifest["target"] == "hls":
+    if is_hls:
         scripts["export.tcl"] = "export.tcl"
     (folder / BUILD).mkdir(exist_ok=True)
     for name, template in scripts.items():
-        text = render(template, **values | {"board": None, "wrappers": []})
+        text = render(template, **values | {"board": None, "wrappers": ()})
         (folder / BUILD / name).write_text(text, "utf-8")
     return _implement(folder, manifest, flow, BUILD, clock_mhz)
 
 
 def _implement(
-    folder: Path, manifest: Mapping[str, Any], flow: str, scripts: str, clock_mhz: float
+    folder: Path, manifest: Manifest, flow: str, scripts: str, clock_mhz: float
 ) -> dict[str, Any]:
     """`scripts` is the folder that holds them."""
     out, on_board = folder / BUILD, scripts == HARDWARE
@@ -99,7 +104,7 @@ def _implement(
         commands, rows = [["vivado", "-mode", "batch", "-source", script]], _VIVADO_ROWS
         reports = out / "utilization.txt", out / "slack.txt"
     checks: dict[str, Callable[[], None]] = {}
-    if manifest["target"] == "hls":
+    if isinstance(manifest, HlsManifest):
         is_old = shutil.which("vitis_hls") and not shutil.which("vitis-run")
         tool = ["vitis_hls", "-f"] if is_old else ["vitis-run", "--mode", "hls", "--tcl"]
         commands.insert(0, [*tool, export])
@@ -122,17 +127,17 @@ def _implement(
     return {**figures, "fmax_mhz": clock_mhz / (1 - setup * clock_mhz / 1000)}
 
 
-def hls_project(folder: Path, manifest: Mapping[str, Any]) -> Path:
-    if not re.fullmatch(r"\w+", f"{manifest['name']}{manifest['top']}", re.ASCII):
+def hls_project(folder: Path, manifest: Manifest) -> Path:
+    if not re.fullmatch(r"\w+", f"{manifest.name}{manifest.top}", re.ASCII):
         raise VerificationError(f"the manifest in {folder} gives the design no plain name")
-    return folder / f"{manifest['name']}_project"
+    return folder / f"{manifest.name}_project"
 
 
-def _synthesis_report(folder: Path, manifest: Mapping[str, Any]) -> Path:
-    return hls_project(folder, manifest) / f"solution/syn/report/{manifest['top']}_csynth.xml"
+def _synthesis_report(folder: Path, manifest: Manifest) -> Path:
+    return hls_project(folder, manifest) / f"solution/syn/report/{manifest.top}_csynth.xml"
 
 
-def _require_interval(folder: Path, manifest: Mapping[str, Any]) -> None:
+def _require_interval(folder: Path, manifest: HlsManifest) -> None:
     """Vitis HLS only warns where a loop misses its initiation interval, and exports the IP."""
     report = _synthesis_report(folder, manifest)
     try:
@@ -140,10 +145,10 @@ def _require_interval(folder: Path, manifest: Mapping[str, Any]) -> None:
         achieved = int(ElementTree.parse(report).findtext(overall, ""))
     except (OSError, ElementTree.ParseError, ValueError):
         raise VerificationError(f"Vitis HLS gave no interval in {report}") from None
-    if achieved > manifest["interval"]:
+    if achieved > manifest.interval:
         raise GoalError(
             f"Vitis HLS reaches an interval of {achieved:,} clocks, and the design promises "
-            f"{manifest['interval']:,}; {report.with_suffix('.rpt')} shows which task is slow",
+            f"{manifest.interval:,}; {report.with_suffix('.rpt')} shows which task is slow",
             help="use a slower clock, which shortens its pipelines, or the verilog target",
         )
 

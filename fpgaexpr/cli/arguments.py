@@ -6,11 +6,15 @@ import csv
 import re
 from argparse import ArgumentParser, ArgumentTypeError, BooleanOptionalAction
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from .. import __version__
-from ..options import CPUS, NUMBERS, SYNTAXES, TARGETS
+from msgspec import Meta
+
+from ..records import notes
+from ..request import OPTIONS, TYPES
+from ..version import __version__
 
 _MODEL = "an .onnx file, a formula file or folder, FILE.py:FUNCTION, or a .pt2 file"
 _EITHER = f"a folder that `compile` wrote, or {_MODEL}"
@@ -77,7 +81,7 @@ def parser() -> ArgumentParser:
 
     explore = command("explore", "compile for every combination of values, and plot the best")
     _model(explore)
-    _compile_options(explore, swept="+")
+    _compile_options(explore, sweeps=True)
 
     command("doctor", "show which tools were found")
     return top
@@ -122,21 +126,11 @@ def _names(text: str) -> list[str]:
     return next(csv.reader([text]), [])
 
 
-def _compile_options(command: ArgumentParser, swept: str | None = None) -> None:
-    """`swept` is argparse's `nargs` for the options that `explore` takes several values of."""
-    many: dict[str, Any] = {"nargs": swept}
-    add = command.add_argument
-    add("--target", choices=TARGETS, help="needed unless a board implies it")
-    add("-o", "--output", required=True, type=Path, metavar="DIR")
-    add("--name", help="the prefix of every symbol (default: model)")
-    add(
-        "--number",
-        choices=NUMBERS,
-        **many,
-        help="default: fixed for hardware, float32 for c, float64 for formula",
-    )
+def _compile_options(command: ArgumentParser, sweeps: bool = False) -> None:
+    """Add the flags of `compile`. With `sweeps`, those that `explore` varies take many values."""
+    command.add_argument("-o", "--output", required=True, type=Path, metavar="DIR")
     _inputs(command, required=False, flag="--samples")
-    add(
+    command.add_argument(
         "--input-range",
         nargs=2,
         type=float,
@@ -144,39 +138,29 @@ def _compile_options(command: ArgumentParser, swept: str | None = None) -> None:
         metavar=("LO", "HI"),
         help="instead of samples; once for all inputs, or once for each",
     )
-    add("--keep-samples", action="store_true", default=None, help="let DIR hold some of them")
-    add("--board", help="one that `fpgaexpr boards` lists, or your own .toml file")
-    add("--stateful", action="store_true", default=None, help="one step of a recurrent model")
+    _labels(command.add_argument)
+    group_of = cache(lambda targets: command.add_argument_group(f"for {', '.join(targets)}"))
+    for name, option in OPTIONS.items():
+        settings = _parsing(name)
+        if sweeps and option.sweeps:
+            settings["nargs"] = "+"
+        if option.metavar:
+            settings["metavar"] = option.metavar
+        group_of(option.targets).add_argument(
+            f"--{name.replace('_', '-')}", default=None, help=option.help, **settings
+        )
 
-    add = command.add_argument_group("goals, on unseen inputs").add_argument
-    add("--agreement", type=float, metavar="SHARE", **many, help="that keeps the model's top class")
-    add(
-        "--tolerance", type=float, metavar="ERROR", **many, help="of every output, 99%% of the time"
-    )
-    add("--max-drop", type=float, metavar="POINTS", **many, help="of accuracy; needs --labels")
-    _labels(add)
-    add("--threshold", type=float, metavar="SCORE", help="a score decides by being above this")
-    add("--keep-weights", action="store_true", default=None, help="round them, never retune them")
 
-    add = command.add_argument_group("verilog and hls").add_argument
-    add("--interval", type=int, metavar="CLOCKS", **many, help="per inference; 1 unrolls")
-    add(
-        "--lanes",
-        type=_lanes,
-        action="append",
-        metavar="LAYER:AXIS=N,...",
-        help="set one layer's parallelism yourself; may be repeated",
-    )
-    add("--dsp", nargs=2, type=int, metavar=("A", "B"), help="multiplier widths (default: 27 18)")
-    add("--lut-inputs", type=int, metavar="N", help="inputs of the part's LUTs (default: 6)")
-
-    add = command.add_argument_group("c").add_argument
-    add("--cpu", choices=CPUS, **many, help="to tune for (default: host)")
-    add("--ram", type=int, metavar="BYTES", **many, help="to stay within")
-
-    add = command.add_argument_group("formula").add_argument
-    add("--syntax", choices=SYNTAXES, help="default: plain")
-    add("--closed", action="store_true", default=None, help="one expression for each output")
+def _parsing(name: str) -> dict[str, Any]:
+    """Return argparse's settings for reading an option of `compile`, from its declared type."""
+    types = notes(TYPES[name], type)
+    if name == "lanes":
+        return {"type": _lanes, "action": "append"}
+    if bool in types:
+        return {"action": "store_true"}
+    if int in types or float in types:
+        return {"type": int if int in types else float, "nargs": 2 if name == "dsp" else None}
+    return {"choices": next((meta.examples for meta in notes(TYPES[name], Meta)), None)}
 
 
 def _lanes(text: str) -> tuple[str, dict[str, int]]:

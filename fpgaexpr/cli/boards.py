@@ -5,7 +5,7 @@ from __future__ import annotations
 from argparse import Namespace
 
 from .. import assets
-from ..boards.board import NOUNS, shipped
+from ..device.board import NOUNS, shipped_boards
 from ..table import table
 
 
@@ -19,7 +19,9 @@ def main(args: Namespace) -> None:
             board.kind.flow,
             ", ".join(f"{count:,} {NOUNS[key]}" for key, count in board.resources.items()),
         )
-        for board in sorted(shipped(), key=lambda board: (board.targets == ("c",), board.kind.flow))
+        for board in sorted(
+            shipped_boards(), key=lambda board: (board.targets == ("c",), board.kind.flow)
+        )
     ]
     print(table(("board", "part", "MHz", "targets", "flow", "resources"), rows))
     print(f"\nFor another board, copy a file from {assets.path('boards')} and pass it to --board.")

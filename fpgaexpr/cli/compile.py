@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import shlex
 from argparse import Namespace
-from dataclasses import fields
 from typing import Any
 
 from ..api.compile import compile
@@ -12,7 +11,7 @@ from ..api.program import Program
 from ..api.settings import DATA
 from ..errors import Error
 from ..folder.writer import untouched_files
-from ..options import Request
+from ..request import OPTIONS
 from .sources import open_model
 
 
@@ -27,10 +26,7 @@ def main(args: Namespace) -> None:
 
 def compile_options(args: Namespace, program: Program) -> dict[str, Any]:
     """The arguments of `fpgaexpr.compile`, with the files still to be read."""
-    options: dict[str, Any] = {
-        field.name: getattr(args, field.name, None) for field in fields(Request)
-    }
-    options |= {key: getattr(args, key) for key in DATA}
+    options = {key: getattr(args, key) for key in (*OPTIONS, *DATA)}
     if ranges := args.input_range:
         if len(ranges) not in (1, count := len(program.ir.inputs)):
             raise Error(

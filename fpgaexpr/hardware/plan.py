@@ -8,12 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import GoalError
 from ..floats import with_functions
 from ..ir import Array, Program, Type
 from ..ir.intervals import Interval, declared
-from ..mode import unrolls
-from ..options import Request
+from ..mode import Infeasible, Mode
 from ..passes.interleave import partial_sums
 from ..passes.layout import Layout, Order, channels_last
 from ..passes.merge import merge_reduction_axes
@@ -34,21 +32,26 @@ class HardwarePlan:
     rates: Rates
     orders: Mapping[str, Order]  # in which the elements of each value travel
 
+    @property
+    def interval(self) -> int:
+        return self.rates.interval
 
-def schedule_hardware(program: Program, options: Request) -> HardwarePlan:
-    technology = Technology(options.dsp, options.levels, splits_memories=options.splits_memories)
-    if not unrolls(program, options):
+
+def schedule_hardware(program: Program, mode: Mode) -> HardwarePlan | Infeasible:
+    """Schedule a quantised program. Where folding cannot reach the interval, it is unrolled."""
+    technology = Technology(mode.dsp, mode.logic_depth, splits_memories=mode.device.lut_inputs >= 6)
+    if not mode.is_unrolled:
         layout = streaming(program)
-        try:
-            design, interval = fold_to_interval(dataflow(layout.program, technology), options)
+        found = fold_to_interval(dataflow(layout.program, technology), mode)
+        if not isinstance(found, Infeasible):
+            design, interval = found
             return HardwarePlan(
                 program, design, size_buffers(design.actors, interval), layout.orders
             )
-        except GoalError:
-            if not unrolls(program, replace(options, interval=1)):
-                raise
+        if not mode.at_interval(1).is_unrolled:
+            return found
     clamped = _at_the_ports(program, lambda limits: _carried(limits.lows, limits.highs))
-    unrolled = unroll(clamped, replace(technology, compresses=options.compresses))
+    unrolled = unroll(clamped, replace(technology, compresses=mode.uses_compressors))
     orders = {name: Order.unchanged(value.shape) for name, value in clamped.values.items()}
     return HardwarePlan(program, unrolled, Rates(1, unrolled.latency, 2), orders)
 

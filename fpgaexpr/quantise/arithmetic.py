@@ -20,8 +20,8 @@ from ..errors import GoalError, Notice
 from ..ir import Program
 from ..ir.check import check_lowered
 from ..lowered import Lowered
-from ..mode import unrolls
-from ..options import Request
+from ..mode import Mode
+from ..request import Requirements
 from .allocate.problem import Problem
 from .allocate.search import Bits, search, uniform_bits, weakest, widened
 from .float_formats import judged_floats, least_accurate_layer
@@ -29,24 +29,28 @@ from .float_formats import judged_floats, least_accurate_layer
 _BITS = {"int8": 8, "int16": 16}
 
 
-def quantise(program: Program, options: Request, calibration: Calibration) -> Lowered:
-    calibration, on_outliers = without_outliers(program, options, calibration)
-    if options.number.startswith("float"):
-        lowered, evaluator, result = judged_floats(program, options, calibration)
+def quantise(
+    program: Program, calibration: Calibration, requirements: Requirements, mode: Mode
+) -> Lowered:
+    calibration, on_outliers = without_outliers(program, requirements, calibration)
+    if requirements.number.startswith("float"):
+        lowered, evaluator, result = judged_floats(program, requirements, mode, calibration)
         if not result.passes:
             raise GoalError(
-                f"{options.number} cannot meet the goal: {_miss(result)}; "
+                f"{requirements.number} cannot meet the goal: {_miss(result)}; "
                 f"{least_accurate_layer(program, lowered, evaluator)} loses the most",
                 help="choose a wider format, centre and scale the values, or state a looser goal",
             )
         return _recorded(lowered, evaluator, result, {}, on_outliers)
 
-    problem = Problem(program, options, calibration)
-    uniform = uniform_bits(problem, _BITS[options.number]) if options.number in _BITS else None
+    problem = Problem(program, requirements, mode, calibration)
+    uniform = (
+        uniform_bits(problem, _BITS[requirements.number]) if requirements.number in _BITS else None
+    )
     bits, found = search(problem) if uniform is None else widened(problem, uniform)
     if not found.result.passes:
         raise _unmet(problem, found.result, bits)
-    if uniform is None and unrolls(program, options) and not options.keep_weights:
+    if uniform is None and mode.is_unrolled and not requirements.keep_weights:
         from .retune import tune  # it brings in SciPy
 
         found = tune(problem, found)
@@ -58,7 +62,7 @@ def quantise(program: Program, options: Request, calibration: Calibration) -> Lo
         )
     wider = {problem.describe(k): n for k, n in bits.items() if uniform and n > uniform[k]}
     lowered = replace(found.lowered, notes=(*found.choices.notes, *problem.inputs.notes))
-    _require_room_for_threshold(lowered, options)
+    _require_room_for_threshold(lowered, requirements)
     doubts = [*on_outliers, *problem.inputs.warnings]
     return _recorded(lowered, problem.evaluator, found.result, wider, doubts)
 
@@ -85,7 +89,7 @@ def _miss(result: Result) -> str:
 
 
 def _unmet(problem: Problem, result: Result, bits: Bits) -> GoalError:
-    number, knob, worst = problem.options.number, weakest(problem, bits), result.worst
+    number, knob, worst = problem.requirements.number, weakest(problem, bits), result.worst
     culprit = problem.structure.layer(problem.program.outputs[0].source)
     cause = f"{culprit} loses the most"
     if knob is not None:
@@ -116,16 +120,16 @@ def _unmet(problem: Problem, result: Result, bits: Bits) -> GoalError:
     return GoalError(f"{number} cannot meet the goal: {_miss(result)}; {cause}", help=way_out)
 
 
-def _require_room_for_threshold(lowered: Lowered, options: Request) -> None:
+def _require_room_for_threshold(lowered: Lowered, requirements: Requirements) -> None:
     """A threshold beyond the output's ceiling would give an alarm that can never go off."""
-    if options.threshold is None:
+    if requirements.threshold is None:
         return
     low, high = (np.asarray(end) for end in lowered.real_limits(0))
-    if not np.all((low <= options.threshold) & (options.threshold < high)):
+    if not np.all((low <= requirements.threshold) & (requirements.threshold < high)):
         output = lowered.program.outputs[0]
         writer = next((n.layer for n in lowered.program.nodes if output.source in n.writes), "it")
         raise GoalError(
-            f"the threshold {options.threshold:g} can never be crossed: {writer} gives "
+            f"the threshold {requirements.threshold:g} can never be crossed: {writer} gives "
             f"{low.max():.4g} to {high.min():.4g} in this design",
             help="add samples from its other side, or give an `input_range` that reaches there",
         )

@@ -17,9 +17,10 @@ from ..accuracy.streams import run_streams
 from ..floats.lower import lower_floats
 from ..ir import Array, Layer, Program, Type
 from ..lowered import Lowered
-from ..options import Request
+from ..mode import Mode
 from ..passes.interleave import split_sums
 from ..progress import step
+from ..request import Requirements
 from .analysis.structure import evaluation_work
 
 _MADE_UP_ROWS, _MADE_UP_WORK = 512, 2e8
@@ -29,28 +30,28 @@ _REFERENCE_ERROR = 2.0**-40
 
 
 def judged_floats(
-    program: Program, options: Request, data: Calibration
+    program: Program, requirements: Requirements, mode: Mode, data: Calibration
 ) -> tuple[Lowered, Evaluator, Result]:
     """Return the program in its float format, with the verdict on it.
 
     The formats that are wider than float64 are judged in float64. They are at least as accurate,
     and emulating them takes thousands of times as long.
     """
-    is_split = options.hardware and options.interval and options.interval > 1
-    arranged = split_sums(program, options.interval or 1) if is_split else program
-    lowered = lower_floats(arranged, options.number)
-    is_wide = Type(options.number).is_wide
+    is_split = mode.is_hardware and mode.interval and mode.interval > 1
+    arranged = split_sums(program, mode.interval or 1) if is_split else program
+    lowered = lower_floats(arranged, requirements.number)
+    is_wide = Type(requirements.number).is_wide
     judged = lower_floats(arranged, "float64") if is_wide else lowered
     work, masks = evaluation_work(program), masks_in(program, data)
-    evaluator = Evaluator(program, options, data, _sources(program, data, work), masks, work)
-    with step(f"Judging {options.number} on {len(evaluator.inputs[0]):,} rows"):
+    evaluator = Evaluator(program, requirements, data, _sources(program, data, work), masks, work)
+    with step(f"Judging {requirements.number} on {len(evaluator.inputs[0]):,} rows"):
         result = evaluator.judge(
             judged.run(evaluator.inputs, evaluator.steps, evaluator.program.outputs)
         )
     if data.samples is None and data.input_range is None:
         result = result.without(Clause.FLOOR)  # the rows are a guess, and prove nothing against it
     size = max(np.abs([c.low, c.high]).max() for c in evaluator.goal.columns)
-    if is_wide and (options.tolerance or np.inf) < _REFERENCE_ERROR * size:
+    if is_wide and (requirements.tolerance or np.inf) < _REFERENCE_ERROR * size:
         result = result.without(Clause.TOLERANCE)
     return lowered, evaluator, result
 

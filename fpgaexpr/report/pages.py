@@ -12,6 +12,7 @@ from ..ir import Array, Node, Program, Stage
 from ..ir.names import table_names
 from ..table import cell
 from ..targets.formula.recurring import stage_formula
+from ..targets.manifest import Manifest
 from .measure import Measurements
 from .overview import dimensions
 from .plots import Scale, stage_graph
@@ -37,7 +38,7 @@ def render(template: str, **values: object) -> str:
 
 def design_page(
     model: Program,
-    manifest: Mapping[str, Any],
+    manifest: Manifest,
     summary: Summary,
     notes: Sequence[str],
     measured: Measurements,
@@ -50,12 +51,11 @@ def design_page(
         text = "\n".join(stage_formula(stage, names, shapes) for stage in stages)
         return text if len(text) <= _LONGEST_FORMULA else f"{text[:_LONGEST_FORMULA]} ..."
 
-    costs = manifest.get("stages", {})
     return render(
         "design.html",
         model=model,
         manifest=manifest,
-        costs_by_stage=costs if isinstance(costs, Mapping) else {c["name"]: c for c in costs},
+        costs_by_stage=manifest.entries_by_stage(),
         summary=summary,
         notes=notes,
         rows_kind=rows_kind,
@@ -71,7 +71,7 @@ def design_page(
     )
 
 
-def fit_page(manifest: Mapping[str, Any], built: Mapping[str, Any]) -> str:
+def fit_page(manifest: Manifest, built: Mapping[str, Any]) -> str:
     return render("fit.html", manifest=manifest, built=built)
 
 

@@ -8,9 +8,8 @@ from dataclasses import dataclass
 
 from ..accuracy.wording import Row, table_rows
 from ..lowered import Lowered
-from ..options import Request
 from ..table import table
-from ..targets.emitted import Emitted
+from ..targets.target import Emitted
 
 _WIDTH = 100
 _MOST_OUTPUTS = 8
@@ -25,7 +24,7 @@ class Summary:
     warnings: tuple[str, ...]
 
     @staticmethod
-    def of(lowered: Lowered, options: Request, emitted: Emitted) -> Summary:
+    def of(lowered: Lowered, emitted: Emitted) -> Summary:
         accuracy, warnings = lowered.accuracy, [*lowered.warnings]
         rows: list[Row] = []
         if accuracy is not None:
@@ -41,8 +40,9 @@ class Summary:
                     f"The columns of {output.label or output.source!r} differ so much in size that "
                     "each has its own scale or zero point. Convert them before you compare them."
                 )
+        manifest = emitted.manifest
         return Summary(
-            f"{options.name} ({options.target}, {options.number}): {_verdict(lowered)}",
+            f"{manifest.name} ({manifest.target}, {manifest.number}): {_verdict(lowered)}",
             (*rows, *_ceilings(lowered)),
             (*emitted.cost, *_arithmetic(lowered)),
             (*warnings, *emitted.warnings),

@@ -14,7 +14,7 @@ from ..accuracy.screening import Calibration
 from ..accuracy.synthetic import synthetic_rows
 from ..errors import Error
 from ..ir import Array, Input, Program, Type
-from ..options import Request
+from ..request import Requirements
 from .batch import (
     Batch,
     affordable_rows,
@@ -34,9 +34,9 @@ _CHECKED_ELEMENTS = 1 << 24  # at a time
 
 
 def calibration(
-    program: Program, options: Request, samples: Any, input_range: Any, labels: Any
+    program: Program, requirements: Requirements, samples: Any, input_range: Any, labels: Any
 ) -> Calibration:
-    if options.max_drop is not None and labels is None:
+    if requirements.max_drop is not None and labels is None:
         raise Error("max_drop needs the samples' labels", help="give labels as well")
     if labels is not None and samples is None:
         raise Error("labels were given without samples", help="give the samples that they label")

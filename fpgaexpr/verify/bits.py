@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,24 +11,28 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from msgspec.structs import astuple
 
 from ..accuracy.record import figures
 from ..accuracy.wording import table_rows
 from ..errors import Error, Notice, VerificationError
-from ..folder import project
 from ..folder.compiled import STORED, Compiled
+from ..folder.manifest_file import MANIFEST, read_manifest
 from ..ir import Array, Program
 from ..passes.stateful import run_steps
 from ..progress import step
 from ..samples.batch import affordable_rows
 from ..table import table
-from . import onboard
+from ..targets.manifest import SIDES, CManifest, Manifest, PortEntry, port_entries
+from ..targets.target import Vectors, find_target
 from .execution import expected_outputs, run_folder
 from .promise import Saturation, measure, require_promise
 from .vectors import hard_inputs, joined
 
 if TYPE_CHECKING:
     from ..targets.c.run.emulator import Emulation
+
+Port = str | os.PathLike[str]
 
 _TIMINGS = ("interval", "latency")
 _PROTOCOL_ROWS = 8
@@ -109,7 +114,7 @@ def _judged(
     )
     if labels is not None and not any(counts.labels for counts in metrics.classes):
         raise Error("the labels do not fit the model's decisions", "give a class for each decision")
-    kind = "given" if is_given else "stored" if compiled.options.keep_samples else "synthetic"
+    kind = "given" if is_given else "stored" if compiled.request.keep_samples else "synthetic"
     parts = [f"The code is exact on {rows:,} {kind} inputs and {hard:,} extreme ones."]
     if is_given:
         require_promise(compiled, metrics, saturation)
@@ -150,29 +155,24 @@ def verify(
     if any(differing(*pair).any() for pair in zip(run.outputs, expected, strict=True)):
         raise _mismatch(folder, manifest, lowered.program, inputs, run.outputs, expected, rows)
     for key in _TIMINGS:
-        if key in run.measured and run.measured[key] != manifest.get(key):
+        if key in run.measured and run.measured[key] != (promised := getattr(manifest, key)):
             raise VerificationError(
-                f"the {key} is {run.measured[key]} clocks; the manifest says {manifest.get(key)}"
+                f"the {key} is {run.measured[key]} clocks; the manifest says {promised}"
             )
-    if manifest["target"] == "verilog":
-        from ..targets.verilog import verilator
-        from ..toolchain import tools
-
-        tools.require_libpython()
-        few = slice(_PROTOCOL_ROWS)
-        verilator.check_protocol(
-            folder, manifest, [x[few] for x in inputs], [y[few] for y in expected]
-        )
+    if check_protocol := find_target(manifest.target).check_protocol:
+        few = (tuple(x[:_PROTOCOL_ROWS] for x in side) for side in (inputs, expected))
+        check_protocol(folder, manifest, Vectors(*few))
     emulation = None
-    if compiled.options.cpu != "host":
+    if isinstance(manifest, CManifest) and manifest.cpu != "host":
         emulation = _emulate(folder, manifest, compiled, inputs, rows)
-    mixed, device_rows = [x[_turns(rows, hard)] for x in inputs], 0
-    device, outputs = onboard.run_on_stand_in(folder, manifest, compiled.options, mixed) or (
-        None,
-        (),
-    )
-    if device is not None:
-        device_rows = _exact_on(device, outputs, compiled, mixed)
+    device, device_rows = None, 0
+    if compiled.request.board is not None:
+        from ..boards import emulators
+
+        mixed = [x[_turns(rows, hard)] for x in inputs]
+        if emulated := emulators.run(folder, manifest, compiled.request.board, mixed):
+            device, outputs = emulated
+            device_rows = _exact_on(device, outputs, compiled, mixed)
     return replace(
         _judged(compiled, samples, run.outputs, labels, given is not None, hard),
         measured=run.measured if emulation is None else emulation.measured,
@@ -187,13 +187,13 @@ def verify_on_port(
     compiled: Compiled,
     given: Sequence[Array] | None,
     labels: Array | None,
-    port: onboard.Port,
+    port: Port,
 ) -> Verification:
     """Of the board alone: nothing is built or simulated."""
     hard = affordable_rows(compiled.model, _SERIAL_ROWS, _SERIAL_ELEMENTS)
     samples = given or [x[:hard] for x in compiled.samples]
     inputs = joined(compiled.encode(samples), hard_inputs(compiled, hard))
-    got = onboard.run_on_port(checked_manifest(folder, compiled), compiled.options, port, inputs)
+    got = run_on_board(folder, compiled, port, inputs)
     device_rows = _exact_on(str(port), got, compiled, inputs)
     verified = _judged(compiled, samples, got, labels, given is not None, hard)
     return replace(verified, device=str(port), device_rows=device_rows)
@@ -224,7 +224,7 @@ def _turns(typical: int, hard: int) -> Array:
 
 def _emulate(
     folder: Path,
-    manifest: Mapping[str, Any],
+    manifest: CManifest,
     compiled: Compiled,
     inputs: Sequence[Array],
     typical: int,
@@ -232,7 +232,7 @@ def _emulate(
     """The host runs the portable C. Only this runs what was written for the processor."""
     from ..targets.c.run import emulator
 
-    cpu, budget = compiled.options.cpu, compiled.options.ram
+    cpu, budget = compiled.request.cpu, compiled.request.ram
     if obstacle := emulator.obstacle(cpu):
         remark = f"the code was run on this machine, but not as {cpu} code; for that, {obstacle}"
         warnings.warn(remark, Notice, stacklevel=4)
@@ -248,22 +248,33 @@ def _emulate(
     return emulation
 
 
-def checked_manifest(folder: Path, compiled: Compiled) -> dict[str, Any]:
-    """Callers scale their values by the manifest, so it is part of what must be right."""
-    manifest = project.read_manifest(folder)
-    promised = {"target": compiled.options.target, **project.ports(compiled.lowered)}
-    for key, value in promised.items():
-        given = manifest.get(key)
-        if isinstance(value, list) and isinstance(given, list) and len(given) == len(value):
-            same = all(
-                isinstance(theirs, dict) and ours.items() <= theirs.items()
-                for ours, theirs in zip(value, given, strict=True)
-            )
-        else:
-            same = given == value
-        if not same:
-            raise VerificationError(f"{key!r} in {project.MANIFEST} is not that of {STORED}")
+def run_on_board(
+    folder: Path, compiled: Compiled, port: Port, inputs: Sequence[Array]
+) -> tuple[Array, ...]:
+    """Return the stored outputs of the board that is behind a serial port."""
+    from ..boards.link import run_on_port
+
+    manifest = checked_manifest(folder, compiled)
+    return run_on_port(port, manifest, compiled.require_board("a serial port"), inputs)
+
+
+def checked_manifest(folder: Path, compiled: Compiled) -> Manifest:
+    """Read the manifest, and hold it to the design. Callers scale their values by it."""
+    manifest = read_manifest(folder)
+    wrong = ["target"] if manifest.target != compiled.request.target else []
+    for side in SIDES:
+        found, expected = manifest.tensors(side), port_entries(compiled.lowered, side)
+        if len(found) != len(expected) or not all(map(_is_same_port, found, expected)):
+            wrong.append(side)
+    if wrong:
+        raise VerificationError(f"{wrong[0]!r} in {MANIFEST} is not that of {STORED}")
     return manifest
+
+
+def _is_same_port(found: PortEntry, expected: PortEntry) -> bool:
+    """Compare the fields that were found. An earlier release wrote fewer of the optional ones."""
+    pairs = zip(astuple(found), astuple(expected), strict=True)
+    return all(theirs is None or theirs == ours for theirs, ours in pairs)
 
 
 def differing(got: Array, expected: Array) -> Array:
@@ -277,7 +288,7 @@ def differing(got: Array, expected: Array) -> Array:
 
 def _mismatch(
     folder: Path,
-    manifest: Mapping[str, Any],
+    manifest: Manifest,
     program: Program,
     inputs: Sequence[Array],
     outputs: Sequence[Array],
@@ -293,7 +304,7 @@ def _mismatch(
     message = (
         f"the generated code differs from the design on {len(wrong):,} of {rows:,} rows: for "
         + (f"sample {row}" if row < typical else f"extreme input {row - typical}")
-        + f", element {element} of output {manifest['outputs'][port]['name']!r} is "
+        + f", element {element} of output {manifest.outputs[port].name!r} is "
         f"{outputs[port][row].flat[element]}, not {expected[port][row].flat[element]}"
     )
     part = slice(0 if program.states else row, row + 1)
@@ -303,7 +314,7 @@ def _mismatch(
 
 
 def _first_divergence(
-    folder: Path, manifest: Mapping[str, Any], program: Program, inputs: Sequence[Array]
+    folder: Path, manifest: Manifest, program: Program, inputs: Sequence[Array]
 ) -> str:
     probes = run_folder(folder, manifest, inputs, probe=True).probes
     values: dict[str, Array] = {}

@@ -2,22 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from importlib import import_module
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from ..ir import Array
 from ..lowered import Lowered
 from ..passes.stateful import run_steps
-from ..targets.run import Run
-
-_RUNNERS = {
-    "formula": "formula.run",
-    "c": "c.run.native",
-    "hls": "c.run.native",
-    "verilog": "verilog.verilator",
-}
+from ..targets.manifest import Manifest
+from ..targets.target import Run, find_target
 
 
 def expected_outputs(lowered: Lowered, inputs: Sequence[Array]) -> tuple[Array, ...]:
@@ -28,9 +20,7 @@ def expected_outputs(lowered: Lowered, inputs: Sequence[Array]) -> tuple[Array, 
 
 
 def run_folder(
-    folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Array], probe: bool = False
+    folder: Path, manifest: Manifest, inputs: Sequence[Array], probe: bool = False
 ) -> Run:
     """Build and run the files as they are on disk."""
-    runner = import_module(f"..targets.{_RUNNERS[manifest['target']]}", __package__)
-    result: Run = runner.run(folder, manifest, inputs, probe)
-    return result
+    return find_target(manifest.target).run(folder, manifest, inputs, probe)

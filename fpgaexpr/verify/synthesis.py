@@ -9,8 +9,10 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+import msgspec
+
 from ..errors import VerificationError
-from ..folder.project import read_manifest
+from ..folder.manifest_file import MANIFEST
 from ..toolchain.yosys import run_yosys
 
 _ONLY_LUTS = """
@@ -46,6 +48,13 @@ _XILINX_CELLS = {
 }
 
 
+class _Sources(msgspec.Struct):
+    """The part of a manifest that synthesis needs, which a peer's folder can have too."""
+
+    top: str
+    sources: list[str]
+
+
 def count_luts(folder: Path) -> dict[str, int]:
     """`lut`, `ff` and `carry4` of an unrolled design. Multipliers and memories become six-input
     LUTs and each adder gets one carry chain, so nothing hides in a hard block."""
@@ -58,15 +67,15 @@ def xilinx_cells(folder: Path) -> dict[str, int]:
 
 
 def _synthesise(folder: Path, recipe: str) -> dict[str, int]:
-    manifest = read_manifest(folder)
+    manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=_Sources)
     with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as scratch:
         # Memory files are named relative to the sources, so Yosys runs among a copy of them.
-        sources = [Path(name) for name in manifest["sources"]]
+        sources = [Path(name) for name in manifest.sources]
         work = shutil.copytree(folder / sources[0].parent, Path(scratch, "work"))
         names = [source.name for source in sources]
-        if not all(re.fullmatch(r"\w[\w.]*", name) for name in (manifest["top"], *names)):
+        if not all(re.fullmatch(r"\w[\w.]*", name) for name in (manifest.top, *names)):
             raise VerificationError(f"the manifest in {folder} names no plain Verilog sources")
-        recipe = recipe.format(top=manifest["top"])
+        recipe = recipe.format(top=manifest.top)
         run_yosys(work, names, f"{recipe}\ntee -q -o cells.json stat -json")
         counted = json.loads((work / "cells.json").read_text())
     cells: dict[str, int] = counted["design"]["num_cells_by_type"]

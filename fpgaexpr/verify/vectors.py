@@ -10,7 +10,7 @@ from ..folder.compiled import Compiled
 from ..ir import Array, Input
 from ..lowered import Encoding
 from ..samples.batch import affordable_rows
-from ..targets.emitted import Vectors
+from ..targets.target import Vectors
 from .execution import expected_outputs
 
 _FAR = 50  # times the range of the samples

@@ -36,7 +36,7 @@ def classifier(rng, shares, units):
 
 
 def require_promise(design, program, samples, fresh, truth=None):
-    options, got, exact = design.compiled.options, design(fresh), program(fresh)
+    options, got, exact = design.compiled.request, design(fresh), program(fresh)
     output = promise.Output(got, exact, program(samples), probabilities=False)
     if options.agreement:
         promise.require_agreement(got.argmax(1), exact.argmax(1), options.agreement)

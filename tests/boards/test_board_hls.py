@@ -5,8 +5,8 @@ import pytest
 from board_bench import assert_same, own_board, stored_rows, two_ways, written
 from product import onnx_model
 
-from fpgaexpr.boards import devices, link
-from fpgaexpr.boards.board import find
+from fpgaexpr.boards import emulators, link
+from fpgaexpr.device.board import find_board
 
 ROWS = 3
 
@@ -85,7 +85,7 @@ CASES = {
 def test_the_top_level_round_the_ip(tmp_path, need, case):
     need("verilator")
     (options, streams), folder = CASES[case], tmp_path / "out"
-    board = find(
+    board = find_board(
         path := own_board(tmp_path / "quick.toml", "arty-a7-35", baud=4_000_000, lut=60_000)
     )
     design = written(folder, path, target="hls", **options)
@@ -94,7 +94,9 @@ def test_the_top_level_round_the_ip(tmp_path, need, case):
     assert text.count("_all = ") == streams
     (folder / "board/model_ip.v").write_text(text)
     with (
-        devices.simulated(sorted(folder.glob("board/*.v")), [], design.manifest, board) as port,
-        link.connect(port, design.manifest, board, patience=120) as host,
+        emulators.simulated(
+            sorted(folder.glob("board/*.v")), [], design.manifest_record, board
+        ) as port,
+        link.connect(port, design.manifest_record, board, patience=120) as host,
     ):
         assert_same(host.run(inputs), outputs)

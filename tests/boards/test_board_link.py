@@ -14,9 +14,9 @@ from board_bench import assert_same, own_board, stored_rows, two_ways, written
 from product import X, cli, onnx_model
 
 import fpgaexpr as fx
-from fpgaexpr.boards import devices, link
-from fpgaexpr.boards.board import find
+from fpgaexpr.boards import emulators, link
 from fpgaexpr.boards.protocol import framed
+from fpgaexpr.device.board import find_board
 
 EMULATED = {
     "arduino-uno": ("avr-gcc", "simavr"),
@@ -51,7 +51,7 @@ def sketch(folder):
     (folder.parent / "Arduino.h").write_text(ARDUINO)
     command = ["cc", "-Wall", "-Wextra", "-Werror", "-I.", *sources, "-lm", "-o", "sketch"]
     subprocess.run(command, cwd=folder.parent, check=True)
-    with devices.attached(["./sketch"], folder.parent) as port:
+    with emulators.attached(["./sketch"], folder.parent) as port:
         yield port
 
 
@@ -83,7 +83,10 @@ def check_recovery(design, board, port, **faults):
     inputs, expected = stored_rows(design)
     with Faulty(port, **faults) as faulty, pytest.warns(fx.Notice, match=r"row \d: .*going on"):
         patience = 0 if board == "pico" else 60
-        assert_same(link.Link(faulty, design.manifest, find(board), patience).run(inputs), expected)
+        assert_same(
+            link.Link(faulty, design.manifest_record, find_board(board), patience).run(inputs),
+            expected,
+        )
 
 
 DAMAGE = {
@@ -123,8 +126,8 @@ def test_each_top_level(tmp_path, need, board):
     shapes = two_ways() | {"interval": 30} if board.endswith(("9k", "85f")) else {}
     design = written(tmp_path / "out", board, **shapes)
     inputs, expected = stored_rows(design, 2)
-    with devices.running(tmp_path / "out", design.manifest, find(board)) as port:
-        with link.connect(port, design.manifest, find(board), patience=120) as host:
+    with emulators.running(tmp_path / "out", design.manifest_record, find_board(board)) as port:
+        with link.connect(port, design.manifest_record, find_board(board), patience=120) as host:
             assert_same(host.run(inputs), expected)
         if board == "icebreaker":
             check_recovery(design, board, port, requests=DAMAGE)
@@ -167,7 +170,7 @@ def test_a_lost_reply_takes_no_step_twice(tmp_path, board):
     design = written(folder, board, model, samples=samples, stateful=True, number="int8")
     device = sketch(folder)
     if board == "icebreaker":
-        device = devices.running(folder, design.manifest, find(board))
+        device = emulators.running(folder, design.manifest_record, find_board(board))
     with device as port:
         check_recovery(design, board, port, lost_replies=(34,))
 
@@ -188,7 +191,9 @@ def test_a_late_reply_is_no_fault(tmp_path):
         Late(port) as late,
         warnings.catch_warnings(action="error"),
     ):
-        assert_same(link.Link(late, design.manifest, find("pico")).run(inputs), expected)
+        assert_same(
+            link.Link(late, design.manifest_record, find_board("pico")).run(inputs), expected
+        )
 
 
 def test_a_silent_board_is_reported(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ import pytest
 from board_bench import written
 from product import cli
 
-from fpgaexpr.boards.board import find
+from fpgaexpr.device.board import find_board
 
 RECORDER = Path(__file__).with_name("recorder.tcl")
 
@@ -90,7 +90,7 @@ def test_a_build_follows_no_link(tmp_path, recorded, link, where):
     + [("de10-lite", "verilog")],
 )
 def test_a_board_project(tmp_path, recorded, monkeypatch, board, target):
-    folder, facts = tmp_path / "my design", find(board)
+    folder, facts = tmp_path / "my design", find_board(board)
     design = written(folder, board, target=target, interval=12)
     result = cli("build", folder, "--json")
     assert result.status == 0, result.err

@@ -11,7 +11,7 @@ from product import X, cli, onnx_model
 
 import fpgaexpr as fx
 from fpgaexpr.boards import bitstream, build
-from fpgaexpr.boards.board import find, shipped
+from fpgaexpr.device.board import find_board, shipped_boards
 
 AMARANTH = {
     "icebreaker": "icebreaker.ICEBreakerPlatform",
@@ -32,7 +32,7 @@ def dense(inputs, outputs):
 
 def test_boards_lists_them_all():
     listed = cli("boards").out
-    assert len(shipped()) == 15 and all(board.name in listed for board in shipped())
+    assert len(shipped_boards()) == 15 and all(board.name in listed for board in shipped_boards())
 
 
 @pytest.mark.parametrize("name", AMARANTH)
@@ -40,7 +40,7 @@ def test_pins_agree_with_amaranth(name):
     module, _, title = AMARANTH[name].partition(".")
     platform = getattr(importlib.import_module(f"amaranth_boards.{module}"), title)
     resources = {(each.name, each.number): each for each in platform.resources}
-    clock, board = resources[platform.default_clk, 0], find(name)
+    clock, board = resources[platform.default_clk, 0], find_board(name)
     uart = {signal.name: signal.ios[0].names[0] for signal in resources["uart", 0].ios}
     assert board.pins == {"clock": clock.ios[0].names[0], "rx": uart["rx"], "tx": uart["tx"]}
     assert board.clock_mhz * 1e6 == pytest.approx(clock.clock.frequency)
@@ -64,7 +64,7 @@ def test_pins_agree_with_amaranth(name):
 )
 def test_a_faulty_file_is_refused(tmp_path, changed, complaint):
     with pytest.raises(fx.Error, match=re.escape(complaint)):
-        find(own_board(tmp_path / "mine.toml", "icebreaker", **changed))
+        find_board(own_board(tmp_path / "mine.toml", "icebreaker", **changed))
 
 
 @pytest.mark.parametrize(
@@ -94,7 +94,9 @@ def test_a_larger_board_gets_a_faster_schedule(tmp_path):
     for dsps in (3, 12):
         path = own_board(tmp_path / "my board.toml", "icebreaker", lut=3000, dsp=dsps)
         design = written(tmp_path / f"out{dsps}", path, **dense(48, 48))
-        assert all(n <= find(path).budget[key] for key, n in design.manifest["predicted"].items())
+        assert all(
+            n <= find_board(path).budget[key] for key, n in design.manifest["predicted"].items()
+        )
         intervals.append(design.manifest["interval"])
     assert intervals[0] > 3 * intervals[1] > 3
     path.unlink()  # the folder stands alone
@@ -142,12 +144,12 @@ def shared_table(number):
 )
 def test_the_prediction_against_synthesis(tmp_path, need, like, changed, options):
     need("yosys")
-    board = find(path := own_board(tmp_path / "mine.toml", like, **changed))
-    manifest = written(tmp_path / "out", path, **options).manifest
+    board = find_board(path := own_board(tmp_path / "mine.toml", like, **changed))
+    manifest = written(tmp_path / "out", path, **options).manifest_record
     sources = build.gather(tmp_path / "out", tmp_path, manifest, board)
     bitstream.synthesise(tmp_path, sources, "model_top", board)
     counted = bitstream.tally(bitstream.place(tmp_path, board, "--pack-only"), board)
-    assert manifest["predicted"] == pytest.approx(counted, rel=0.2)
+    assert manifest.predicted == pytest.approx(counted, rel=0.2)
 
 
 def test_a_refusal_names_the_shortage_and_what_would_fit(tmp_path):
@@ -167,10 +169,10 @@ def test_a_refusal_names_the_shortage_and_what_would_fit(tmp_path):
 @pytest.mark.parametrize("name", ["icebreaker", "ulx3s-25f", "tang-nano-9k"])
 def test_a_bitstream_and_its_netlist(tmp_path, need, name):
     need("yosys")
-    folder, work, board = tmp_path / "my design", tmp_path / "work", find(name)
+    folder, work, board = tmp_path / "my design", tmp_path / "work", find_board(name)
     design = written(folder, name, interval=512, **dense(8, 64))
     work.mkdir()
-    sources = build.gather(folder, work, design.manifest, board)
+    sources = build.gather(folder, work, design.manifest_record, board)
     figures = bitstream.make(work, sources, "model_top", board)
     assert (work / figures["image"]).stat().st_size > 50_000
     assert figures["dsp"] and figures["ram_blocks"] and figures["fmax_mhz"] > board.clock_mhz
@@ -181,7 +183,7 @@ def test_a_bitstream_and_its_netlist(tmp_path, need, name):
         assert board.resources[key] in [totals[cell]["available"] for cell in cells]
     if board.family != "gowin":
         inputs, expected = stored_rows(design, 2)
-        assert_same(run_netlist(work, design.manifest, board, inputs), expected)
+        assert_same(run_netlist(work, design.manifest_record, board, inputs), expected)
 
 
 def test_a_timing_failure_is_a_failure(tmp_path, need):
@@ -227,7 +229,7 @@ def test_a_missing_tool_leaves_an_image_that_was_built_elsewhere(workspace):
 
 def test_a_board_that_is_named_later_brings_its_own_part(workspace):
     design = fx.compile(fx.load("net.onnx"), "verilog", samples=X, keep_weights=True)
-    options = design.retarget("verilog", board="icebreaker").compiled.options
+    options = design.retarget("verilog", board="icebreaker").compiled.request
     assert (options.dsp, options.lut_inputs) == ((16, 16), 4)
     assert design.retarget("c").retarget("c", board="microbit").manifest["cpu"] == "cortex-m0"
 

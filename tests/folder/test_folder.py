@@ -11,7 +11,7 @@ import pytest
 from product import cli, contents
 
 from fpgaexpr import Error
-from fpgaexpr.folder.project import read_manifest
+from fpgaexpr.folder.manifest_file import read_manifest
 from fpgaexpr.folder.writer import write_folder
 
 OLD = {"a.c": "old a", "rtl/b.v": "old b", "gone/c.v": "old c"}
@@ -123,8 +123,8 @@ def test_a_write_that_is_killed_is_mended_by_the_next(tmp_path, renames):
     (tmp_path / "notes.txt").write_text("mine")
     script = f"""
 import os, pathlib
-from fpgaexpr.backend.folder import write_folder
-from fpgaexpr.folder.project import read_manifest
+from fpgaexpr.folder.writer import write_folder
+from fpgaexpr.folder.manifest_file import read_manifest
 left, rename = iter(range({renames})), pathlib.Path.rename
 pathlib.Path.rename = lambda *p: rename(*p) if next(left, None) is not None else os._exit(9)
 write_folder(pathlib.Path({str(tmp_path)!r}), dict.fromkeys(["a.c", "b.c", "new.c"], "second"))

@@ -7,15 +7,17 @@ import pytest
 from product import X, mlp_outputs
 
 import fpgaexpr as fx
-from fpgaexpr.ir import Type, storage
+from fpgaexpr.folder import archive
+from fpgaexpr.folder.schema import SCHEMA
+from fpgaexpr.ir import Type
 from fpgaexpr.ir.expr import const
 from fpgaexpr.passes.stateful import run_steps
 from fuzz.random_programs import random_inputs, random_program
 
 
 def round_trip(value, tmp_path):
-    (tmp_path / "stored.npz").write_bytes(storage.dumps(value))
-    return storage.load(tmp_path / "stored.npz")
+    (tmp_path / "stored.npz").write_bytes(archive.dumps(value, SCHEMA))
+    return archive.load(tmp_path / "stored.npz", SCHEMA)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -36,7 +38,7 @@ def test_awkward_constants_and_deep_expressions_survive(tmp_path):
     assert round_trip(np.array([[1 << 70]], object), tmp_path).tolist() == [[1 << 70]]
 
 
-@pytest.mark.parametrize("version", range(1, storage.FORMAT + 1))
+@pytest.mark.parametrize("version", range(1, SCHEMA.format + 1))
 def test_a_design_of_each_format_opens(version):
     design = fx.Design.read(Path(__file__).parents[1] / "formats" / f"design{version}")
     exact = mlp_outputs(X)
@@ -70,4 +72,4 @@ def test_unknown_formats_and_records_are_refused(tmp_path, document, message):
     np.savez(buffer, document=np.frombuffer(json.dumps(document).encode(), np.uint8))
     (tmp_path / "stored.npz").write_bytes(buffer.getvalue())
     with pytest.raises(fx.Error, match=message):
-        storage.load(tmp_path / "stored.npz")
+        archive.load(tmp_path / "stored.npz", SCHEMA)

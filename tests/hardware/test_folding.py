@@ -1,7 +1,6 @@
 """What `interval` and `lanes` choose and refuse. Nothing here needs a simulator."""
 
 import re
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,8 +9,8 @@ from torch import nn
 
 import fpgaexpr as fx
 from fpgaexpr.errors import GoalError
-from fpgaexpr.hardware.plan import schedule_hardware
 from fpgaexpr.hardware.schedule.rates import flow_times
+from fuzz.phases import schedule_verilog
 
 
 def compiled(*layers, shape, **options):
@@ -80,7 +79,9 @@ class Residual(nn.Module):
 
 def test_a_shorter_skip_buffer_would_deadlock():
     design = compiled(Residual(), shape=(4, 8, 8), interval=600)
-    hardware = schedule_hardware(design.compiled.lowered.program, design.compiled.options)
+    hardware = schedule_verilog(
+        design.compiled.lowered.program, interval=design.compiled.request.interval
+    )
     actors = hardware.design.actors
     flow_times(actors, frames=2, bounded=True)
     skip = max(hardware.design.units[-1].actor.reads, key=lambda edge: edge.depth)
@@ -111,11 +112,11 @@ class Last(nn.Module):
 
 def test_a_recurrence_limits_the_interval_and_the_best_one_is_reached():
     design = compiled(Last(), shape=(6, 2), stateful=True)
-    program, options = design.compiled.lowered.program, design.compiled.options
+    program = design.compiled.lowered.program
     with pytest.raises(GoalError, match=r"each step of layer 'rnn'") as refusal:
-        schedule_hardware(program, replace(options, interval=3))
+        schedule_verilog(program, interval=3)
     best = best_interval(refusal)
-    assert 3 < schedule_hardware(program, replace(options, interval=best)).rates.interval <= best
+    assert 3 < schedule_verilog(program, interval=best).rates.interval <= best
 
 
 def test_code_does_not_grow_with_the_sequence():

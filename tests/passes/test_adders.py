@@ -8,15 +8,14 @@ import pytest
 
 from fpgaexpr.hardware.netlist.compressors import compressed
 from fpgaexpr.hardware.netlist.graph import LOW, FullAdders, Netlist, Technology
-from fpgaexpr.hardware.plan import schedule_hardware
 from fpgaexpr.ir import Axis, Input, Layer, Load, Op, Output, Program, Stage, Table, Type
 from fpgaexpr.ir.arithmetic import compute, integers
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.expr import apply, element, load, walk
-from fpgaexpr.options import Request
 from fpgaexpr.passes.adders import Summand, adder_graph, shared_sums
 from fpgaexpr.verify.synthesis import count_luts
 from fuzz.hardware_bench import check_hardware, written
+from fuzz.phases import schedule_verilog
 from fuzz.random_programs import random_inputs
 
 
@@ -106,9 +105,7 @@ def layer(seed, outputs=12):
 
 
 def unrolled(program, lut_inputs=6):
-    return schedule_hardware(
-        program, Request("verilog", "fixed", interval=1, lut_inputs=lut_inputs)
-    )
+    return schedule_verilog(program, interval=1, lut_inputs=lut_inputs)
 
 
 @pytest.mark.parametrize("seed", [0, 45])
@@ -129,10 +126,10 @@ def test_full_adders_save_luts_in_yosys(tmp_path, need):
     for size in (4, 6):
         folder = tmp_path / str(size)
         manifest = written(unrolled(program, size), folder, inputs, evaluate(program, inputs))
-        (folder / "manifest.json").write_text(json.dumps({**manifest, "format": 1}))
+        (folder / "manifest.json").write_text(json.dumps(manifest.as_dict()))
         counts[size] = count_luts(folder)["lut"]
     assert counts[6] < 0.85 * counts[4]
-    assert counts[6] == pytest.approx(manifest["estimated_lut"], rel=0.15)
+    assert counts[6] == pytest.approx(manifest.estimated_lut, rel=0.15)
 
 
 def value_of(net, node, known):

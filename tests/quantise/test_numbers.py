@@ -14,18 +14,16 @@ from fpgaexpr.hardware.netlist.products import packing_shift
 from fpgaexpr.ir import Op
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.intervals import intervals
-from fpgaexpr.options import Request
 from fpgaexpr.passes.simplify import simplify
 from fpgaexpr.passes.stateful import one_step, run_steps
 from fpgaexpr.quantise.allocate.costs import Costs
-from fpgaexpr.quantise.allocate.problem import Problem
-from fpgaexpr.quantise.arithmetic import quantise
 from fpgaexpr.quantise.lower.rounding import round_with_feedback
 from fuzz import networks, promise
 from fuzz.fault_cases import CASES
 from fuzz.networks import Net
+from fuzz.phases import problem_for, quantise_for, request_for
 
-HARDWARE = Request("verilog", "fixed", keep_weights=True)
+HARDWARE = request_for("verilog", "fixed", keep_weights=True)
 UNITS, CENTRES = np.array([1e-3, 1, 1e3, 1e5, 5, 0.01]), np.array([0, 20, 1e5, 0, -3, 1])
 
 
@@ -52,7 +50,7 @@ def widest_node(lowered):
 
 def assert_default_goal(program, draw, options=HARDWARE, calibration=None):
     samples, fresh = shaped(program, draw(2000)), draw(2000)
-    lowered = quantise(program, options, calibration or Calibration(samples))
+    lowered = quantise_for(program, options, calibration or Calibration(samples))
     results = outputs(lowered, fresh), evaluate(program, fresh), evaluate(program, samples)
     for got, exact, seen, columns in zip(*results, lowered.accuracy.goal.columns, strict=False):
         promise.Output(got, exact, seen, columns.layout).require_within()
@@ -144,7 +142,7 @@ def test_awkward_numbers_meet_the_default_goal(name, rng):
 @pytest.mark.parametrize("name", ["cnn", "residual", "two_ways", "gru", "encoder"])
 def test_fixed_point_for_c_meets_the_default_goal(name):
     seeds = iter(range(2))
-    program, options = networks.program(name), Request("c", "fixed")
+    program, options = networks.program(name), request_for("c", "fixed")
     assert_default_goal(program, lambda rows: networks.samples(name, rows, next(seeds)), options)
 
 
@@ -162,7 +160,7 @@ def test_a_stepped_model_keeps_its_goal_over_a_long_stream(rng):
     model = Net(lambda net, x: net.rnn(x)[0], rnn=nn.GRU(2, 3, batch_first=True))
     program = simplify(one_step(traced(model, np.zeros((1, 4, 2)))).program)
     samples, stream = (shaped(program, [rng.normal(size=(400, 2))]) for _ in range(2))
-    lowered = quantise(program, Request("c", "fixed"), Calibration(samples))
+    lowered = quantise_for(program, request_for("c", "fixed"), Calibration(samples))
     expected = run_steps(program, stream)[0][0]
     errors = np.abs(outputs(lowered, stream)[0] - expected).reshape(400, -1).max(1)
     assert np.quantile(errors, 0.99) <= 0.01 * np.ptp(expected)
@@ -174,8 +172,8 @@ def test_agreement_holds_when_the_samples_are_far_from_any_decision():
     scores = np.sort(evaluate(program, [rows[:2000]])[0].reshape(2000, -1))
     margins = scores[:, -1] - scores[:, -2]
     easy = rows[:2000][margins > np.quantile(margins, 0.1)]
-    options = Request("verilog", "fixed", agreement=0.99, keep_weights=True)
-    lowered = quantise(program, options, Calibration((easy,)))
+    options = request_for("verilog", "fixed", agreement=0.99, keep_weights=True)
+    lowered = quantise_for(program, options, Calibration((easy,)))
     ours, theirs = outputs(lowered, [rows[2000:]])[0], evaluate(program, [rows[2000:]])[0]
     assert 0.99 <= np.mean(ours.argmax(-1) == theirs.argmax(-1)) < 1
 
@@ -189,8 +187,8 @@ def test_a_segmentation_keeps_the_class_of_each_pixel(channels_last, rng):
     torch.manual_seed(0)
     rows = rng.normal(size=(800, 2, 4, 6))
     program = traced(Net(forward, conv=nn.Conv2d(2, 3, 1)), rows)
-    options = Request("verilog", "fixed", agreement=0.99, keep_weights=True)
-    lowered = quantise(program, options, Calibration(shaped(program, [rows[:300]])))
+    options = request_for("verilog", "fixed", agreement=0.99, keep_weights=True)
+    lowered = quantise_for(program, options, Calibration(shaped(program, [rows[:300]])))
     fresh, axis = shaped(program, [rows[300:]]), 4 if channels_last else 2
     ours, theirs = outputs(lowered, fresh)[0], evaluate(program, fresh)[0]
     assert np.mean(ours.argmax(axis) == theirs.argmax(axis)) >= 0.99
@@ -200,8 +198,8 @@ def test_an_agreement_goal_leaves_other_outputs_their_default_goal(rng):
     model = Net(lambda net, x: (net.a(x), net.b(x)), a=nn.Linear(6, 3), b=nn.Linear(6, 2))
     rows = normal(rng, 3000)
     program = traced(model, rows)
-    options = Request("verilog", "fixed", agreement=0.9, keep_weights=True)
-    lowered = quantise(program, options, Calibration((rows[:1000],)))
+    options = request_for("verilog", "fixed", agreement=0.9, keep_weights=True)
+    lowered = quantise_for(program, options, Calibration((rows[:1000],)))
     expected = evaluate(program, shaped(program, [rows]))[1]
     errors = np.abs(outputs(lowered, [rows])[1] - expected).max(-1)
     assert np.mean(errors <= 0.01 * np.ptp(expected)) >= 0.99
@@ -209,7 +207,7 @@ def test_an_agreement_goal_leaves_other_outputs_their_default_goal(rng):
 
 def test_a_shortfall_on_the_samples_that_chance_explains_passes():
     program, given = networks.program("mlp"), Calibration((4 * networks.samples("mlp", 250)[0],))
-    evaluator = Problem(program, Request("c", "fixed", agreement=0.99), given).evaluator
+    evaluator = problem_for(program, request_for("c", "fixed", agreement=0.99), given).evaluator
     for changed, passes in ((3, True), (9, False)):
         scores = evaluator.expected[0].copy()
         scores[:changed] *= -1
@@ -220,16 +218,16 @@ def test_a_looser_goal_buys_narrower_numbers():
     program, samples = networks.program("mlp"), tuple(networks.samples("mlp", 500))
     labels = evaluate(program, samples)[0].reshape(500, -1).argmax(1)
     goals = [{"tolerance": 1e-5}, {"tolerance": 1e-2}, {"max_drop": 20}]
-    options = [Request("verilog", "fixed", keep_weights=True, **goal) for goal in goals]
+    options = [request_for("verilog", "fixed", keep_weights=True, **goal) for goal in goals]
     given = Calibration(samples, labels=labels)
-    tight, middling, loose = (widest_node(quantise(program, each, given)) for each in options)
+    tight, middling, loose = (widest_node(quantise_for(program, each, given)) for each in options)
     assert tight > middling > loose
 
 
 @pytest.mark.parametrize(("target", "largest"), [("c", 255), ("verilog", 31)])
 def test_int8_layers_have_bare_factors_short_multipliers_and_fit_32_bits(target, largest):
     program, samples = networks.program("cnn"), networks.samples("cnn", 200)
-    lowered = quantise(program, Request(target, "int8"), Calibration(tuple(samples)))
+    lowered = quantise_for(program, request_for(target, "int8"), Calibration(tuple(samples)))
     found = intervals(lowered.program)
     layers = [stage for stage in lowered.program.stages() if stage.multiply_accumulates]
     assert len(layers) >= 2
@@ -247,7 +245,8 @@ def test_int16_is_far_closer_than_int8():
     expected = evaluate(program, [rows])[0]
     narrow, wide = (
         np.abs(
-            outputs(quantise(program, Request("c", n), Calibration((rows,))), [rows])[0] - expected
+            outputs(quantise_for(program, request_for("c", n), Calibration((rows,))), [rows])[0]
+            - expected
         )
         for n in ("int8", "int16")
     )
@@ -267,15 +266,15 @@ def test_values_out_of_range_saturate(rng):
     model = Net(lambda net, x: net.dense(x).relu(), dense=nn.Linear(6, 1, bias=False))
     model.dense.weight.data.fill_(1)
     rows = normal(rng, 500)
-    lowered = quantise(traced(model, rows), HARDWARE, Calibration((rows,)))
+    lowered = quantise_for(traced(model, rows), HARDWARE, Calibration((rows,)))
     ramp = outputs(lowered, [np.linspace(-200, 200, 801)[:, None] * np.ones(6)])[0].ravel()
     assert np.all(np.diff(ramp) >= 0) and ramp[0] == 0 and 5 < ramp[-1] < 120
 
 
 def test_inputs_of_an_integer_type_are_kept_exactly(rng):
     rows = rng.integers(0, 1024, (500, 8)).astype(float)
-    options = Request("verilog", "fixed", tolerance=0.01, keep_weights=True)
-    lowered = quantise(
+    options = request_for("verilog", "fixed", tolerance=0.01, keep_weights=True)
+    lowered = quantise_for(
         networks.program("mlp"), options, Calibration((rows,), sample_types=("int16",))
     )
     source = lowered.program.inputs[0]
@@ -302,7 +301,7 @@ def test_a_few_hundred_rows_of_flags_leave_room_for_other_patterns(rng):
 
 def test_the_same_input_gives_the_same_design():
     program, given = networks.program("smooth"), Calibration(tuple(networks.samples("smooth", 300)))
-    first, second = (quantise(program, HARDWARE, given) for _ in range(2))
+    first, second = (quantise_for(program, HARDWARE, given) for _ in range(2))
     assert [s.value for s in first.program.stages()] == [s.value for s in second.program.stages()]
     assert first.accuracy.as_dict(1) == second.accuracy.as_dict(1)
 
@@ -313,19 +312,21 @@ def test_an_unmeetable_goal_names_the_layer(number, rng):
     model.add_module("head", nn.Linear(6, 3))
     rows = rng.integers(0, 16, (400, 6)).astype(float)
     with pytest.raises(GoalError, match="layer 'head'"):
-        quantise(traced(model, rows), Request("c", number, tolerance=1e-13), Calibration((rows,)))
+        quantise_for(
+            traced(model, rows), request_for("c", number, tolerance=1e-13), Calibration((rows,))
+        )
 
 
 def test_ranges_are_never_guessed():
     with pytest.raises(Error, match="input_range"):
-        quantise(networks.program("mlp"), Request("c", "int8"), Calibration())
+        quantise_for(networks.program("mlp"), request_for("c", "int8"), Calibration())
 
 
 def test_a_wide_integer_type_is_no_range(rng):
     model = Net(lambda net, x: net.dense(x / 512 - 1).tanh(), dense=nn.Linear(4, 3)).eval()
     program = simplify(trace(model, (torch.zeros(1, 4, dtype=torch.int64),)).program)
     with pytest.raises(Error, match="input_range"):
-        quantise(program, HARDWARE, Calibration())
+        quantise_for(program, HARDWARE, Calibration())
 
     def draw(rows):
         return [rng.integers(0, 1024, (rows, 4)).astype(float)]
@@ -340,28 +341,30 @@ def test_a_wide_integer_type_is_no_range(rng):
 def test_samples_beyond_the_stated_range_are_judged_as_they_are(rng):
     rows, limits = rng.uniform(0, 1, (400, 8)), ((np.array(0.0), np.array(1.0)),)
     with pytest.raises(GoalError, match=r"`input_range` clamps 400 of 400"):
-        quantise(networks.program("mlp"), HARDWARE, Calibration((255 * rows,), limits))
+        quantise_for(networks.program("mlp"), HARDWARE, Calibration((255 * rows,), limits))
     with pytest.warns(Notice, match="go beyond `input_range`"):
-        quantise(networks.program("mlp"), HARDWARE, Calibration((1.005 * rows,), limits))
+        quantise_for(networks.program("mlp"), HARDWARE, Calibration((1.005 * rows,), limits))
 
 
 def test_few_samples_get_a_notice():
     with pytest.warns(Notice, match="20 samples are too few"):
         given = Calibration(tuple(networks.samples("mlp", 20)))
-        lowered = quantise(networks.program("mlp"), HARDWARE, given)
+        lowered = quantise_for(networks.program("mlp"), HARDWARE, given)
     assert "too few" in lowered.warnings[-1]
 
 
 def test_labels_beyond_the_classes_are_refused():
     given = Calibration(tuple(networks.samples("mlp", 50)), labels=np.arange(50) % 4 + 1)
     with pytest.raises(Error, match="class 4"):
-        quantise(networks.program("mlp"), Request("c", "fixed", max_drop=1), given)
+        quantise_for(networks.program("mlp"), request_for("c", "fixed", max_drop=1), given)
 
 
 @pytest.mark.parametrize("dsp", [(27, 18), (18, 18), (25, 18)])
 def test_folded_costs_know_when_two_products_share_a_multiplier(dsp):
-    options = Request("verilog", "fixed", interval=50, dsp=dsp)
-    problem = Problem(networks.program("mlp"), options, Calibration(networks.samples("mlp", 50)))
+    options = request_for("verilog", "fixed", interval=50, dsp=dsp)
+    problem = problem_for(
+        networks.program("mlp"), options, Calibration(networks.samples("mlp", 50))
+    )
     costs, weights = Costs(problem), next(knob for knob in problem.knobs if knob.weights)
     (value,) = costs.partners(weights)
     for bits in (4, 6, 8):

@@ -10,9 +10,8 @@ from test_numbers import outputs
 from fpgaexpr.accuracy.screening import Calibration
 from fpgaexpr.frontend.onnx import load
 from fpgaexpr.ir.evaluate import evaluate
-from fpgaexpr.options import Request
 from fpgaexpr.passes.simplify import simplify
-from fpgaexpr.quantise.arithmetic import quantise
+from fuzz.phases import quantise_for, request_for
 
 
 def qdq_model(rng, scales):
@@ -33,7 +32,7 @@ def qdq_model(rng, scales):
     return model, weights
 
 
-@pytest.mark.parametrize("options", [Request("c", "int8"), Request("verilog", "fixed")])
+@pytest.mark.parametrize("options", [request_for("c", "int8"), request_for("verilog", "fixed")])
 @pytest.mark.parametrize(
     ("scales", "share"),
     [
@@ -45,7 +44,7 @@ def test_qdq_gives_the_codes_of_onnxruntime(options, scales, share, tmp_path):
     rng = np.random.default_rng(0)
     model, weights = qdq_model(rng, scales)
     path = saved(model, tmp_path / "qdq.onnx")
-    lowered = quantise(simplify(load(path).program), options, Calibration())
+    lowered = quantise_for(simplify(load(path).program), options, Calibration())
 
     settings = onnxruntime.SessionOptions()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -72,7 +71,7 @@ def test_a_binary_network_takes_one_bit_an_input(tmp_path):
         bias=[1, 1, 0, 0.4, -1],  # some sums land exactly on the threshold
     )
     program = simplify(load(saved(model, tmp_path / "binary.onnx")).program)
-    lowered = quantise(program, Request("verilog", "fixed"), Calibration())
+    lowered = quantise_for(program, request_for("verilog", "fixed"), Calibration())
     rows = [rng.integers(0, 5, (500, 12)) / 4]
     np.testing.assert_array_equal(outputs(lowered, rows)[0], evaluate(program, rows)[0])
     assert lowered.program.inputs[0].high - lowered.program.inputs[0].low == 1

@@ -11,13 +11,12 @@ from fpgaexpr.hardware.netlist.graph import Technology
 from fpgaexpr.hardware.schedule.unrolled import unroll
 from fpgaexpr.ir.check import check_lowered
 from fpgaexpr.ir.evaluate import evaluate
-from fpgaexpr.options import Request
 from fpgaexpr.passes.simplify import simplify
-from fpgaexpr.quantise.allocate.problem import Problem
 from fpgaexpr.quantise.allocate.search import search
 from fpgaexpr.quantise.retune import tune
 from fpgaexpr.quantise.retune.network import Network, columns
 from fpgaexpr.quantise.retune.probes import make_probes
+from fuzz.phases import problem_for, request_for
 
 
 class Branches(nn.Module):
@@ -75,7 +74,11 @@ def build(name, rows=600, labels=False, scale=1.0, shift=0.0, **goal):
     program = simplify(trace(model, (x[:1],)).program)
     truth = (scores + np.random.default_rng(0).gumbel(size=scores.shape) * scores.std()).argmax(1)
     calibration = Calibration((x[:rows, None].numpy(),), None, truth[:, None] if labels else None)
-    return model, Problem(program, Request("verilog", "fixed", **goal), calibration), x[rows:]
+    return (
+        model,
+        problem_for(program, request_for("verilog", "fixed", **goal), calibration),
+        x[rows:],
+    )
 
 
 def outputs(lowered, x):
@@ -238,8 +241,8 @@ def test_a_segmentation_is_steered_along_its_classes():
     torch.manual_seed(0)
     model = nn.Sequential(nn.Conv2d(2, 6, 1), nn.ReLU(), nn.Conv2d(6, 3, 1)).double().eval()
     x = 3 * torch.randn(300, 2, 4, 5, dtype=torch.float64)
-    options, samples = Request("verilog", "fixed", agreement=0.98), (x[:, None].numpy(),)
-    problem = Problem(simplify(trace(model, (x[:1],)).program), options, Calibration(samples))
+    options, samples = request_for("verilog", "fixed", agreement=0.98), (x[:, None].numpy(),)
+    problem = problem_for(simplify(trace(model, (x[:1],)).program), options, Calibration(samples))
     probes = make_probes(problem, Network(problem.structure, samples), np.arange(300), 400, 100)
     by_class = probes.directions.reshape(3, 20, -1)
     assert by_class.any((0, 1)).all() and not by_class.sum(0).any()

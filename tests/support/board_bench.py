@@ -9,9 +9,9 @@ from product import X, mlp, onnx_model, saved
 
 import fpgaexpr as fx
 from fpgaexpr import assets
-from fpgaexpr.boards import devices
-from fpgaexpr.boards.board import find
+from fpgaexpr.boards import emulators
 from fpgaexpr.boards.link import connect
+from fpgaexpr.device.board import find_board
 from fpgaexpr.toolchain import process, tools
 from fpgaexpr.verify.execution import expected_outputs
 from fpgaexpr.verify.vectors import hard_inputs, joined
@@ -90,7 +90,7 @@ endmodule
 
 def run_netlist(work: Path, manifest, board, inputs):
     """`work` holds netlist.json."""
-    top, yosys = f"{manifest['name']}_top", tools.find("yosys")
+    top, yosys = f"{manifest.name}_top", tools.find("yosys")
     (work / "blocks.v").write_text(_ecp5_blocks())
     (work / "models.ys").write_text(
         f"read_json netlist.json\nhierarchy -top {top} -purge_lib\nwrite_verilog -noattr cells.v\n"
@@ -100,7 +100,7 @@ def run_netlist(work: Path, manifest, board, inputs):
     )
     process.run([yosys.path, "-qq", "-s", "models.ys"], cwd=work, env=yosys.env)
     with (
-        devices.simulated([work / "netlist.v"], [], manifest, board) as port,
+        emulators.simulated([work / "netlist.v"], [], manifest, board) as port,
         connect(port, manifest, board, patience=600) as link,
     ):
         return link.run(inputs)
@@ -109,7 +109,7 @@ def run_netlist(work: Path, manifest, board, inputs):
 def written(folder, board, model=None, target=None, samples=X[:100], **options):
     """A small design for a board, in `folder`. Too few samples to retune, which is slow."""
     program = fx.load(saved(model or mlp(), folder.with_suffix(".onnx")))
-    target = target or find(board).targets[0]
+    target = target or find_board(board).targets[0]
     with warnings.catch_warnings(action="ignore", category=fx.Notice):
         fx.compile(program, target, samples=samples, board=board, **options).write(folder)
     return fx.Design.read(folder)

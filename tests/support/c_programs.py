@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fpgaexpr.hardware.choose import choose_mode
 from fpgaexpr.ir import (
     Affine,
     Axis,
@@ -22,13 +23,10 @@ from fpgaexpr.ir import (
 from fpgaexpr.ir.check import check_lowered
 from fpgaexpr.ir.expr import apply, clamp, element, index, load, lookup, select, to_float, to_int
 from fpgaexpr.ir.intervals import intervals
-from fpgaexpr.lowered import Encoding, Lowered
-from fpgaexpr.options import Request
+from fpgaexpr.mode import require_feasible
 from fpgaexpr.passes.stateful import run_steps
-from fpgaexpr.targets.c.emit import project as c
-from fpgaexpr.targets.c.plan.types import FLOATS, narrowest
-from fpgaexpr.targets.emitted import Vectors
-from fpgaexpr.targets.hls import project as hls
+from fpgaexpr.targets.target import Vectors, find_target
+from fuzz.phases import as_lowered, request_for, write_files
 
 STRICT = ["-Wall", "-Wextra", "-Wconversion", "-Wshadow", "-Wno-unknown-pragmas", "-Werror"]
 
@@ -38,38 +36,19 @@ class Case:
 
     def __init__(self, program, inputs=None, rows=4):
         check_lowered(program)
-        proved = intervals(program).values
-
-        def encoding(name):
-            if name in proved:
-                return Encoding(narrowest((proved[name].low, proved[name].high)).dtype)
-            return Encoding(FLOATS[program.values[name].type].dtype)
-
-        ports = [tuple(map(encoding, names)) for names in _port_names(program)]
-        self.lowered = Lowered(program, "fixed" if proved else "float32", *ports)
-        pairs = zip(program.inputs, ports[0], strict=True)
+        self.lowered = as_lowered(program)
+        pairs = zip(program.inputs, self.lowered.inputs, strict=True)
         self.inputs = inputs or [_samples(source.shape, e.dtype, rows) for source, e in pairs]
         self.expected = run_steps(program, self.inputs)[0]
 
     def write(self, folder, target="c", **options):
-        """Emit into the folder, and return as much of a manifest as the runners read."""
-        options, lowered = Request(target, self.lowered.number, **options), self.lowered
-        vectors = Vectors(tuple(self.inputs), tuple(self.expected))
-        emitted = {"c": c, "hls": hls}[target].emit(lowered, options, vectors)
-        for path, content in emitted.files.items():
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_bytes(content.encode() if isinstance(content, str) else content)
-        ports = {
-            side: [
-                {"shape": port.shape, "dtype": encoding.dtype}
-                for port, encoding in zip(
-                    getattr(lowered.program, side), getattr(lowered, side), strict=True
-                )
-            ]
-            for side in ("inputs", "outputs")
-        }
-        common = {"name": options.name, "target": target, "number": options.number}
-        return common | ports | {"top": emitted.top, "sources": emitted.sources, **emitted.manifest}
+        """Emit into the folder, and return the manifest."""
+        request, lowered = request_for(target, self.lowered.number, **options), self.lowered
+        steps, mode = find_target(target), choose_mode(lowered.program, request)
+        plan = require_feasible(steps.schedule(lowered, request, mode))
+        emitted = steps.emit(plan, lowered, request, Vectors(self.inputs, self.expected))
+        write_files(emitted.files, folder)
+        return emitted.manifest
 
     def check(self, outputs):
         for found, expected in zip(outputs, self.expected, strict=True):
@@ -77,10 +56,6 @@ class Case:
             if found.dtype.kind == "f":
                 signs = np.signbit(found) == np.signbit(expected[: len(found)])
                 assert np.all(signs | np.isnan(found))
-
-
-def _port_names(program):
-    return [source.name for source in program.inputs], [o.source for o in program.outputs]
 
 
 def _samples(shape, dtype, rows):

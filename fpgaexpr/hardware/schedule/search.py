@@ -8,11 +8,11 @@ from dataclasses import dataclass
 
 import networkx as nx
 
-from ...errors import Error, GoalError
+from ...errors import Error
 from ...ir import Axis, Type
 from ...ir.affine import extent
-from ...mode import work
-from ...options import LANES_BY_DEFAULT, Request
+from ...mode import DEFAULT_LANES, Infeasible, Mode
+from ..choose import domain_points
 from .choice import choose, narrowest, resolve
 from .dataflow import Dataflow, Task
 from .folded import Folded, fold, input_streams
@@ -21,44 +21,30 @@ from .rates import period
 _MOST_LANES = 16_384  # more than the largest FPGAs have multipliers for
 
 
-class _PastTheLimit(GoalError):
-    """Searches skip it like any interval out of reach; asked for outright, it is bad input."""
-
-    exit_status = 2
-
-
-class TooSlow(GoalError):
-    """No number of lanes reaches the interval. `best` is the shortest that some do reach."""
-
-    def __init__(self, message: str, best: int) -> None:
-        super().__init__(message, help=f"the best interval is {best}")
-        self.best = best
-
-
-def fold_to_interval(flow: Dataflow, options: Request) -> tuple[Folded, int]:
-    """The smallest design found that meets `options.interval`, and its own interval."""
+def fold_to_interval(flow: Dataflow, mode: Mode) -> tuple[Folded, int] | Infeasible:
+    """The smallest design found that meets `mode.interval`, and its own interval."""
     _require_causal(flow)
-    search = _Search(flow, resolve(flow.tasks, options.lanes))
+    search = _Search(flow, resolve(flow.tasks, mode.lanes))
     macs = flow.program.multiply_accumulates
-    default = max(-(-max(macs, work(flow.program) // 2) // LANES_BY_DEFAULT), 2)
+    default = max(-(-max(macs, domain_points(flow.program) // 2) // DEFAULT_LANES), 2)
     # Float operators are large, so by default no stage gets more of them than its order needs.
     for task in flow.tasks:
         if task.stage.type is not Type.INT:
             axes = task.stage.reduce_axes or task.stage.axes
             default = max(default, task.repeats * task.accumulation * extent(axes))
-    asked = options.interval or default
+    asked = mode.interval or default
     if search.lanes(asked) > _MOST_LANES:
-        raise search.too_wide(asked)
+        return search.too_wide(asked)
     attempts = []
     for design, interval in search.designs(asked):
-        if interval <= asked or not options.interval:
+        if interval <= asked or not mode.interval:
             return design, interval
         attempts.append((interval, design))
     best = min(interval for interval, _ in attempts)
     # With longer to spare the other stages shrink, and the limit can only stay or rise.
     while (slower := min(interval for _, interval in search.designs(best))) > best:
         best = slower
-    raise _too_slow(asked, best, attempts[-1][1])
+    return _too_slow(asked, best, attempts[-1][1])
 
 
 @dataclass
@@ -85,29 +71,32 @@ class _Search:
             design = fold(self.flow, plans, inputs)
             yield design, period(design.actors)
 
-    def too_wide(self, asked: int) -> GoalError:
-        intervals = range(asked, work(self.flow.program) + asked + 1)
+    def too_wide(self, asked: int) -> Infeasible:
+        intervals = range(asked, domain_points(self.flow.program) + asked + 1)
         at = bisect.bisect_left(intervals, True, key=lambda n: self.lanes(n) <= _MOST_LANES)
         widest = max(self.flow.tasks, key=lambda task: self.lanes_of(task, asked))
         way_out = (
             f"the best interval is {intervals[at]}" if at < len(intervals) else "ask for fewer"
         )
-        return _PastTheLimit(
+        return Infeasible(
             f"an interval of {asked} takes {self.lanes(asked):,} lanes, and the limit is "
             f"{_MOST_LANES:,}; {widest.stage.layer} alone takes "
             f"{self.lanes_of(widest, asked):,}",
-            help=way_out,
+            way_out,
+            is_bad_input=True,
         )
 
 
-def _too_slow(asked: int, best: int, design: Folded) -> GoalError:
+def _too_slow(asked: int, best: int, design: Folded) -> Infeasible:
     slowest = max(design.units, key=lambda unit: unit.actor.rounds)
     cause = f"{slowest.task.stage.layer} takes {slowest.actor.rounds} clocks with its lanes"
     if period(design.actors) > slowest.actor.rounds:
         looped = _in_loops(design.flow)
         longest = max((u for u in design.units if u.task in looped), key=lambda u: u.actor.latency)
         cause = f"each step of {longest.task.stage.layer} waits for the one before it"
-    return TooSlow(f"an interval of {asked} cannot be reached: {cause}", best)
+    return Infeasible(
+        f"an interval of {asked} cannot be reached: {cause}", f"the best interval is {best}", best
+    )
 
 
 def _graph(flow: Dataflow, carried: bool) -> nx.DiGraph[str]:

@@ -7,8 +7,7 @@ import math
 from collections import defaultdict
 from collections.abc import Mapping
 
-from ...mode import unrolls
-from ...options import LANES_BY_DEFAULT
+from ...mode import DEFAULT_LANES
 from .problem import Knob, Problem
 
 # As many memory bits as FPGAs tend to have for each DSP, and for the LUTs of one bit of a lane.
@@ -17,10 +16,10 @@ _DSP_BITS, _LANE_BITS = 16_384, 48
 
 class Costs:
     def __init__(self, problem: Problem) -> None:
-        structure, options = problem.structure, problem.options
-        self._options, macs = options, problem.program.multiply_accumulates
-        self.folded = options.hardware and not unrolls(problem.program, options)
-        self._interval = options.interval or max(macs / LANES_BY_DEFAULT, 1)
+        structure, mode = problem.structure, problem.mode
+        self._mode, macs = mode, problem.program.multiply_accumulates
+        self.folded = mode.is_hardware and not mode.is_unrolled
+        self._interval = mode.interval or max(macs / DEFAULT_LANES, 1)
         self._products: dict[Knob, int] = {}
         self._stored: dict[Knob, int] = {}
         # For each knob, those that it is multiplied with, and how often.
@@ -44,7 +43,7 @@ class Costs:
 
     def of(self, knob: Knob, widths: Mapping[Knob, int]) -> float:
         bits, products, stored = widths[knob], self._products[knob], self._stored[knob]
-        if not self._options.hardware:
+        if not self._mode.is_hardware:
             return (products + stored + 1) * bits * (1 if bits <= 16 else 2)
         if not self.folded:
             return (products + 4 * stored + 1) * bits
@@ -58,7 +57,7 @@ class Costs:
 
     def _half_dsps(self, value: int, weight: int) -> int:
         """For one product. Two weights share a multiplier if a product fits between them."""
-        wide, narrow = self._options.dsp
+        wide, narrow = self._mode.dsp
         if 2 * weight + value <= wide and value < narrow:
             return 1
         short, long = sorted((value + 1, weight))

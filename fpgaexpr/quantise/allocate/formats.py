@@ -7,7 +7,8 @@ import math
 import numpy as np
 
 from ...ir import Array
-from ...options import Request
+from ...mode import Mode
+from ...request import Requirements
 from ..analysis.expressions import compact, ranked, sole_variable, varying
 from ..analysis.structure import Price, Structure
 from ..calibrate.inputs import Inputs
@@ -20,9 +21,14 @@ _NEARLY_SYMMETRIC = 1.15  # the most of its range that a byte in hardware gives 
 
 class Formats:
     def __init__(
-        self, structure: Structure, options: Request, inputs: Inputs, observed: Observed
+        self,
+        structure: Structure,
+        requirements: Requirements,
+        mode: Mode,
+        inputs: Inputs,
+        observed: Observed,
     ) -> None:
-        self._structure, self._options = structure, options
+        self._structure, self._requirements, self._mode = structure, requirements, mode
         self._inputs, self._observed = inputs, observed
         self._known: dict[tuple[str, bool], tuple[Array, Array]] = {}
 
@@ -45,10 +51,10 @@ class Formats:
         grid, exact = self._grid(name), self._grid_bits(name)
         if grid is not None and exact is not None and exact <= bits:
             # The levels stay exact, and spare bits resolve the inputs that fall between them.
-            if self.exact_bits(name) is not None and self._options.hardware:
+            if self.exact_bits(name) is not None and self._mode.is_hardware:
                 spare = 0
             else:
-                spare = max(bits - (bits > 8 and not self._options.hardware) - exact, 0)
+                spare = max(bits - (bits > 8 and not self._mode.is_hardware) - exact, 0)
             step = grid / 2**spare
             first, last = round(low.min() / step), round(high.max() / step)
             zero = 0 if first >= 0 and last.bit_length() <= exact + spare else -first
@@ -61,7 +67,7 @@ class Formats:
         return FixedFormat.of(format.step, format.zero, _whole(first), _whole(last))
 
     def _spanning(self, name: str, low: Array, high: Array, bits: int) -> FixedFormat:
-        hardware, size = self._options.hardware, np.maximum(-low, high)
+        hardware, size = self._mode.is_hardware, np.maximum(-low, high)
         waste = float(np.max(2 * size / (high - low)))
         if np.any(low < 0) and waste <= (2 if bits > 8 else _NEARLY_SYMMETRIC * hardware):
             last = (1 << bits - 1) - 1
@@ -86,7 +92,7 @@ class Formats:
             least = least.max(dear, keepdims=True)
         written = stage is None or bool(structure.sums[name] or sole_variable(stage.value))
         absorbed = written and len(structure.sums_over(name)) == len(structure.reads(name))
-        byte = bits == 8 and (not self._options.hardware or self._options.number == "int8")
+        byte = bits == 8 and (not self._mode.is_hardware or self._requirements.number == "int8")
         is_free = (absorbed or byte) and not structure.is_discretised(name)
         return compact(least if is_free else np.exp2(np.ceil(np.log2(least) - 1e-9)))
 

@@ -15,7 +15,8 @@ from ...accuracy.result import Result
 from ...accuracy.screening import Calibration, masks_in
 from ...ir import Array, Program
 from ...lowered import Lowered
-from ...options import Request
+from ...mode import Mode
+from ...request import Requirements
 from ..analysis.expressions import compact, varying
 from ..analysis.prepare import prepare, unsigned_codes
 from ..analysis.structure import Structure
@@ -39,24 +40,26 @@ class Knob(NamedTuple):
 
 
 class Problem:
-    def __init__(self, program: Program, options: Request, calibration: Calibration) -> None:
-        self.options, self.calibration = options, calibration
+    def __init__(
+        self, program: Program, requirements: Requirements, mode: Mode, calibration: Calibration
+    ) -> None:
+        self.requirements, self.mode, self.calibration = requirements, mode, calibration
         masks = masks_in(program, calibration)
         self.program, self._offsets = unsigned_codes(prepare(masks.program or program))
-        only_decisions = options.decides and len(program.outputs) == 1
-        tight = options.tolerance is None and (only_decisions or options.number == "int8")
+        only_decisions = requirements.decides and len(program.outputs) == 1
+        tight = requirements.tolerance is None and (only_decisions or requirements.number == "int8")
         reach = _TIGHT_REACH if tight else SAFE_REACH
         plain = Structure(self.program)
         self.inputs = Inputs(plain, calibration, reach, masks.flags)
         sources = list(self.inputs.sources.values())
-        self.evaluator = Evaluator(program, options, calibration, sources, masks, plain.work)
+        self.evaluator = Evaluator(program, requirements, calibration, sources, masks, plain.work)
         self.inputs.require_ranges(program, self.evaluator)
         self.structure = structure = Structure(self.program, _own_scales(program, self.goal))
-        widening = _WIDENING["fixed" if structure.is_quantised else options.number]
+        widening = _WIDENING["fixed" if structure.is_quantised else requirements.number]
         self.observed = Observed(
             structure, self.evaluator, reach, widening if self.evaluator.made_up else 1
         )
-        self.formats = Formats(structure, options, self.inputs, self.observed)
+        self.formats = Formats(structure, requirements, mode, self.inputs, self.observed)
         self.knobs = [Knob(name) for name in structure.free] + [
             Knob(name, weights=True)
             for name, sums in structure.sums.items()
@@ -74,7 +77,9 @@ class Problem:
         )
 
     def apply(self, choices: Choices) -> Lowered:
-        lowered = apply_choices(self.structure, self.options, self.observed, choices)
+        lowered = apply_choices(
+            self.structure, self.requirements, self.mode, self.observed, choices
+        )
         moved = {
             name: replace(lowered.values[name], zero_point=np.array(offset))
             for name, offset in self._offsets.items()

@@ -355,7 +355,7 @@ def _table(stage: Stage, array: Array) -> Expr:
 def _levels(problem: Problem, knob: Knob) -> list[int]:
     """The widths worth trying."""
     structure = problem.structure
-    if problem.options.hardware:
+    if problem.mode.is_hardware:
         levels = list(range(3, 25 if knob.weights else FACTOR_BITS + 1))
         levels += [bits for bits in _word_levels(problem, knob) if bits > levels[-1]]
     else:
@@ -380,8 +380,11 @@ def _word_levels(problem: Problem, knob: Knob) -> list[int]:
 
 def _useful_bits(problem: Problem, knob: Knob, bits: int) -> int:
     """Without a scale for each output, most outputs' weights leave their top bit unused."""
-    if knob.weights and problem.options.hardware:
+    if knob.weights and problem.mode.is_hardware:
         return bits - (
-            Widths.of(problem.structure, problem.options, knob.name, bits).multiplier == 1
+            Widths.of(
+                problem.structure, problem.requirements, problem.mode, knob.name, bits
+            ).multiplier
+            == 1
         )
     return bits

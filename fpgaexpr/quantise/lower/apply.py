@@ -13,7 +13,8 @@ from ...ir.intervals import Intervals, add_stage, declared, intervals
 from ...ir.names import Namer
 from ...ir.types import bit_width
 from ...lowered import Encoding, Lowered
-from ...options import Request
+from ...mode import Mode
+from ...request import Requirements
 from ..analysis.expressions import compact, peel, ranked, reshaped
 from ..analysis.structure import Structure
 from ..calibrate.observed import Observed
@@ -23,14 +24,18 @@ from .stage import StageLowering, Surroundings
 
 
 def apply_choices(
-    structure: Structure, options: Request, observed: Observed, choices: Choices
+    structure: Structure,
+    requirements: Requirements,
+    mode: Mode,
+    observed: Observed,
+    choices: Choices,
 ) -> Lowered:
-    lowering = _Lowering(structure, options, observed, choices)
+    lowering = _Lowering(structure, requirements, mode, observed, choices)
     real = structure.program
     program = lowering.program(real)
     return Lowered(
         program,
-        options.number,
+        requirements.number,
         tuple(lowering.encoding(source.name, source.shape) for source in real.inputs),
         tuple(lowering.encoding(output.source, output.shape) for output in real.outputs),
         {name: lowering.encoding(name, value.shape) for name, value in structure.values.items()},
@@ -39,9 +44,15 @@ def apply_choices(
 
 class _Lowering:
     def __init__(
-        self, structure: Structure, options: Request, observed: Observed, choices: Choices
+        self,
+        structure: Structure,
+        requirements: Requirements,
+        mode: Mode,
+        observed: Observed,
+        choices: Choices,
     ) -> None:
-        self._structure, self._options, self._choices = structure, options, choices
+        self._mode = mode
+        self._structure, self._requirements, self._choices = structure, requirements, choices
         self._shapes = {name: value.shape for name, value in structure.values.items()}
         self._formats = dict(choices.formats)
         for name, state in structure.tied.items():
@@ -106,7 +117,13 @@ class _Lowering:
             stage,
             self._around,
             structure.sums.get(name, ()),
-            Widths.of(structure, self._options, name, self._choices.weight_bits.get(name, 16)),
+            Widths.of(
+                structure,
+                self._requirements,
+                self._mode,
+                name,
+                self._choices.weight_bits.get(name, 16),
+            ),
             self._choices.weights.get(name),
         )
         rank = len(stage.axes)

@@ -10,8 +10,8 @@ import numpy as np
 from ...ir import Array, Expr, Op
 from ...ir.affine import extent
 from ...ir.expr import apply
-from ...mode import unrolls
-from ...options import Request
+from ...mode import Mode
+from ...request import Requirements
 from ..analysis.expressions import ranked
 from ..analysis.structure import Structure
 from ..analysis.weighted import WeightedSum
@@ -29,12 +29,14 @@ class Widths:
     word: int | None  # that the rescaled sum should fit
 
     @staticmethod
-    def of(structure: Structure, options: Request, name: str, bits: int) -> Widths:
+    def of(
+        structure: Structure, requirements: Requirements, mode: Mode, name: str, bits: int
+    ) -> Widths:
         """For a stage whose weights have `bits`."""
-        if not options.hardware:
+        if not mode.is_hardware:
             return Widths(bits, 8, 32) if bits <= 8 else Widths(bits, 1, None)
         most = 10
-        if options.number == "fixed" and unrolls(structure.program, options):
+        if requirements.number == "fixed" and mode.is_unrolled:
             most = 0
         elif sum(s.weights.size for s in structure.sums.get(name, ())) >= _MANY_WEIGHTS:
             most = 15

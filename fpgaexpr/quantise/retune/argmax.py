@@ -25,10 +25,10 @@ def for_scores(problem: Problem) -> Problem | None:
     goal = problem.goal
     must_be_equal = goal.tolerance is not None or goal.has_default[0]
     agreement = max(goal.agreement or 0, WITHIN) if must_be_equal else goal.agreement
-    options = replace(problem.options, agreement=agreement, tolerance=None)
+    requirements = replace(problem.requirements, agreement=agreement, tolerance=None)
     try:
         without = Program(program.inputs, tuple(body), (scores,), program.states)
-        return Problem(without, options, problem.calibration)
+        return Problem(without, requirements, problem.mode, problem.calibration)
     except GoalError:  # the samples show one class only, which leaves nothing to steer by
         return None
 

@@ -16,7 +16,6 @@ from ...ir.check import IllegalProgram, check_lowered
 from ...ir.intervals import intervals
 from ...ir.names import Namer
 from ...lowered import Encoding, Lowered
-from ...mode import unrolls
 from ..allocate.problem import Problem
 from ..choices import Choices, Weights
 from .factoring import Factored
@@ -32,7 +31,7 @@ class Truncation:
     def __init__(
         self, problem: Problem, network: Network, choices: Choices, trace: ForwardPass
     ) -> None:
-        self._options, self._whole = problem.options, problem.apply(choices)
+        self._mode, self._whole = problem.mode, problem.apply(choices)
         program = self._whole.program
         proved, namer = intervals(program).values, Namer(program.names())
         self._terms: dict[str, _Terms] = {}
@@ -47,7 +46,7 @@ class Truncation:
                 )
                 ranges = list(zip(lows.flat, highs.flat, strict=True))
                 factored = Factored(
-                    stage, layer, weights.integers, ranges, namer, self._options.compresses
+                    stage, layer, weights.integers, ranges, namer, self._mode.uses_compressors
                 )
                 real = trace.values[source][:, : int(_WORK / factored.picks.size) + 64]
                 stored = np.clip(np.rint(real[:-1] / scale) + zero, lows, highs)
@@ -64,8 +63,6 @@ class Truncation:
         try:
             check_lowered(program)
         except IllegalProgram:  # a table relied on a range that can no longer be proved
-            program = whole
-        if not unrolls(program, self._options):
             program = whole
         return _retyped(self._whole, program)
 

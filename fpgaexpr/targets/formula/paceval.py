@@ -10,7 +10,7 @@ import numpy as np
 from ...errors import Error
 from ...ir import Array, Expr, Op, Program, Type
 from ...ir.expr import COMPARISONS, FUNCTIONS
-from ..emitted import Vectors
+from ..target import Vectors
 from .elements import Dialect, Series, element_formulas, element_names
 from .naming import scalar_stages
 from .notation import ATOM, LOOSE, Form, numerals

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from ...ir import Type
+from ...ir import Program, Type
 from ...lowered import Lowered
-from ...options import Request
-from ..emitted import Emitted, Vectors
+from ...request import Request
+from ..manifest import FormulaManifest, common_fields
+from ..target import Emitted, Vectors
 from .latex import latex_document
 from .notation import numerals
 from .paceval import LISTS, flat_rows, paceval_files
@@ -33,20 +34,20 @@ _USAGE = {
 }
 
 
-def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
-    program, syntax, name = lowered.program, options.syntax, options.name
+def emit(program: Program, lowered: Lowered, request: Request, vectors: Vectors) -> Emitted:
+    syntax, name = request.syntax, request.name
     views: dict[str, str] = {}
     if syntax == "latex":
         views[f"{name}.tex"] = latex_document(program)
     elif syntax == "sympy":
-        views[f"{name}.py"] = sympy_module(program, options.closed)
+        views[f"{name}.py"] = sympy_module(program, request.closed)
     if syntax == "paceval":
         files = paceval_files(program, vectors)
         sources: tuple[str, ...] = LISTS
     else:
         ports, sources = (lowered.inputs, lowered.outputs), (*views, f"{name}.fx")
         if syntax == "scalar":
-            text = scalar_text(program, *ports, options.closed)
+            text = scalar_text(program, *ports, request.closed)
         else:
             text = plain_text(program, *ports)
         files = {**views, f"{name}.fx": text, **_vector_files(vectors)}
@@ -55,13 +56,14 @@ def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
     size = sum(len(text) for path, text in files.items() if path in sources or "formulas/" in path)
     return Emitted(
         files,
-        name,
-        sources,
-        {
-            "syntax": syntax,
-            "characters": size,
-            "views": {path: digest(path, text) for path, text in views.items()},
-        },
+        FormulaManifest(
+            **common_fields(lowered, request),
+            top=name,
+            sources=sources,
+            syntax=syntax,
+            characters=size,
+            views={path: digest(path, text) for path, text in views.items()},
+        ),
         f"{_USAGE[syntax].format(name=name)} `fpgaexpr` reads this folder back as a model, and "
         "`make` checks the formulas against the stored vectors with nothing but Python.",
         (("Formulas", f"{size:,} characters in the syntax {syntax}"),),

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,24 +17,23 @@ from ...frontend.formula.paceval import read_paceval
 from ...frontend.formula.source import Source
 from ...ir import Array, Program, Type
 from ...passes.stateful import run_steps
-from ..run import Run
+from ..manifest import FormulaManifest, PortEntry
+from ..target import Run
 from .project import digest
-
-_GATHERED = ("scalar", "paceval")
 
 
 def run(
-    folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Array], probe: bool = False
+    folder: Path, manifest: FormulaManifest, inputs: Sequence[Array], probe: bool = False
 ) -> Run:
     try:
         with progress.step("Reading the formulas"):
             program = _read(folder, manifest)
     except Error as error:
         raise VerificationError(error.message, error.help) from error
-    rows, shapes = len(inputs[0]), [tuple(port["shape"]) for port in manifest["outputs"]]
+    rows, shapes = len(inputs[0]), [port.shape for port in manifest.outputs]
     given = [x.reshape(rows, math.prod(x.shape[1:])) for x in inputs]
     sizes = [math.prod(shape) for shape in shapes]
-    flat = manifest["syntax"] == "paceval"
+    flat = manifest.syntax == "paceval"
     if flat:
         given = [np.hstack(given)]
     expected = [x.shape[1] for x in given], [sum(sizes)] if flat else sizes
@@ -49,7 +47,7 @@ def run(
 
     probes: dict[str, list[Array]] = {}
     # Scalar formulas are gathered into stages of their own, which the design does not have.
-    stages = {node.name for node in program.nodes if manifest["syntax"] not in _GATHERED}
+    stages = {node.name for node in program.nodes if manifest.keeps_stages}
 
     def observe(name: str, value: Array) -> None:
         if probe and name in stages:
@@ -59,26 +57,26 @@ def run(
         outputs, _ = run_steps(program, given, observe=observe)
     if flat:
         parts = np.split(outputs[0], np.cumsum(sizes)[:-1], axis=1)
-        outputs = tuple(map(_as_port, parts, manifest["outputs"]))
+        outputs = tuple(map(_as_port, parts, manifest.outputs))
     return Run(
         tuple(x.reshape(rows, *shape) for x, shape in zip(outputs, shapes, strict=True)),
         {name: np.concatenate(parts) for name, parts in probes.items()},
     )
 
 
-def _as_port(values: Array, port: Mapping[str, Any]) -> Array:
+def _as_port(values: Array, port: PortEntry) -> Array:
     """paceval has only floats, whose zeros have a sign that an integer's lack."""
-    return values + 0.0 if "int" in port["dtype"] else values
+    return values + 0.0 if "int" in port.dtype else values
 
 
-def _read(folder: Path, manifest: Mapping[str, Any]) -> Program:
-    for path, expected in manifest["views"].items():
+def _read(folder: Path, manifest: FormulaManifest) -> Program:
+    for path, expected in manifest.views.items():
         if digest(path, Source.read(folder / path).text) != expected:
             message = f"{folder / path} no longer matches the formulas that it was written from"
             raise Error(message, "edit the .fx file, and compile that")
-    if manifest["syntax"] == "paceval":
-        number = manifest["number"]
+    if manifest.syntax == "paceval":
+        number = manifest.number
         program = read_paceval(folder, Type(number if "float" in number else "float64"))
     else:
-        program = read_document(Source.read(folder / manifest["sources"][-1]), stored=True)
+        program = read_document(Source.read(folder / manifest.sources[-1]), stored=True)
     return retyped(program, Type.FLOAT64, expand)

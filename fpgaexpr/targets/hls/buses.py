@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
 from ...passes.layout import Order
 from ..c.emit.ports import Port
 from ..c.emit.text import Text
+from ..manifest import StreamEntry
 from .channels import MOVING_CLOCKS, Access, Channel, Framing, HlsTask, StreamValue
 from .unit import HlsUnit, pipelined, unrolled
 from .widths import split_beat
@@ -73,14 +73,14 @@ class Bus:
             return f"{frame}, row-major"
         return f"{frame}, in the order of reshape{self.order.shape}.transpose{self.order.axes}"
 
-    def to_json(self) -> dict[str, Any]:
-        return {
-            "ports": [link.name for link in self.links],
-            "elements_per_beat": self.beat,
-            "beats": self.framing.beats,
-            "shape": list(self.order.shape),
-            "axes": list(self.order.axes),
-        }
+    def entry(self) -> StreamEntry:
+        return StreamEntry(
+            ports=tuple(link.name for link in self.links),
+            elements_per_beat=self.beat,
+            beats=self.framing.beats,
+            shape=self.order.shape,
+            axes=self.order.axes,
+        )
 
 
 class _PortTask(HlsTask):

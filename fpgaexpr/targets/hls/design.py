@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from ...errors import GoalError
 from ...hardware.plan import HardwarePlan, schedule_hardware
-from ...hardware.schedule.search import TooSlow
 from ...lowered import Lowered
-from ...options import Request
+from ...mode import Infeasible, Mode
 from ...passes.layout import Order
 from ...passes.ports import clamp_inputs
 from ..c.emit.ports import ports
@@ -34,44 +32,52 @@ class HlsPlan:
         return max(task.interval for task in self.region.tasks)
 
 
-def schedule_tasks(lowered: Lowered, options: Request) -> HlsPlan:
+def schedule_tasks(lowered: Lowered, name: str, mode: Mode) -> HlsPlan | Infeasible:
     """A task starts each frame with empty rings and ends it by draining its pipeline, so its rounds
     must take fewer clocks than the interval. This finds how many fewer."""
-    best, is_fastest = _design_or_fastest(lowered, options)
-    latest, asked, too_few = best, options.interval or best.interval, 0
+    best, is_fastest = _design_or_fastest(lowered, name, mode)
+    if isinstance(best, Infeasible):
+        return best
+    latest, asked, too_few = best, mode.interval or best.interval, 0
     for _ in range(_MOST_ATTEMPTS):
         too_many = latest.hardware.rates.interval
         if best.interval <= asked or is_fastest or too_many - too_few <= 1:
             break
         rounds = max(too_many - (latest.interval - asked), (too_few + too_many) // 2)
-        try:
-            latest, is_fastest = _design_or_fastest(lowered, replace(options, interval=rounds))
-        except GoalError:  # it would take more lanes than any FPGA has
-            too_few = rounds
+        found, is_fastest = _design_or_fastest(lowered, name, mode.at_interval(rounds))
+        if isinstance(found, Infeasible):  # it would take more lanes than any FPGA has
+            too_few, is_fastest = rounds, False
+        else:
+            latest = found
         best = min(best, latest, key=lambda design: design.interval)
     if best.interval > asked:
-        raise GoalError(
+        return Infeasible(
             f"an interval of {asked:,} cannot be reached in HLS, where each task fills its "
             "buffers and drains its pipeline once a frame, or once a step of a recurrence",
-            help=f"the best interval is {best.interval}; the verilog target overlaps those clocks",
+            f"the best interval is {best.interval}; the verilog target overlaps those clocks",
+            best.interval,
         )
     return best
 
 
-def _design_or_fastest(lowered: Lowered, options: Request) -> tuple[HlsPlan, bool]:
+def _design_or_fastest(
+    lowered: Lowered, name: str, mode: Mode
+) -> tuple[HlsPlan | Infeasible, bool]:
     """Where the lanes cannot reach the interval, return the fastest design instead, and True."""
-    try:
-        return _design(lowered, options), False
-    except TooSlow as refusal:
-        return _design(lowered, replace(options, interval=refusal.best)), True
+    found = _design(lowered, name, mode)
+    if isinstance(found, Infeasible) and found.best_interval is not None:
+        return _design(lowered, name, mode.at_interval(found.best_interval)), True
+    return found, False
 
 
-def _design(lowered: Lowered, options: Request) -> HlsPlan:
+def _design(lowered: Lowered, name: str, mode: Mode) -> HlsPlan | Infeasible:
     carried = [BY_DTYPE[encoding.dtype].limits for encoding in lowered.inputs]
-    hardware = schedule_hardware(clamp_inputs(lowered.program, carried), options)
-    planning = Planning.of(hardware, options.dsp)
+    hardware = schedule_hardware(clamp_inputs(lowered.program, carried), mode)
+    if isinstance(hardware, Infeasible):
+        return hardware
+    planning = Planning.of(hardware, mode.dsp)
     program = planning.program
-    unit = HlsUnit(options.name, program, hardware.orders, options.splits_memories)
+    unit = HlsUnit(name, program, hardware.orders, mode.device.lut_inputs >= 6)
     region = Region(unit, planning, hardware.rates.interval)
     given, wanted = ports(lowered, program)
     inputs, outputs = [], []

@@ -2,43 +2,51 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Any
+from msgspec.structs import asdict
 
+from ...hardware.choose import domain_points
 from ...hardware.estimate.cost import Cost, folded_costs, unrolled_costs
 from ...hardware.plan import HardwarePlan
 from ...hardware.schedule.unrolled import Unrolled
 from ...lowered import Lowered
-from ...mode import work
-from ...options import Request
-from ...progress import step
+from ...request import Request
 from ..c.emit.ports import vector_files
 from ..c.emit.rendering import render
-from ..emitted import Emitted, Vectors
-from .design import HlsPlan, schedule_tasks
+from ..manifest import HlsManifest, common_fields
+from ..target import Emitted, Vectors
+from .buses import Bus
+from .design import HlsPlan
 
 BENCH = "test/bench.cpp"
 _OPERATIONS_A_LANE = 8  # in C simulation, which also moves every operand through a ring
 
 
-def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
-    with step("Scheduling the hardware"):
-        design = schedule_tasks(lowered, options)
+def emit(design: HlsPlan, lowered: Lowered, request: Request, vectors: Vectors) -> Emitted:
     region, inputs, outputs = design.region, design.inputs, design.outputs
-    with step("Writing the HLS C++"):
-        body = region.define()
-    name, stateful = options.name, bool(lowered.program.states)
+    body = region.define()
+    name, stateful = request.name, bool(lowered.program.states)
     top = f"{name}_step" if stateful else f"{name}_run"
-    manifest = {
-        **_figures(design),
-        "streams": {
-            "inputs": [bus.to_json() for bus in inputs],
-            "outputs": [bus.to_json() for bus in outputs],
+    lanes = design.hardware.design
+    costs = unrolled_costs(lanes) if isinstance(lanes, Unrolled) else folded_costs(lanes)
+    total = sum(costs.values(), Cost())
+    manifest = HlsManifest(
+        **common_fields(lowered, request),
+        top=top,
+        sources=(f"{name}.cpp",),
+        interval=design.interval,
+        latency=design.latency,
+        longest_task=max(task.steps for task in region.tasks),
+        multipliers=total.multipliers,
+        other_multipliers=total.other_multipliers,
+        buffer_bits=region.stored_bits,
+        streams={
+            "inputs": tuple(map(Bus.entry, inputs)),
+            "outputs": tuple(map(Bus.entry, outputs)),
         },
-        "bench": BENCH,
-        "operations": _OPERATIONS_A_LANE * work(region.planning.program),
-        "probes": region.unit.probes,
-    }
+        bench=BENCH,
+        operations=_OPERATIONS_A_LANE * domain_points(region.planning.program),
+        probes=tuple(region.unit.probes),
+    )
     buses = inputs + outputs
     values = {
         "name": name,
@@ -65,33 +73,17 @@ def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
     files = {path: render(template, **values) for path, template in templates.items()}
     return Emitted(
         {**files, **vector_files(lowered, vectors)},
-        top,
-        (f"{name}.cpp",),
         manifest,
         render("hls.md", **values),
         _cost(design.hardware, manifest),
     )
 
 
-def _figures(design: HlsPlan) -> dict[str, Any]:
-    lanes, region = design.hardware.design, design.region
-    costs = unrolled_costs(lanes) if isinstance(lanes, Unrolled) else folded_costs(lanes)
-    total = sum(costs.values(), Cost())
-    return {
-        "interval": design.interval,
-        "latency": design.latency,
-        "longest_task": max(task.steps for task in region.tasks),
-        "multipliers": total.multipliers,
-        "other_multipliers": total.other_multipliers,
-        "buffer_bits": region.stored_bits,
-    }
-
-
-def _cost(hardware: HardwarePlan, manifest: Mapping[str, Any]) -> tuple[tuple[str, str], ...]:
+def _cost(hardware: HardwarePlan, manifest: HlsManifest) -> tuple[tuple[str, str], ...]:
     kind = "fully unrolled" if isinstance(hardware.design, Unrolled) else "folded"
     rows = {
         "Speed": f"{kind}: interval {{interval:,}} and latency {{latency:,}}, in clocks, by plan",
         "Size": "{multipliers:,} multipliers and {buffer_bits:,} bits of buffers",
         "Synthesis": "not run: `build` runs Vitis HLS, and fails if that misses the interval",
     }
-    return tuple((title, text.format(**manifest)) for title, text in rows.items())
+    return tuple((title, text.format(**asdict(manifest))) for title, text in rows.items())

@@ -18,6 +18,7 @@ from ..c.emit.expressions import Code
 from ..c.emit.text import WIDTH, Text, call
 from ..c.emit.unit import TranslationUnit
 from ..c.plan.types import FLOATS, Range, Scalar, narrowest
+from ..manifest import ArrayProbe
 from .roms import HlsRom, RomShape
 
 
@@ -44,7 +45,7 @@ class HlsUnit(TranslationUnit):
         self.orders, self.splits_memories = orders, splits_memories
         self.namer = Namer(program.names())
         self.widths: dict[str, tuple[str, str]] = {}  # each typedef's exact and plain types
-        self.probes: list[dict[str, object]] = []
+        self.probes: list[ArrayProbe] = []
 
     def element(self, held: Range | Type) -> Element:
         scalar = FLOATS[held] if isinstance(held, Type) else narrowest(full_range(*held))
@@ -115,9 +116,16 @@ class HlsUnit(TranslationUnit):
             return []
         order = self.orders[value]
         self.probes.append(
-            {"name": value, "dtype": scalar.dtype, "extents": list(extents), "starts": [0, 0]}
-            | {"sizes": [math.prod(order.shape) // run, run]}
-            | {"shape": list(order.shape), "axes": list(order.axes), "omitted": list(omitted)}
+            ArrayProbe(
+                name=value,
+                dtype=scalar.dtype,
+                extents=tuple(extents),
+                starts=(0, 0),
+                sizes=(math.prod(order.shape) // run, run),
+                shape=order.shape,
+                axes=order.axes,
+                omitted=tuple(omitted),
+            )
         )
         number = len(self.probes) - 1
         return [f"{self.name.upper()}_PROBE({number}, {self.type_name(scalar)}, {array});"]

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Mapping
-from typing import Any
 
 from ... import assets
+from ..manifest import VerilogManifest
 from .module import Module
 from .shell import Core
 
@@ -48,33 +47,33 @@ def bench_files() -> dict[str, str]:
     return {f"bench/{name}": (assets.path("sim") / name).read_text("utf-8") for name in names}
 
 
-def make_settings(manifest: Mapping[str, Any], rows: int = 0) -> list[str]:
+def make_settings(manifest: VerilogManifest, rows: int = 0) -> list[str]:
     """The variables of simulate.mk and protocol.py."""
     settings = {
-        "TOP": manifest["top"],
+        "TOP": manifest.top,
         # Few clocks through much logic do not repay the C++ optimiser.
-        "OPTIMISE": "-O1" if manifest["interval"] * max(rows, 20) > 200_000 else "-O0",
-        "BEATS_IN": manifest["s_axis"]["beats"],
-        "BEATS_OUT": manifest["m_axis"]["beats"],
-        "INTERVAL": manifest["interval"],
-        "LATENCY": manifest["latency"],
-        "STATEFUL": "1" * manifest["keeps_state"],
+        "OPTIMISE": "-O1" if manifest.interval * max(rows, 20) > 200_000 else "-O0",
+        "BEATS_IN": manifest.s_axis.beats,
+        "BEATS_OUT": manifest.m_axis.beats,
+        "INTERVAL": manifest.interval,
+        "LATENCY": manifest.latency,
+        "STATEFUL": "1" * manifest.keeps_state,
     }
     return [f"{name}={value}" for name, value in settings.items()]
 
 
-def bulk_arguments(manifest: Mapping[str, Any]) -> list[str]:
-    patience = 2 * (manifest["interval"] + manifest["latency"]) + 200
-    sizes = manifest["s_axis"]["beats"], manifest["m_axis"]["beats"], manifest["m_axis"]["bits"]
+def bulk_arguments(manifest: VerilogManifest) -> list[str]:
+    patience = 2 * (manifest.interval + manifest.latency) + 200
+    sizes = manifest.s_axis.beats, manifest.m_axis.beats, manifest.m_axis.bits
     return [str(number) for number in (*sizes, patience)]
 
 
-def makefile(manifest: Mapping[str, Any]) -> str:
+def makefile(manifest: VerilogManifest) -> str:
     return _MAKEFILE.format(
-        sources=" \\\n  ".join(manifest["sources"]),
+        sources=" \\\n  ".join(manifest.sources),
         settings=shlex.join(make_settings(manifest)),
         arguments=" ".join(bulk_arguments(manifest)),
-        top=manifest["top"],
+        top=manifest.top,
     )
 
 

@@ -10,10 +10,10 @@ from ...hardware.schedule.folded import Folded
 from ...hardware.schedule.rates import Actor, Rates
 from ...ir import Type
 from ...passes.layout import Order
+from ..packing import Packing
 from .actors import can_step, delayed, drive_claim, is_within, open_actor, stream_signals
 from .module import Module, all_of, joined, literal, part
 from .shell import Core, Layers, Probe, as_number, core
-from .streams import Packing
 from .unit import unit_module
 
 

@@ -9,8 +9,8 @@ import numpy as np
 from ...device.memories import Piece
 from ...ir import Array
 from ...ir.names import Namer, shortened
+from ..packing import hex_lines, packed_bits
 from .module import Module, vector
-from .streams import hex_lines, packed_bits
 
 
 class Roms:

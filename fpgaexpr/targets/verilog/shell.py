@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from ...ir import Program, Stage
 from ...ir.names import comment, stem, table_names
 from ..formula.recurring import stage_formula
+from ..packing import Packing
 from .module import Module
-from .streams import Packing
 
 
 @dataclass(frozen=True)

@@ -8,11 +8,11 @@ from ...hardware.netlist.graph import ExternalSignal, Timing
 from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
 from ...ir import Expr, Op
 from ...passes.layout import Order
+from ..packing import Packing
 from .bits import text
 from .datapath import NetlistPrinter
 from .module import Module, joined, literal, part
 from .shell import Core, Layers, Probe, as_number, core
-from .streams import Packing
 
 
 def unrolled_core(design: Unrolled, name: str, orders: Mapping[str, Order]) -> Core:

@@ -7,8 +7,8 @@ from itertools import groupby
 
 from ...ir import Program
 from ...ir.names import comment
+from ..packing import Fields, Packing
 from .shell import Core
-from .streams import Fields, Packing
 
 _USAGE = """\
 `rtl/` holds the design, in Verilog-2005 with no vendor primitives. The top level is `{top}`.

@@ -8,12 +8,11 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
 from xml.etree import ElementTree
 
 import numpy as np
@@ -24,9 +23,9 @@ from ...ir import Array, Type
 from ...passes.layout import Order
 from ...progress import step
 from ...toolchain import process, tools
-from ..run import Run
+from ..manifest import VerilogManifest
+from ..target import Run, Vectors
 from . import bench
-from .streams import Packing
 
 _BUILD_SECONDS = 3600
 _PROTOCOL_FRAMES = 100
@@ -34,7 +33,7 @@ _PROTOCOL_FRAMES = 100
 
 def run(
     folder: Path,
-    manifest: Mapping[str, Any],
+    manifest: VerilogManifest,
     inputs: Sequence[Array],
     probe: bool = False,
     stall_seed: int = 0,
@@ -44,14 +43,12 @@ def run(
     model = _model(folder, manifest, probe, rows)
     with step("Building the Verilog with Verilator"):
         model.make("bulk")
-    frames = np.resize(np.arange(rows), max(rows, manifest["settling_frames"]))
+    frames = np.resize(np.arange(rows), max(rows, manifest.settling_frames))
     with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as scratch, step("Simulating the Verilog"):
         given, got = Path(scratch, "inputs.hex"), Path(scratch, "outputs.hex")
-        given.write_text(Packing.from_json(manifest["s_axis"]).pack([x[frames] for x in inputs]))
+        given.write_text(manifest.s_axis.pack([x[frames] for x in inputs]))
         command = [model.path / "model/bulk", given, got]
-        work = (len(frames) * manifest["interval"] + manifest["latency"]) * manifest[
-            "estimated_lut"
-        ]
+        work = (len(frames) * manifest.interval + manifest.latency) * manifest.estimated_lut
         printed = process.run(
             [*command, *bench.bulk_arguments(manifest), str(stall_seed)],
             cwd=model.path / "rtl",
@@ -59,10 +56,10 @@ def run(
             timeout=60 + work / 1e6,
             what="simulating the Verilog",
         )
-        batches = Packing.from_json(manifest["m_axis"]).unpack(got.read_text())
+        batches = manifest.m_axis.unpack(got.read_text())
     outputs = tuple(
-        batch[:rows].reshape(rows, *port["shape"])
-        for batch, port in zip(batches, manifest["outputs"], strict=True)
+        batch[:rows].reshape(rows, *port.shape)
+        for batch, port in zip(batches, manifest.outputs, strict=True)
     )
     times = {k: int(v) for k, v in re.findall(r"^(latency|interval) (\d+)$", printed, re.MULTILINE)}
     return Run(
@@ -70,17 +67,15 @@ def run(
     )
 
 
-def check_protocol(
-    folder: Path, manifest: Mapping[str, Any], inputs: Sequence[Array], outputs: Sequence[Array]
-) -> None:
+def check_protocol(folder: Path, manifest: VerilogManifest, vectors: Vectors) -> None:
+    tools.require_libpython()
     model = _model(folder, manifest, probe=False)
-    frames = max(min(_PROTOCOL_FRAMES, 100_000 // manifest["s_axis"]["beats"]), 1)
+    frames = max(min(_PROTOCOL_FRAMES, 100_000 // manifest.s_axis.beats), 1)
     with step("Testing the AXI4-Stream protocol with cocotb"):
         model.make("protocol")
-        for side, name, batches in (("s_axis", "inputs", inputs), ("m_axis", "outputs", outputs)):
-            few = [batch[:frames] for batch in batches]
-            beats = Packing.from_json(manifest[side]).pack(few, one_nan=side == "m_axis")
-            (model.path / f"{name}.hex").write_text(beats)
+        inputs, outputs = ([x[:frames] for x in side] for side in (vectors.inputs, vectors.outputs))
+        (model.path / "inputs.hex").write_text(manifest.s_axis.pack(inputs))
+        (model.path / "outputs.hex").write_text(manifest.m_axis.pack(outputs, one_nan=True))
         try:
             model.make("run-protocol", "INPUTS=../inputs.hex", "OUTPUTS=../outputs.hex")
         except VerificationError:
@@ -98,17 +93,15 @@ def _failures(results: Path) -> str:
     )
 
 
-def _probed(printed: str, manifest: Mapping[str, Any], rows: int) -> dict[str, Array]:
+def _probed(printed: str, manifest: VerilogManifest, rows: int) -> dict[str, Array]:
     """Elements that the hardware never computes, because no output needs them, are masked."""
-    probes = manifest["probes"]
-    found = {
-        name: np.zeros((2, rows * math.prod(p["shape"])), np.int64) for name, p in probes.items()
-    }
+    probes = manifest.probes
+    found = {name: np.zeros((2, rows * math.prod(p.shape)), np.int64) for name, p in probes.items()}
     for name, position, value in re.findall(r"^probe (\w+) (\d+) (-?\d+)$", printed, re.MULTILINE):
         if name in found and int(position) < found[name].shape[1]:
             found[name][:, int(position)] = int(value), True
     for name, probe in probes.items():
-        order, type = Order(probe["shape"], probe["axes"]), Type(probe["type"])
+        order, type = Order(probe.shape, probe.axes), Type(probe.type)
         values, seen = (order.undo(each.reshape(rows, -1)) for each in found[name])
         values = values if type is Type.INT else decoded(values, 8 * type.dtype.itemsize)
         found[name] = np.ma.MaskedArray(values, mask=seen == 0)
@@ -145,8 +138,8 @@ class Model:
                 os.replace(shutil.copy(runtime, kept.with_suffix(f".{os.getpid()}")), kept)
 
 
-def _model(folder: Path, manifest: Mapping[str, Any], probe: bool, rows: int = 0) -> Model:
-    sources = [*manifest["sources"], *["bench/probes.v"] * probe]
+def _model(folder: Path, manifest: VerilogManifest, probe: bool, rows: int = 0) -> Model:
+    sources = [*manifest.sources, *["bench/probes.v"] * probe]
     names = [*sources, *(f"rtl/{file.name}" for file in sorted(folder.glob("rtl/*.hex")))]
     settings = [*bench.make_settings(manifest, rows), *["TOP=bench_probes"] * probe]
     if not all(re.fullmatch(r"(rtl/|bench/|\w+=-?)[\w.]*", word) for word in (*names, *settings)):

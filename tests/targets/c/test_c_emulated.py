@@ -94,10 +94,10 @@ def test_clang_from_the_mcu_extra(cpu, emulate):
 def test_costs_add_up_and_ram_is_as_promised(cpu, emulate):
     emulation, manifest = emulate(convolutional(3, Type.INT), cpu, ram=2400)
     total, unit = emulation.total, "instructions" if cpu == "rv32imc" else "cycles"
-    assert 0.7 * manifest["ram_bytes"] < total.ram_bytes <= manifest["ram_bytes"] <= 2400
+    assert 0.7 * manifest.ram_bytes < total.ram_bytes <= manifest.ram_bytes <= 2400
     by_layer = sum(getattr(layer, unit) or 0 for layer in emulation.layers)
     assert by_layer == pytest.approx(getattr(total, unit), rel=0.01)
-    assert 0.6 < manifest["flash_bytes"] / total.flash_bytes < 1.4
+    assert 0.6 < manifest.flash_bytes / total.flash_bytes < 1.4
 
 
 def test_verify_sees_damage_that_only_the_assembly_has(need, tmp_path):

@@ -8,8 +8,8 @@ import pytest
 from product import X, mlp, saved
 
 import fpgaexpr as fx
-from fpgaexpr.options import SYNTAXES
 from fpgaexpr.passes.stateful import run_steps
+from fpgaexpr.request import SYNTAXES
 from fpgaexpr.targets.formula import bench
 from fpgaexpr.targets.formula.paceval import flat_rows
 from fpgaexpr.targets.formula.plain import plain_text

@@ -32,13 +32,13 @@ from fpgaexpr.ir.expr import (
     select,
     to_float,
 )
-from fpgaexpr.options import SYNTAXES
 from fpgaexpr.passes.stateful import run_steps
-from fpgaexpr.targets.emitted import Vectors
+from fpgaexpr.request import SYNTAXES
 from fpgaexpr.targets.formula.latex import latex_document
 from fpgaexpr.targets.formula.paceval import paceval_files
 from fpgaexpr.targets.formula.plain import plain_text
 from fpgaexpr.targets.formula.scalar import scalar_text
+from fpgaexpr.targets.target import Vectors
 from fuzz import networks
 from fuzz.paper_networks import network
 from fuzz.random_programs import random_inputs, random_program

@@ -108,7 +108,7 @@ def test_exact_with_the_vendors_types(network, number, interval, tmp_path):
     design.write(tmp_path)
     assert re.search(r"typedef ap_int<\d+>", (tmp_path / "model.cpp").read_text())
     inputs = design.compiled.encode([3 * x for x in networks.samples(network, 6, seed=1)])
-    found = native.run(tmp_path, design.manifest, inputs, options=vendor_types()).outputs
+    found = native.run(tmp_path, design.manifest_record, inputs, options=vendor_types()).outputs
     np.testing.assert_array_equal(found, expected_outputs(design.compiled.lowered, inputs))
 
 

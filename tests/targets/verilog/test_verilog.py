@@ -7,13 +7,13 @@ import numpy as np
 import pytest
 
 from fpgaexpr.errors import VerificationError
-from fpgaexpr.hardware.plan import schedule_hardware
 from fpgaexpr.ir.evaluate import all_values, evaluate
-from fpgaexpr.options import Request
+from fpgaexpr.targets.target import Vectors
 from fpgaexpr.targets.verilog import verilator
 from fpgaexpr.toolchain import tools
 from fuzz import icarus
 from fuzz.hardware_bench import check_hardware, randomly_folded, written
+from fuzz.phases import schedule_verilog
 from fuzz.random_programs import random_inputs, random_program
 
 FOLDED_SEEDS = [4, 6, 13, 14, 16, 19, 22, 28, 31, 43]
@@ -26,11 +26,11 @@ def needs_tools(need):
 
 
 def unrolled(program):
-    return schedule_hardware(program, Request("verilog", "fixed", interval=1))
+    return schedule_verilog(program, interval=1)
 
 
 def folded(program):
-    return schedule_hardware(program, Request("verilog", "fixed", interval=100))
+    return schedule_verilog(program, interval=100)
 
 
 def test_the_seeds_reach_every_mechanism():
@@ -58,7 +58,7 @@ def test_random_schedules(seed, tmp_path):
 @pytest.mark.parametrize("seed", [0, 5, 16])
 def test_unrolled(seed, tmp_path):
     manifest = check_hardware(unrolled(random_program(seed)), tmp_path, protocol=seed == 0)
-    assert manifest["interval"] == 1
+    assert manifest.interval == 1
 
 
 def prepared(build, folder):
@@ -102,7 +102,7 @@ def test_the_protocol_tests_can_fail(build, module, old, new, test, tmp_path):
     assert count == 1
     source.write_text(damaged)
     with pytest.raises(VerificationError, match=f"(?s)breaks the protocol.*{test}"):
-        verilator.check_protocol(tmp_path, manifest, inputs, outputs)
+        verilator.check_protocol(tmp_path, manifest, Vectors(inputs, outputs))
 
 
 def test_the_makefile_works_alone_under_a_path_with_spaces(tmp_path):

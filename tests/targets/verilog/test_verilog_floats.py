@@ -4,13 +4,12 @@ import torch
 from torch import nn
 
 import fpgaexpr as fx
-from fpgaexpr.hardware.plan import schedule_hardware
 from fpgaexpr.ir import Type
-from fpgaexpr.options import Request
 from fpgaexpr.targets.verilog import verilator
 from fpgaexpr.verify.bits import differing
 from fuzz.float_operands import operands, operations, operator_program
 from fuzz.hardware_bench import check_hardware, lint, randomly_folded, written
+from fuzz.phases import schedule_verilog
 
 
 @pytest.fixture(autouse=True)
@@ -25,7 +24,7 @@ def test_operators_equal_numpy(type, tmp_path):
     a, b = operands(type.dtype, 40_000, seed=0)
     with np.errstate(all="ignore"):
         expected = [reference(a, b) for _, reference in known.values()]
-    hardware = schedule_hardware(program, Request("verilog", type.value, interval=1))
+    hardware = schedule_verilog(program, interval=1)
     manifest = written(hardware, tmp_path, [a[:2], b[:2]], [y[:2] for y in expected])
     lint(tmp_path, manifest)
     outputs = verilator.run(tmp_path, manifest, [a, b]).outputs

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ....ir import Program, Scan, Stage, Table
+from ...manifest import ArrayProbe
 from ..plan.fit import CpuPlan
 from ..plan.rows import RowPipeline
 from ..plan.types import Scalar
@@ -31,7 +32,7 @@ class Calls:
         self.offsets = fitted.arena.offsets
         self.text = Text()
         self.members: dict[Scalar, None] = {}  # of the union
-        self.probes: list[dict[str, object]] = []  # how to read what each probe sees
+        self.probes: list[ArrayProbe] = []  # how to read what each probe sees
 
     def declare(self, name: str) -> None:
         self.text.line(self.declaration(name))
@@ -68,8 +69,15 @@ class Calls:
         where, size = plus(name, buffer.count - shown), f"{shown} * sizeof *{name}"
         self.text.line(f"{self.unit.helper('watch')}({len(self.probes)}, {where}, {size});")
         self.probes.append(
-            {"name": name, "dtype": buffer.scalar.dtype, "extents": extents, "starts": starts}
-            | {"sizes": list(buffer.shape), "shape": list(order.shape), "axes": list(order.axes)}
+            ArrayProbe(
+                name=name,
+                dtype=buffer.scalar.dtype,
+                extents=tuple(extents),
+                starts=tuple(starts),
+                sizes=buffer.shape,
+                shape=order.shape,
+                axes=order.axes,
+            )
         )
 
     def nodes(self, program: Program, depth: int = 0) -> None:

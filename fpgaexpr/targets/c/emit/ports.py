@@ -10,7 +10,7 @@ import numpy as np
 
 from ....ir import Array, Program, Shape, Type, wide
 from ....lowered import Encoding, Lowered
-from ...emitted import Vectors
+from ...target import Vectors
 from ..plan.types import BY_DTYPE, FLOATS, Scalar
 
 INPUT_VECTORS, OUTPUT_VECTORS = "test/inputs.bin", "test/outputs.bin"

@@ -11,9 +11,10 @@ from ....errors import Error
 from ....ir import Shape
 from ....ir.names import comment
 from ....lowered import Lowered
-from ....options import Request
-from ...emitted import Emitted, Vectors
-from ..plan.fit import LoopPlan, schedule_for_cpu
+from ....request import Request
+from ...manifest import CManifest, CStageEntry, common_fields
+from ...target import Emitted, Vectors
+from ..plan.fit import CpuPlan, LoopPlan
 from ..plan.types import BY_DTYPE, FLOATS, UINT32
 from .calls import Calls
 from .port_macros import varying_run
@@ -41,9 +42,8 @@ _SELF_TEST_BYTES = 2048  # of inputs; there is always one vector
 _MOST_SELF_TESTS = 4
 
 
-def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
-    name, cpu = options.name, options.cpu
-    fitted = schedule_for_cpu(lowered, cpu, options.ram)
+def emit(fitted: CpuPlan, lowered: Lowered, request: Request, vectors: Vectors) -> Emitted:
+    name, cpu = request.name, request.cpu
     plan = fitted.plan
     _check_floats(plan, cpu)
     unit = TranslationUnit(name, cpu, plan.program)
@@ -73,16 +73,19 @@ def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
     }
     files = {path.format(name): render(template, **values) for path, template in _FILES.items()}
     flash = unit.table_bytes + unit.code_bytes
-    manifest = {
-        "cpu": cpu,
-        "ram_bytes": fitted.ram_bytes,
-        "flash_bytes": flash,
-        "arena_bytes": fitted.arena.size,
-        "bench": BENCH,
-        "operations": plan.operations,
-        "stages": [_stage_entry(plan, stage, function) for stage, function in functions.items()],
-        "probes": calls.probes,
-    }
+    manifest = CManifest(
+        **common_fields(lowered, request),
+        top=top,
+        sources=(f"{name}.c",),
+        cpu=cpu,
+        ram_bytes=fitted.ram_bytes,
+        flash_bytes=flash,
+        arena_bytes=fitted.arena.size,
+        bench=BENCH,
+        operations=plan.operations,
+        stages=tuple(_stage_entry(plan, *each) for each in functions.items()),
+        probes=tuple(calls.probes),
+    )
     cost = (
         (
             "RAM",
@@ -95,15 +98,19 @@ def emit(lowered: Lowered, options: Request, vectors: Vectors) -> Emitted:
     warnings = (slowed,) if fitted.slowed else ()
     every_file: dict[str, str | bytes] = {**files, **vector_files(lowered, vectors)}
     usage = render("usage.md", **values)
-    return Emitted(every_file, top, (f"{name}.c",), manifest, usage, cost, warnings)
+    return Emitted(every_file, manifest, usage, cost, warnings)
 
 
-def _stage_entry(plan: LoopPlan, name: str, function: Function) -> dict[str, object]:
-    """What an emulator needs to give each layer its cost."""
+def _stage_entry(plan: LoopPlan, name: str, function: Function) -> CStageEntry:
     nest = plan.nests[name]
     ram = sum(plan.buffers[array].size for array in function.arrays if array in plan.buffers)
-    entry = {"name": name, "layer": comment(nest.stage.layer.name), "function": function.symbol}
-    return {**entry, "owns": list(function.owns), "ram_bytes": ram + nest.scratch_bytes}
+    return CStageEntry(
+        name=name,
+        layer=comment(nest.stage.layer.name),
+        function=function.symbol,
+        owns=tuple(function.owns),
+        ram_bytes=ram + nest.scratch_bytes,
+    )
 
 
 def _check_floats(plan: LoopPlan, cpu: str) -> None:

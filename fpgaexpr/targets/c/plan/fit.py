@@ -7,13 +7,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from ....errors import GoalError
 from ....ir import Affine, Axis, Load, Op, Program, Scan, Stage, Type
 from ....ir.affine import extent
 from ....ir.expr import is_reduction, walk
 from ....ir.intervals import intervals
 from ....ir.names import Namer
 from ....lowered import Lowered
+from ....mode import Infeasible
 from ....passes.layout import Order
 from ....passes.ports import clamp_inputs
 from .arena import Arena, Lifetime, place
@@ -77,7 +77,7 @@ class CpuPlan:
         return self.arena.size + self.stack_bytes + self.plan.port_bytes
 
 
-def schedule_for_cpu(lowered: Lowered, cpu: str, ram: int | None) -> CpuPlan:
+def schedule_for_cpu(lowered: Lowered, cpu: str, ram: int | None) -> CpuPlan | Infeasible:
     """The program tuned for a processor. To fit `ram`, stages run a row at a time, those with the
     largest values first. If that is not enough, they give up their dot products' working memory.
     """
@@ -106,11 +106,11 @@ def schedule_for_cpu(lowered: Lowered, cpu: str, ram: int | None) -> CpuPlan:
         if fits(smallest.streams, size - 1):
             return tried[-1]
     best = min(tried, key=lambda fitted: fitted.ram_bytes)
-    raise GoalError(
+    return Infeasible(
         f"the design does not fit {ram} bytes of RAM; the least is {best.ram_bytes}: "
         f"{best.arena.size} of arena, {best.plan.port_bytes} of inputs and outputs, "
         f"and {best.stack_bytes} of stack",
-        help=f"pass --ram {best.ram_bytes}, or use a narrower --number",
+        way_out=f"pass --ram {best.ram_bytes}, or use a narrower --number",
     )
 
 

@@ -19,10 +19,10 @@ _START_SECONDS, _SLOWEST_OPERATIONS_A_SECOND = 15, 2e4
 
 def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
     manifest = job.manifest
-    rows = min(_MOST_VECTOR_BYTES // len(records[0]), _MOST_OPERATIONS // manifest["operations"])
+    rows = min(_MOST_VECTOR_BYTES // len(records[0]), _MOST_OPERATIONS // manifest.operations)
     records = records[: max(rows, 1)]
-    ram = manifest["ram_bytes"] + _FIRMWARE_RAM + 4 * len(manifest["probes"])
-    flash = manifest["flash_bytes"] + _FIRMWARE_FLASH + sum(map(len, records))
+    ram = manifest.ram_bytes + _FIRMWARE_RAM + 4 * len(manifest.probes)
+    flash = manifest.flash_bytes + _FIRMWARE_FLASH + sum(map(len, records))
     chips = [name for name, limits in _CHIPS.items() if ram <= limits[0] and flash <= limits[1]]
     if not chips:
         raise Error(
@@ -30,9 +30,9 @@ def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
             "which is more than an emulated ATmega has",
             help="pass --ram, or use --number int8",
         )
-    watch = f"-D{manifest['name'].upper()}_WATCH=fpgaexpr_watch"
+    watch = f"-D{manifest.name.upper()}_WATCH=fpgaexpr_watch"
     image = job.build("avr_main.c", [f"-mmcu={chips[0]}", watch], records=records)
-    seconds = _START_SECONDS + len(records) * manifest["operations"] / _SLOWEST_OPERATIONS_A_SECOND
+    seconds = _START_SECONDS + len(records) * manifest.operations / _SLOWEST_OPERATIONS_A_SECOND
     report = process.run(
         ["sh", "-c", f"exec simavr -m {chips[0]} -f 16000000 image.elf 2>&1"],
         cwd=job.scratch,
@@ -47,10 +47,10 @@ def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
     if len(results) != size * len(records) or not sent("S"):
         raise VerificationError(f"the generated C did not finish on an {chips[0]}")
     trace = EmulatorTrace([results[at : at + size] for at in range(0, len(results), size)])
-    for i, probe in enumerate(manifest["probes"]):
-        trace.cycles[probe["name"]] = int.from_bytes(counts[4 * i : 4 * i + 4], "little")
+    for i, probe in enumerate(manifest.probes):
+        trace.cycles[probe.name] = int.from_bytes(counts[4 * i : 4 * i + 4], "little")
     trace.sizes, trace.stack_bytes = image.sizes, int.from_bytes(sent("S"), "little")
-    own = {name: n for name, n in image.sizes.items() if name.startswith(f"{manifest['name']}_")}
-    trace.static_bytes = own.pop(f"{manifest['name']}_arena", 0)
+    own = {name: n for name, n in image.sizes.items() if name.startswith(f"{manifest.name}_")}
+    trace.static_bytes = own.pop(f"{manifest.name}_arena", 0)
     trace.flash_bytes = sum(own.values())
     return trace

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import shutil
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from .... import progress
 from ....errors import Error
 from ....ir import Array
 from ....table import table
 from ....toolchain import compilers
+from ...manifest import CManifest, CStageEntry
 from ..emit.ports import to_records
 from .job import EmulatorJob, EmulatorTrace
 from .native import read_outputs
@@ -63,13 +63,13 @@ def obstacle(cpu: str) -> str | None:
 
 def run(
     folder: Path,
-    manifest: Mapping[str, Any],
+    manifest: CManifest,
     inputs: Sequence[Array],
     options: Sequence[str] = ("-O2",),
     compiler: compilers.Compiler | None = None,
 ) -> Emulation:
     """`options` go to the compiler. The first row is the one that is costed."""
-    cpu = manifest["cpu"]
+    cpu = manifest.cpu
     if missing := obstacle(cpu):
         raise Error(f"there is no emulator for {cpu}", help=missing)
     if cpu == "avr":
@@ -77,8 +77,8 @@ def run(
     else:
         from .machine import execute
 
-    rows = max(min(len(inputs[0]), _MOST_ROWS, _MOST_OPERATIONS // manifest["operations"]), 1)
-    dtypes = [port["dtype"] for port in manifest["inputs"]]
+    rows = max(min(len(inputs[0]), _MOST_ROWS, _MOST_OPERATIONS // manifest.operations), 1)
+    dtypes = [port.dtype for port in manifest.inputs]
     records = [to_records([x[row : row + 1] for x in inputs], dtypes) for row in range(rows)]
     compiler = compiler or compilers.cross(cpu)
     assert compiler is not None
@@ -93,17 +93,17 @@ def run(
     return Emulation(outputs, _layers(manifest, trace), total, trace.stack_bytes)
 
 
-def _layers(manifest: Mapping[str, Any], trace: EmulatorTrace) -> tuple[LayerCost, ...]:
-    stages: dict[str, list[Mapping[str, Any]]] = {}
-    for stage in manifest["stages"]:
-        stages.setdefault(stage["layer"], []).append(stage)
+def _layers(manifest: CManifest, trace: EmulatorTrace) -> tuple[LayerCost, ...]:
+    stages: dict[str, list[CStageEntry]] = {}
+    for stage in manifest.stages:
+        stages.setdefault(stage.layer, []).append(stage)
     return tuple(
         LayerCost(
             layer,
-            sum(trace.instructions[stage["name"]] for stage in own) or None,
-            sum(trace.cycles[stage["name"]] for stage in own) or None,
-            sum(trace.sizes[s] for stage in own for s in (stage["function"], *stage["owns"])),
-            max(stage["ram_bytes"] for stage in own),
+            sum(trace.instructions[stage.name] for stage in own) or None,
+            sum(trace.cycles[stage.name] for stage in own) or None,
+            sum(trace.sizes[s] for stage in own for s in (stage.function, *stage.owns)),
+            max(stage.ram_bytes for stage in own),
         )
         for layer, own in stages.items()
     )

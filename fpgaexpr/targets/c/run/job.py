@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 from ....toolchain import process
 from ....toolchain.compilers import Compiler
+from ...manifest import CManifest, Side
 from ..emit.rendering import render
 from ..plan.types import BY_DTYPE
 
@@ -47,7 +46,7 @@ class Image:
 @dataclass(frozen=True)
 class EmulatorJob:
     folder: Path
-    manifest: Mapping[str, Any]
+    manifest: CManifest
     compiler: Compiler
     options: Sequence[str]
     scratch: Path
@@ -60,20 +59,20 @@ class EmulatorJob:
     def output_sizes(self) -> list[int]:
         return self._sizes("outputs")
 
-    def _sizes(self, side: str) -> list[int]:
-        return [math.prod(p["shape"]) * BY_DTYPE[p["dtype"]].size for p in self.manifest[side]]
+    def _sizes(self, side: Side) -> list[int]:
+        return [p.elements * BY_DTYPE[p.dtype].size for p in self.manifest.tensors(side)]
 
     def build(self, template: str, options: Sequence[str], **values: object) -> Image:
         """Link the design with the program that a template holds, into image.elf."""
         (self.scratch / "main.c").write_text(render(template, job=self, **values))
-        sources = [self.folder / path for path in self.manifest["sources"]]
+        sources = [self.folder / path for path in self.manifest.sources]
         sections = ["-ffunction-sections", "-fdata-sections", "-Wl,--gc-sections"]
         command = [*self.compiler.command, *self.options, *sections, "-iquote", str(self.folder)]
         process.run(
             [*command, *sources, "main.c", *options, "-o", "image.elf"],
             cwd=self.scratch,
             timeout=_BUILD_SECONDS,
-            what=f"building the C for {self.manifest['cpu']}",
+            what=f"building the C for {self.manifest.cpu}",
         )
         return _read(self.scratch / "image.elf")
 

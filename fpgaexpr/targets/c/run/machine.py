@@ -40,9 +40,9 @@ def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
     (job.scratch / "link.ld").write_text(_LINKER_SCRIPT)
     options = ["-ffreestanding", "-fbuiltin", "-Wl,-T,link.ld", *job.compiler.bare]
     image = job.build("bare_main.c", options, addresses=addresses)
-    machine = _Machine(job.manifest["cpu"], image)
+    machine = _Machine(job.manifest.cpu, image)
     ports = list(zip(addresses, sizes, strict=True))
-    seconds = _START_SECONDS + job.manifest["operations"] / _SLOWEST_OPERATIONS_A_SECOND
+    seconds = _START_SECONDS + job.manifest.operations / _SLOWEST_OPERATIONS_A_SECOND
 
     trace = EmulatorTrace(sizes=image.sizes)
     trace.flash_bytes = sum(len(data) for _, _, data in image.sections)
@@ -54,7 +54,7 @@ def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
         if trace.results:
             machine.call(seconds)
         else:
-            stages = {stage["function"]: stage["name"] for stage in job.manifest["stages"]}
+            stages = {stage.function: stage.name for stage in job.manifest.stages}
             machine.profile(seconds, stages, trace)
         outputs = ports[len(job.input_sizes) :]
         trace.results.append(b"".join(machine.engine.mem_read(*port) for port in outputs))

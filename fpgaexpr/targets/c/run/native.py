@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import struct
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,8 @@ from ....errors import VerificationError
 from ....ir import Array
 from ....passes.layout import Order
 from ....toolchain import compilers, process
-from ...run import Run
+from ...manifest import CManifest, HlsManifest
+from ...target import Run
 from ..emit.ports import from_records, to_records
 
 _BUILD_SECONDS = 900
@@ -39,22 +39,22 @@ void fpgaexpr_probe(int value, const void *bytes, unsigned long count) {
 
 def run(
     folder: Path,
-    manifest: Mapping[str, Any],
+    manifest: CManifest | HlsManifest,
     inputs: Sequence[Array],
     probe: bool = False,
     options: Sequence[str] = ("-O2",),
 ) -> Run:
     """`options` go to the compiler."""
     rows, folder = len(inputs[0]), folder.resolve()
-    language, label = ("c++", "HLS C++") if manifest["target"] == "hls" else ("c", "C")
+    language, label = ("c++", "HLS C++") if isinstance(manifest, HlsManifest) else ("c", "C")
     compiler = compilers.host(language)
     with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as temporary:
         scratch = Path(temporary)
-        sources = [folder / path for path in (*manifest["sources"], manifest["bench"])]
+        sources = [folder / path for path in (*manifest.sources, manifest.bench)]
         if probe:
             sources.append(scratch / f"probe{sources[0].suffix}")
             sources[-1].write_text(_PROBE)
-            options = [*options, f"-D{manifest['name'].upper()}_WATCH=fpgaexpr_probe"]
+            options = [*options, f"-D{manifest.name.upper()}_WATCH=fpgaexpr_probe"]
         with progress.step(f"Building the {label}"):
             process.run(
                 [*compiler.command, *options, *sources, "-lm", "-o", "bench"],
@@ -63,7 +63,7 @@ def run(
                 timeout=_BUILD_SECONDS,
                 what=f"building the {label}",
             )
-        dtypes = [port["dtype"] for port in manifest["inputs"]]
+        dtypes = [port.dtype for port in manifest.inputs]
         (scratch / "inputs.bin").write_bytes(to_records(inputs, dtypes))
         with progress.step(f"Running the {label}"):
             process.run(
@@ -78,10 +78,10 @@ def run(
     return Run(outputs, probes)
 
 
-def read_outputs(raw: bytes, manifest: Mapping[str, Any], rows: int) -> tuple[Array, ...]:
-    ports = manifest["outputs"]
+def read_outputs(raw: bytes, manifest: CManifest | HlsManifest, rows: int) -> tuple[Array, ...]:
+    ports = manifest.outputs
     try:
-        outputs = from_records(raw, [p["shape"] for p in ports], [p["dtype"] for p in ports])
+        outputs = from_records(raw, [p.shape for p in ports], [p.dtype for p in ports])
     except ValueError:
         raise VerificationError("the generated code gave results of the wrong size") from None
     if len(outputs[0]) != rows:
@@ -89,18 +89,18 @@ def read_outputs(raw: bytes, manifest: Mapping[str, Any], rows: int) -> tuple[Ar
     return outputs
 
 
-def _patience(manifest: Mapping[str, Any], rows: int) -> float:
+def _patience(manifest: CManifest | HlsManifest, rows: int) -> float:
     """Seconds after which the code counts as hung."""
-    wide = manifest["number"] in ("float80", "float128")
+    wide = manifest.number in ("float80", "float128")
     speed = _SLOWEST_WIDE_OPERATIONS_A_SECOND if wide else _SLOWEST_OPERATIONS_A_SECOND
-    return math.ceil(_START_SECONDS + rows * int(manifest["operations"]) / speed)
+    return math.ceil(_START_SECONDS + rows * manifest.operations / speed)
 
 
 def _contents(path: Path) -> bytes:
     return path.read_bytes() if path.exists() else b""
 
 
-def _probes(raw: bytes, manifest: Mapping[str, Any], rows: int) -> dict[str, Array]:
+def _probes(raw: bytes, manifest: CManifest | HlsManifest, rows: int) -> dict[str, Array]:
     """The values that were seen whole: an edit may have removed or changed a probe."""
     seen: dict[int, bytearray] = {}
     position = 0
@@ -109,16 +109,16 @@ def _probes(raw: bytes, manifest: Mapping[str, Any], rows: int) -> dict[str, Arr
         seen.setdefault(number, bytearray()).extend(raw[position + 16 : position + 16 + size])
         position += 16 + size
     found = {}
-    for number, probe in enumerate(manifest["probes"]):
-        order = Order(tuple(probe["shape"]), tuple(probe["axes"]))
+    for number, probe in enumerate(manifest.probes):
+        order = Order(probe.shape, probe.axes)
         try:
-            (held,) = from_records(bytes(seen[number]), [probe["extents"]], [probe["dtype"]])
+            (held,) = from_records(bytes(seen[number]), [probe.extents], [probe.dtype])
         except (KeyError, ValueError):
             continue
-        inside = [slice(a, a + n) for a, n in zip(probe["starts"], probe["sizes"], strict=True)]
+        inside = [slice(a, a + n) for a, n in zip(probe.starts, probe.sizes, strict=True)]
         if len(held) == rows:
-            found[probe["name"]] = value = order.undo(held[:, *inside])
-            if probe.get("omitted"):  # unrolled hardware leaves out what no output needs
-                found[probe["name"]] = masked = np.ma.array(value)
-                masked[:, probe["omitted"]] = np.ma.masked
+            found[probe.name] = value = order.undo(held[:, *inside])
+            if probe.omitted:  # unrolled hardware leaves out what no output needs
+                found[probe.name] = masked = np.ma.array(value)
+                masked[:, list(probe.omitted)] = np.ma.masked
     return found

@@ -4,22 +4,21 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .. import ir
-from ..accuracy.screening import Calibration
-from ..errors import Error
-from ..frontend.traced import Traced
-from ..options import Request
-from ..passes.simplify import simplify
-from ..passes.stateful import one_step
-from ..progress import step
-from ..samples import Reading, read_labels, read_samples
-from ..samples.batch import as_steps, shapes
-from ..samples.calibration import calibration, checked_samples, typical_rows
-from ..verify.trace import TraceCheck, check_trace
-from .program import Program
+from . import ir
+from .accuracy.screening import Calibration
+from .errors import Error
+from .frontend.traced import Traced
+from .passes.simplify import simplify
+from .passes.stateful import one_step
+from .progress import step
+from .request import Requirements
+from .samples import Reading, read_labels, read_samples
+from .samples.batch import as_steps, shapes
+from .samples.calibration import calibration, checked_samples, typical_rows
+from .verify.trace import TraceCheck, check_trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,40 +53,27 @@ class Data:
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    traced: Traced
-    whole: ir.Program
-    model: ir.Program  # the whole, or with `stateful` one step of it
+    model: ir.Program  # with `stateful`, one step of the traced model
     data: Calibration
     typical: tuple[ir.Array, ...]  # a few inputs of the model
+    trace: TraceCheck = field(default_factory=TraceCheck)
 
     @staticmethod
-    def of(program: Program, options: Request, given: Data) -> Job:
-        if not isinstance(program, Program):
-            raise Error(
-                f"cannot compile a {type(program).__name__}",
-                help="pass it through fpgaexpr.trace or fpgaexpr.load first",
-            )
-        traced = program.traced
-        wide = options.number in ("float80", "float128")  # folding would round constants
-        whole = model = simplify(traced.program, exact=True) if wide else program.ir
+    def of(traced: Traced, simplified: ir.Program, requirements: Requirements, given: Data) -> Job:
+        wide = requirements.number in ("float80", "float128")  # folding would round constants
+        whole = model = simplify(traced.program, exact=True) if wide else simplified
         samples, labels = given.read(whole)
-        if options.stateful:
+        if requirements.stateful:
             model, samples = _stepwise(whole, samples)
-        data = calibration(model, options, samples, given.input_range, labels)
-        typical = typical_rows(model, data, None if options.stateful else traced.example)
+        data = calibration(model, requirements, samples, given.input_range, labels)
+        typical = typical_rows(model, data, None if requirements.stateful else traced.example)
         is_guessed = data.samples is None and data.input_range is None
         data = replace(data, stand_ins=typical if is_guessed else None, epsilon=traced.epsilon)
-        return Job(traced, whole, model, data, typical)
-
-    def check_trace(self) -> TraceCheck:
-        """Hold the trace to the source model, if there is one."""
-        reference, rows = self.traced.reference, self.typical
-        if reference is None:
-            return TraceCheck()
-        if self.model is not self.whole:
-            rows = typical_rows(self.whole, Calibration(), self.traced.example)
+        if traced.reference is None:
+            return Job(model, data, typical)
+        rows = typical if model is whole else typical_rows(whole, Calibration(), traced.example)
         with step("Checking the trace against the source model"):
-            return check_trace(self.whole, reference, rows)
+            return Job(model, data, typical, check_trace(whole, traced.reference, rows))
 
 
 def _stepwise(whole: ir.Program, samples: Any) -> tuple[ir.Program, Any]:

@@ -3,29 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from typing import Any
+from functools import partial
 
 import numpy as np
 
 from ..errors import GoalError
 from ..ir import Program, Table
-from .board import NOUNS, Board, shipped
+from .board import NOUNS, Board, shipped_boards
 from .families import Chip
 
 _WEIGHT_BITS = {"int8": 8, "int16": 16, "float32": 32, "float64": 64}
 _FIRMWARE_FLASH = 1024
 
 
-def load(used: Mapping[str, int], board: Board) -> float:
-    """Of the scarcest resource; up to 1 fits."""
+def utilisation(used: Mapping[str, int], board: Board) -> float:
+    """Return the highest ratio of use to budget. The design fits if it is at most 1."""
     return max(used[key] / max(allowed, 0.5) for key, allowed in board.budget.items())
 
 
-def usage(used: Mapping[str, int], board: Board) -> str:
+def describe_usage(used: Mapping[str, int], board: Board) -> str:
     return ", ".join(f"{n:,} of {board.resources[key]:,} {NOUNS[key]}" for key, n in used.items())
 
 
-def shortage(used: Mapping[str, int], board: Board, when: str = "") -> str:
+def describe_shortage(used: Mapping[str, int], board: Board, when: str = "") -> str:
     short = [
         f"{used[key] - allowed:,} {NOUNS[key]} short (it takes about {used[key]:,}, and may take "
         f"{allowed:,} of the {board.resources[key]:,})"
@@ -35,16 +35,16 @@ def shortage(used: Mapping[str, int], board: Board, when: str = "") -> str:
     return f"the design does not fit {board.name}{when}: it is {' and '.join(short)}"
 
 
-class NoRoom(GoalError):
+class CapacityError(GoalError):
     """A design is too large for its board. `candidates` are the boards that it may fit by a rough
     estimate: first the tightest, and then from the roomiest down."""
 
     def __init__(
-        self, message: str, help: str, board: Board, load_on: Callable[[Board], float]
+        self, message: str, help: str, board: Board, utilisation_on: Callable[[Board], float]
     ) -> None:
         super().__init__(message, help=help)
-        alike = (b for b in shipped() if type(b.kind) is type(board.kind) and b != board)
-        roomy = sorted((b for b in alike if load_on(b) <= 1), key=load_on)
+        alike = (b for b in shipped_boards() if type(b.kind) is type(board.kind) and b != board)
+        roomy = sorted((b for b in alike if utilisation_on(b) <= 1), key=utilisation_on)
         self.candidates = [*roomy[-1:], *roomy[:-1]]
 
 
@@ -53,7 +53,7 @@ def nonzero_weights(model: Program) -> dict[Table, int]:
     return {t: int(np.count_nonzero(t.data)) for t in Program((), layers, ()).tables()}
 
 
-def check_weights(model: Program, number: str, board: Board) -> None:
+def require_weights_fit(model: Program, number: str, board: Board) -> None:
     """Refuses, before any search for widths, weights that could not fit at their narrowest."""
     counts = nonzero_weights(model)
     width = _WEIGHT_BITS.get(number, 1)  # weights with few distinct values may be packed
@@ -68,7 +68,7 @@ def check_weights(model: Program, number: str, board: Board) -> None:
         return allowed["ram_blocks"] * block + (allowed["lut"] << other.kind.lut_inputs)
 
     if bits > room(board):
-        raise NoRoom(
+        raise CapacityError(
             f"the design does not fit {board.name}: its memory is short by at least "
             f"{bits - room(board):,} bits, since {weights:,} weights in {number} must go in "
             f"{room(board):,} bits",
@@ -78,13 +78,12 @@ def check_weights(model: Program, number: str, board: Board) -> None:
         )
 
 
-def firmware_needs(manifest: Mapping[str, Any], board: Board) -> dict[str, int]:
-    """Of a C design, which must fit."""
-    used = {
-        "ram_bytes": manifest["ram_bytes"],
-        "flash_bytes": manifest["flash_bytes"] + _FIRMWARE_FLASH,
-    }
-    if load(used, board) > 1:
-        narrower = "--number int8" if manifest["number"] != "int8" else "a smaller model"
-        raise NoRoom(shortage(used, board), f"use {narrower}", board, lambda b: load(used, b))
+def require_firmware_fits(ram: int, flash: int, number: str, board: Board) -> dict[str, int]:
+    """Return what a C design takes of the board with its firmware, or refuse it as too large."""
+    used = {"ram_bytes": ram, "flash_bytes": flash + _FIRMWARE_FLASH}
+    if utilisation(used, board) > 1:
+        way_out = "use a smaller model" if number == "int8" else "use --number int8"
+        raise CapacityError(
+            describe_shortage(used, board), way_out, board, partial(utilisation, used)
+        )
     return used

@@ -4,17 +4,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
-from ...hardware.netlist.encodings import decoded, encoded, encodings
-from ...hardware.netlist.graph import Range
-from ...ir import Array, Type
-from ...ir.types import bit_width
-from ...passes.layout import Order
+from ..hardware.netlist.encodings import decoded, encoded, encodings
+from ..hardware.netlist.graph import Range
+from ..ir import Array, Type
+from ..ir.types import bit_width
+from ..passes.layout import Order
 
 _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 
@@ -64,17 +63,6 @@ class Packing:
                 )
             )
         return Packing(-(-used // 8) * 8, max(fields.beats for fields in found), tuple(found))
-
-    @staticmethod
-    def from_json(stored: Mapping[str, Any]) -> Packing:
-        tensors = tuple(
-            Fields(**{**fields, "shape": tuple(fields["shape"]), "axes": tuple(fields["axes"])})
-            for fields in stored["tensors"]
-        )
-        return Packing(stored["bits"], stored["beats"], tensors)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
 
     @property
     def padding(self) -> int:

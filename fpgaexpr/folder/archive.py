@@ -1,58 +1,72 @@
-"""Programs on disk: a NumPy archive of arrays and one JSON document. Reading runs no code."""
+"""Records on disk: a NumPy archive of arrays and one JSON document. Reading it runs no code."""
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import Error
-from .affine import Affine, Axis
-from .expr import Expr, Op, walk
-from .load import Indirect, Load, Table
-from .program import Input, Layer, Output, Program, Scan, Stage, State
-from .types import Array, Type
+from ..ir.expr import Expr, Op, walk
+from ..ir.load import Table
+from ..ir.types import Array, Type
 
-FORMAT = 2
-
-_RECORDS = (Affine, Axis, Indirect, Input, Layer, Load, Output, Program, Scan, Stage, State)
+# For each earlier format, by a record's stored name: a function that updates its fields in place
+# to those of the next format.
+Migrations = Mapping[int, Mapping[str, Callable[[dict[str, Any]], None]]]
 
 
-def dumps(value: object) -> bytes:
-    """Any nest of tuples, mappings, arrays and dataclasses around parts of the IR."""
-    writer = _Writer()
+class StoredRecord(NamedTuple):
+    """How one dataclass is stored."""
+
+    kind: type
+    attributes: Mapping[str, str]  # by the name under which each is stored
+    build: Callable[..., object]  # takes the attributes as keywords
+
+
+class Schema(NamedTuple):
+    """The current format of an archive, and the way to it from each earlier one."""
+
+    format: int
+    records: Mapping[str, StoredRecord]  # by stored name
+    migrations: Migrations
+
+    def build(self, name: str, stored: dict[str, Any], format: int) -> object:
+        """Return the record whose fields were stored in this format or an earlier one."""
+        for earlier in range(format, self.format):
+            if migrate := self.migrations[earlier].get(name):
+                migrate(stored)
+        record = self.records[name]
+        return record.build(**{record.attributes[key]: value for key, value in stored.items()})
+
+
+def dumps(value: object, schema: Schema) -> bytes:
+    """Return the archive of any nest of tuples, mappings, arrays, expressions and records."""
+    writer = _Writer(schema)
     root = writer.encode(value)
-    document = {"format": FORMAT, "shared": writer.shared, "root": root}
+    document = {"format": schema.format, "shared": writer.shared, "root": root}
     text = np.frombuffer(json.dumps(document, separators=(",", ":")).encode(), np.uint8)
     buffer = io.BytesIO()
     np.savez_compressed(buffer, *writer.arrays, document=text)
     return buffer.getvalue()
 
 
-def load(
-    path: Path,
-    records: Iterable[type] = (),
-    migrations: Mapping[int, Mapping[str, Callable[..., object]]] | None = None,
-) -> Any:
-    """Return what `dumps` stored. `records` are the dataclasses that it may hold, beside the IR's.
-    `migrations` has, for an earlier format, the functions that build records from their fields."""
-    builders = {record.__name__: record for record in (*_RECORDS, *records)}
+def load(path: Path, schema: Schema) -> Any:
+    """Return what `dumps` stored, in the schema's format or an earlier one."""
     try:
         with np.load(path) as archive:
             document = json.loads(archive["document"].tobytes())
-            if document["format"] not in range(1, FORMAT + 1):
+            if document["format"] not in range(1, schema.format + 1):
                 raise Error(
-                    f"{path} has format {document['format']}, and the latest known is {FORMAT}",
+                    f"{path} has format {document['format']}, and the latest is {schema.format}",
                     help="upgrade fpgaexpr, or compile the model again",
                 )
-            reader = _Reader(
-                archive, {**builders, **(migrations or {}).get(document["format"], {})}
-            )
+            reader = _Reader(archive, partial(schema.build, format=document["format"]))
             for entry in document["shared"]:
                 reader.shared.append(reader.decode(entry))
             return reader.decode(document["root"])
@@ -65,7 +79,8 @@ def load(
 class _Writer:
     """Everything but a plain value becomes a list that starts with its kind."""
 
-    def __init__(self) -> None:
+    def __init__(self, schema: Schema) -> None:
+        self._records = {r.kind: (name, r.attributes) for name, r in schema.records.items()}
         self.arrays: list[Array] = []
         self.shared: list[Any] = []  # tables and expressions, each after those that it uses
         self._places: dict[Expr | Table, int] = {}
@@ -95,8 +110,9 @@ class _Writer:
                 return ["tuple", *map(self.encode, value)]
             case Mapping():
                 return ["mapping", *map(self.encode, value.items())]
-        fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-        return ["record", type(value).__name__, self.encode(fields)]
+        name, attributes = self._records[type(value)]
+        fields = {key: getattr(value, attribute) for key, attribute in attributes.items()}
+        return ["record", name, self.encode(fields)]
 
     def _share_nodes(self, root: Expr) -> None:
         for node in walk(root, stop=self._places.__contains__):
@@ -111,11 +127,11 @@ class _Writer:
 
 class _Reader:
     def __init__(
-        self, archive: Mapping[str, Array], records: Mapping[str, Callable[..., object]]
+        self, archive: Mapping[str, Array], build: Callable[[str, dict[str, Any]], object]
     ) -> None:
         self.shared: list[Any] = []
         self._archive = archive
-        self._records = records
+        self._build = build
 
     def decode(self, entry: Any) -> Any:
         if not isinstance(entry, list):
@@ -138,5 +154,5 @@ class _Reader:
             case "mapping", items:
                 return dict(items)
             case "record", [name, fields]:
-                return self._records[name](**fields)
+                return self._build(name, fields)
         raise ValueError(f"unknown entry {entry[0]!r}")

@@ -1,11 +1,11 @@
-"""What all the parts of one family have in common."""
+"""The families of FPGAs: what their LUTs, DSPs and RAMs can do, and how synthesis fills them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ..device.memories import BLOCK_DEPTHS
+from .memories import BLOCK_DEPTHS
 
 _UART = ("clock", "rx", "tx")
 
@@ -33,19 +33,6 @@ class Device:
     block_readers: int = 2  # of a ROM in one block, at up to 18 bits
     narrowest_product: tuple[int, int] = (2, 4)  # that gets a DSP: a factor's bits, and its own
     rounds_depth: bool = False  # whether synthesis rounds a block memory's depth up to a power of 2
-
-
-@dataclass(frozen=True)
-class Chip:
-    """A family of microcontrollers."""
-
-    flow: str  # firmware or platformio
-    cpu: str = ""  # or else the board names it
-    flash_at: int = 0
-    ram_at: int = 0
-    emulator: tuple[str, ...] = ()  # with the firmware's UART last; simavr has its own harness
-    pins: tuple[str, ...] = ()  # where the chip leaves a choice
-    settings: tuple[str, ...] = ()
 
 
 def _depths(words: int, *widths: int) -> dict[int, int]:
@@ -97,7 +84,7 @@ _XILINX = Device(
     rounds_depth=True,
 )
 
-FAMILIES: dict[str, Device | Chip] = {
+DEVICES = {
     "ice40": _ICE40,
     "ecp5": _ECP5,
     "gowin": replace(
@@ -121,29 +108,6 @@ FAMILIES: dict[str, Device | Chip] = {
         block_readers=2,
         level_ns=1.25,
     ),
-    "atmega328p": Chip("firmware", "avr"),
-    "nrf51": Chip(
-        "firmware",
-        "cortex-m0",
-        0,
-        0x20000000,
-        # Without the timers of icount, QEMU can sleep through the start of this UART's receiver.
-        ("qemu-system-arm", "-machine", "microbit", "-icount", "auto"),
-        pins=("rx", "tx"),
-    ),
-    "stm32f4": Chip(
-        "firmware",
-        "cortex-m4",
-        0x08000000,
-        0x20000000,
-        ("qemu-system-arm", "-machine", "netduinoplus2", "-serial", "null"),
-    ),
-    "fe310": Chip(
-        "firmware",
-        "rv32imc",
-        0x20400000,
-        0x80000000,
-        ("qemu-system-riscv32", "-machine", "sifive_e"),
-    ),
-    "platformio": Chip("platformio", settings=("cpu", "platform", "board")),
 }
+# The device that is assumed where no board is named.
+ULTRASCALE_PLUS = replace(_XILINX, dsp=(27, 18))

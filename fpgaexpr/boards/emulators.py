@@ -13,16 +13,16 @@ import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
 from .. import assets
+from ..device.board import Board
 from ..errors import Notice, VerificationError
 from ..ir import Array
 from ..progress import step
+from ..targets.manifest import CManifest, HardwareManifest, Manifest, VerilogManifest
 from ..targets.verilog.verilator import scratch_model
 from ..toolchain import compilers, process, tools
 from . import firmware
-from .board import Board
 from .build import verilog_files
 from .link import connect, row_clocks
 
@@ -37,10 +37,10 @@ _PORTS = "`verilator_config\n" + "".join(
 
 
 def run(
-    folder: Path, manifest: Mapping[str, Any], board: Board, inputs: Sequence[Array]
+    folder: Path, manifest: Manifest, board: Board, inputs: Sequence[Array]
 ) -> tuple[str, tuple[Array, ...]] | None:
     """What stood in for the board, and its outputs for as many first rows as there is time for."""
-    if (stand_in := _stand_in(board, manifest["target"])) is None:
+    if (stand_in := _stand_in(board, manifest)) is None:
         return None
     if obstacle := _obstacle(board):
         remark = f"the files for {board.name} were not run in {stand_in}; for that, {obstacle}"
@@ -56,10 +56,10 @@ def run(
         return f"{board.name} in {stand_in}", link.run([x[:rows] for x in inputs])
 
 
-def _stand_in(board: Board, target: str) -> str | None:
+def _stand_in(board: Board, manifest: Manifest) -> str | None:
     if board.kind.flow == "firmware":
         return "QEMU" if board.chip.emulator else "simavr"
-    return "cocotb" if target == "verilog" and board.has_serial else None
+    return "cocotb" if isinstance(manifest, VerilogManifest) and board.has_serial else None
 
 
 def _obstacle(board: Board) -> str | None:
@@ -76,9 +76,10 @@ def _obstacle(board: Board) -> str | None:
 
 
 @contextmanager
-def running(folder: Path, manifest: Mapping[str, Any], board: Board) -> Iterator[str]:
+def running(folder: Path, manifest: Manifest, board: Board) -> Iterator[str]:
     """The name of a serial port, behind which the folder's files run as they are now."""
-    if board.kind.flow != "firmware":
+    if not isinstance(manifest, CManifest):
+        assert isinstance(manifest, HardwareManifest)
         with simulated(*verilog_files(folder, manifest), manifest, board) as port:
             yield port
         return
@@ -95,7 +96,7 @@ def running(folder: Path, manifest: Mapping[str, Any], board: Board) -> Iterator
 
 @contextmanager
 def simulated(
-    sources: Sequence[Path], memories: Sequence[Path], manifest: Mapping[str, Any], board: Board
+    sources: Sequence[Path], memories: Sequence[Path], manifest: HardwareManifest, board: Board
 ) -> Iterator[str]:
     """A top level with `clk`, `rx` and `tx`, under Verilator and cocotb."""
     tools.require_libpython()
@@ -103,9 +104,9 @@ def simulated(
     files["bench/protocol.py"] = (assets.path("sim") / "board.py").read_bytes()
     files["bench/ports.vlt"] = _PORTS.encode()
     settings = {
-        "TOP": f"{manifest['name']}_top",
+        "TOP": f"{manifest.name}_top",
         "SOURCES": " ".join(f"rtl/{path.name}" for path in sources),
-        "OPTIMISE": "-O1" if len(memories) or manifest["interval"] > 1 else "-O0",
+        "OPTIMISE": "-O1" if len(memories) or manifest.interval > 1 else "-O0",
         "CLOCKS_PER_BIT": board.clock_mhz * 1e6 / board.baud,
         "MOST_CLOCKS": row_clocks(manifest, board),
     }

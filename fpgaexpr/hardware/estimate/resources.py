@@ -12,27 +12,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..device.memories import Memory, pieces, vivado_blocks
-from ..hardware.estimate.cost import (
-    Cost,
-    Rom,
-    folded_costs,
-    operator_cost,
-    operators,
-    roms,
-    unrolled_costs,
-)
-from ..hardware.netlist.graph import Accumulator, Netlist, Timing
-from ..hardware.netlist.pipeline import LARGEST_LOGIC_ROM
-from ..hardware.plan import HardwarePlan
-from ..hardware.schedule.folded import Folded
-from ..hardware.schedule.unrolled import Unrolled
-from ..ir import Expr, Op
-from ..targets.hls import parts
-from ..targets.hls.design import HlsPlan
-from ..targets.hls.unrolled import Pipeline
-from .board import Board
-from .families import Device
+from ...device.board import Board
+from ...device.fpga import Device
+from ...device.memories import Memory, pieces, vivado_blocks
+from ...ir import Expr, Op
+from ..netlist.graph import Accumulator, Netlist, Timing
+from ..netlist.pipeline import LARGEST_LOGIC_ROM
+from ..plan import HardwarePlan
+from ..schedule.folded import Folded
+from ..schedule.unrolled import Unrolled
+from .cost import Cost, Rom, folded_costs, operator_cost, operators, roms, unrolled_costs
 
 LARGEST_SHARED_LOGIC_ROM = 128  # entries, of a table that several lanes read
 
@@ -40,7 +29,6 @@ _ROM_BITS_PER_FLIP_FLOP = 16  # how Yosys prices a ROM in logic
 _BLOCK_HANDICAP = 2  # what it adds to the price of blocks
 _UNREAD_IN_FLOATS = 0.45  # of an operator's logic: bits that nothing reads, which synthesis trims
 _LUTS_PER_PARTIAL_PRODUCT = 2.5  # of a multiplier that gets no DSP
-_LUTS_PER_TASK, _LUTS_PER_FIFO = 60, 30  # in HLS, for the handshakes and the counters: a guess
 
 
 @dataclass(frozen=True)
@@ -82,30 +70,9 @@ class ResourceEstimate:
         flip_flops = control + 0.82 * (registers - unread) + 0.65 * sum(map(sum, products))
         return ResourceEstimate(logic, registers, products, [*memories, request], flip_flops)
 
-    @staticmethod
-    def of_hls(design: HlsPlan) -> ResourceEstimate:
-        """The multipliers and memories are those of the C++. No HLS tool has been run to fit the
-        logic to, so that is the Verilog's for the same lanes, plus each task's and FIFO's own."""
-        lanes, region = ResourceEstimate.of(design.hardware), design.region
-        products, memories = parts.products(region), list(parts.memories(region))
-        if any(isinstance(task, Pipeline) for task in region.tasks):  # it prints the same netlists
-            products, memories = list(lanes.products), [*memories, *lanes.memories[:-1]]
-        frame = sum(bus.port.count * bus.port.scalar.size for bus in design.inputs)
-        control = sum(
-            _LUTS_PER_TASK * len(each.tasks) + _LUTS_PER_FIFO * len(each.channels)
-            for each in region.with_inner()
-        )
-        return ResourceEstimate(
-            lanes.logic + control,
-            lanes.registers,
-            products,
-            [*memories, request_memory(frame)],
-            lanes.flip_flops + control,
-        )
-
     def on(self, board: Board) -> dict[str, int]:
         """By the keys of a board's resources, with the link to the host."""
-        fabric, hard = board.fabric, [each for each in self.products if _gets_dsp(*each, board)]
+        fabric, hard = board.device, [each for each in self.products if _gets_dsp(*each, board)]
         soft = sum(map(math.prod, self.products)) - sum(map(math.prod, hard))
         placed = [_placed(memory, fabric) for memory in self.memories]
         luts = fabric.link_luts + fabric.per_lut * self.logic + fabric.per_register * self.registers
@@ -171,7 +138,7 @@ def _registers(net: Netlist, timing: Timing) -> int:
 
 
 def _gets_dsp(wide: int, narrow: int, board: Board) -> bool:
-    factor, product = board.fabric.narrowest_product
+    factor, product = board.device.narrowest_product
     return board.resources["dsp"] > 0 and narrow >= factor and wide + narrow >= product
 
 

@@ -1,0 +1,61 @@
+"""Chooses between a processor, unrolled hardware and folded hardware."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from ..device.fpga import ULTRASCALE_PLUS
+from ..floats import lower_floats
+from ..ir import Program, Scan
+from ..ir.affine import extent
+from ..ir.unroll import scalar_operations
+from ..mode import Architecture, Mode
+from ..request import TARGETS, Request
+
+_MOST_UNROLLED_LANES = 100_000
+# With no interval given, a model is unrolled up to these sizes. A float operation is about a
+# hundred times as large as an integer one.
+_SMALL_MULTIPLY_ACCUMULATES = 20_000
+_SMALL_FLOAT_OPERATIONS = 1000
+
+
+def choose_mode(model: Program, request: Request) -> Mode:
+    """Return the mode that the request implies. Fitting to a board may yet choose the interval."""
+    if not request.is_hardware:
+        return Mode(Architecture.PROCESSOR)
+    board = request.board
+    generic = replace(ULTRASCALE_PLUS, dsp=request.dsp, lut_inputs=request.lut_inputs)
+    mode = Mode(
+        Architecture.FOLDED,
+        can_unroll=not model.states and domain_points(model) <= _MOST_UNROLLED_LANES,
+        lanes=request.lanes,
+        device=board.device if board else generic,
+        dsp=request.dsp,
+        logic_depth=board.logic_depth if board else None,
+        # Only a six-input LUT has inputs to spare for a full adder beside its carry chain.
+        uses_compressors=TARGETS[request.target].maps_luts and request.lut_inputs >= 6,
+    )
+    if request.interval:
+        return mode.at_interval(request.interval)
+    if mode.can_unroll and not mode.lanes and is_small(model, request.number):
+        return replace(mode, architecture=Architecture.UNROLLED)
+    return mode
+
+
+def is_small(model: Program, number: str) -> bool:
+    """Return whether the model is small enough to unroll when the user gives no interval."""
+    if model.states or any(isinstance(node, Scan) for node in model.nodes):
+        return False  # unrolled, a recurrence would grow with its length
+    if domain_points(model) > 2 * _SMALL_MULTIPLY_ACCUMULATES:
+        return False
+    if number.startswith("float"):
+        return scalar_operations(lower_floats(model, number).program) <= _SMALL_FLOAT_OPERATIONS
+    return model.multiply_accumulates <= _SMALL_MULTIPLY_ACCUMULATES
+
+
+def domain_points(program: Program) -> int:
+    """Return the number of points in all the stages' domains. Unrolled, each takes a lane."""
+    return sum(
+        node.length * domain_points(node.step) if isinstance(node, Scan) else extent(node.domain)
+        for node in program.nodes
+    )

@@ -1,0 +1,14 @@
+"""The steps of the target `c`."""
+
+from __future__ import annotations
+
+from ..target import Target
+from .emit.project import emit
+from .plan.fit import schedule_for_cpu
+from .run.native import run
+
+TARGET = Target(
+    schedule=lambda lowered, request, _: schedule_for_cpu(lowered, request.cpu, request.ram),
+    emit=emit,
+    run=run,
+)

@@ -1,0 +1,256 @@
+"""The contents of `manifest.json`, for every target. Field names are a stored format.
+
+A field with a default is left out of the file while it has that value, and may be missing from the
+folders of an earlier release.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar, Literal
+
+import msgspec
+import numpy as np
+
+from ..ir import Array, Input, Output, Shape
+from ..lowered import Encoding, Lowered
+from ..request import Request
+from .packing import Packing
+
+FORMAT = 1
+
+Side = Literal["inputs", "outputs"]
+SIDES: tuple[Side, Side] = ("inputs", "outputs")
+Numbers = int | float | list[Any]  # one for every element, or nested lists of the port's shape
+
+
+class Entry(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Any record of the manifest."""
+
+
+class PortEntry(Entry, kw_only=True):
+    """One input or output. `real = scale * (stored - zero_point)`."""
+
+    name: str
+    shape: Shape
+    dtype: str
+    scale: Numbers
+    zero_point: Numbers
+    min: Numbers | None = None  # an integer input is clamped to these, and an output saturates
+    max: Numbers | None = None
+    divide_in: str | None = None  # the float format in which an input is divided by its scale
+
+    @property
+    def elements(self) -> int:
+        return math.prod(self.shape)
+
+
+class Manifest(Entry, kw_only=True):
+    """What every target says of a design."""
+
+    figures_are_exact: ClassVar[bool] = True  # or else only a vendor's tool can confirm them
+
+    format: int
+    name: str
+    target: str
+    number: str
+    stateful: bool
+    top: str
+    sources: tuple[str, ...]
+    inputs: tuple[PortEntry, ...]
+    outputs: tuple[PortEntry, ...]
+    identity: str | None = None  # a hash of the code, which a board reports over its link
+    board: str | None = None
+    clock_mhz: int | float | None = None
+    predicted: Mapping[str, int] | None = None  # what the design takes of the board's resources
+    available: Mapping[str, int] | None = None
+    accuracy: Mapping[str, Any] | None = None  # for the user's tools; fpgaexpr never reads it
+
+    def tensors(self, side: Side) -> tuple[PortEntry, ...]:
+        return self.inputs if side == "inputs" else self.outputs
+
+    def entries_by_stage(self) -> Mapping[str, Entry]:
+        """Return what each stage costs, where the target knows."""
+        return {}
+
+    def as_dict(self) -> dict[str, Any]:
+        """Return the manifest as a JSON reader would."""
+        entries: dict[str, Any] = json.loads(json.dumps(msgspec.to_builtins(self)))
+        if "accuracy" in entries:  # the longest entry goes last
+            entries["accuracy"] = entries.pop("accuracy")
+        return entries
+
+
+class FormulaManifest(Manifest, kw_only=True):
+    syntax: str
+    characters: int
+    views: Mapping[str, str]  # the digest of each LaTeX or SymPy file, which is not read back
+
+    @property
+    def keeps_stages(self) -> bool:
+        """Whether reading the formulas back gives the design's own stages."""
+        return self.syntax not in ("scalar", "paceval")
+
+
+class ArrayProbe(Entry, kw_only=True):
+    """How to find an inner value in the C array that a debug probe dumps."""
+
+    name: str
+    dtype: str
+    extents: Shape  # of the array, with its padding
+    starts: Shape  # of the value within the array
+    sizes: Shape
+    shape: Shape  # the elements lie in the order of `reshape(shape).transpose(axes)`
+    axes: Shape
+    omitted: Shape | None = None  # elements that unrolled hardware never computes
+
+
+class CStageEntry(Entry, kw_only=True):
+    """What an emulator needs to give one stage its cost."""
+
+    name: str
+    layer: str
+    function: str
+    owns: tuple[str, ...]  # the symbols of its tables and kernels
+    ram_bytes: int
+
+
+class CManifest(Manifest, kw_only=True):
+    cpu: str
+    ram_bytes: int
+    flash_bytes: int
+    arena_bytes: int
+    bench: str
+    operations: int  # of one inference, roughly; time limits are set from it
+    stages: tuple[CStageEntry, ...]
+    probes: tuple[ArrayProbe, ...]
+
+    def entries_by_stage(self) -> Mapping[str, Entry]:
+        return {stage.name: stage for stage in self.stages}
+
+
+class HardwareManifest(Manifest, kw_only=True):
+    interval: int
+    latency: int
+    multipliers: int  # in the lanes of weighted sums
+    other_multipliers: int
+    buffer_bits: int
+
+
+class StreamEntry(Entry, kw_only=True):
+    """How one tensor travels on an HLS design's AXI4-Stream ports."""
+
+    ports: tuple[str, ...]  # several, where a beat is too wide for one
+    elements_per_beat: int
+    beats: int
+    shape: Shape
+    axes: Shape
+
+
+class HlsManifest(HardwareManifest, kw_only=True):
+    figures_are_exact: ClassVar[bool] = False
+
+    longest_task: int
+    streams: Mapping[Side, tuple[StreamEntry, ...]]
+    bench: str
+    operations: int
+    probes: tuple[ArrayProbe, ...]
+    s_axis: Packing | None = None  # on a board, where a wrapper joins the streams of each side
+    m_axis: Packing | None = None
+
+
+class VerilogStageEntry(Entry, kw_only=True):
+    multipliers: int
+    other_multipliers: int
+    estimated_dsp: int
+    buffer_bits: int
+    rom_bits: int
+    estimated_lut: int
+    estimated_memory_lut: int
+    clocks: int | None = None  # these two are for a folded stage
+    lanes: Mapping[str, int] | None = None
+
+
+class ModulePort(Entry, kw_only=True):
+    name: str
+    direction: str
+    bits: int
+
+
+class SignalProbe(Entry, kw_only=True):
+    """The order and the type in which the probe bench prints an inner value."""
+
+    shape: Shape
+    axes: Shape
+    type: str
+
+
+class VerilogManifest(HardwareManifest, kw_only=True):
+    estimated_dsp: int
+    rom_bits: int
+    estimated_lut: int
+    estimated_memory_lut: int
+    settling_frames: int  # after these, the interval is steady and can be measured
+    keeps_state: bool
+    ports: tuple[ModulePort, ...] | None = None
+    s_axis: Packing
+    m_axis: Packing
+    stages: Mapping[str, VerilogStageEntry]
+    probes: Mapping[str, SignalProbe]
+    data: tuple[str, ...] | None = None  # the memory files
+
+    def entries_by_stage(self) -> Mapping[str, Entry]:
+        return self.stages
+
+
+RECORDS: Mapping[str, type[Manifest]] = {
+    "formula": FormulaManifest,
+    "c": CManifest,
+    "hls": HlsManifest,
+    "verilog": VerilogManifest,
+}
+
+
+def common_fields(lowered: Lowered, request: Request) -> dict[str, Any]:
+    """Return the fields of `Manifest` that follow from the arithmetic and the request."""
+    accuracy = lowered.accuracy
+    return {
+        "format": FORMAT,
+        "name": request.name,
+        "target": request.target,
+        "number": lowered.number,
+        "stateful": request.stateful,
+        "inputs": port_entries(lowered, "inputs"),
+        "outputs": port_entries(lowered, "outputs"),
+        "accuracy": accuracy and accuracy.as_dict(len(lowered.outputs)),
+    }
+
+
+def port_entries(lowered: Lowered, side: Side) -> tuple[PortEntry, ...]:
+    program = lowered.program
+    if side == "outputs":
+        return tuple(map(_port_entry, program.outputs, lowered.outputs, lowered.ceilings))
+    limits = [None if s.low is None or s.high is None else (s.low, s.high) for s in program.inputs]
+    return tuple(map(_port_entry, program.inputs, lowered.inputs, limits))
+
+
+def _port_entry(port: Input | Output, encoding: Encoding, limits: Any) -> PortEntry:
+    low, high = map(_numbers, limits) if limits else (None, None)
+    return PortEntry(
+        name=port.label or (port.name if isinstance(port, Input) else port.source),
+        shape=port.shape,
+        dtype=encoding.dtype,
+        scale=_numbers(encoding.scale),
+        zero_point=_numbers(encoding.zero_point),
+        min=low,
+        max=high,
+        divide_in="float32" if isinstance(port, Input) and encoding.divides_in_float32 else None,
+    )
+
+
+def _numbers(values: Array) -> Numbers:
+    values = np.asarray(values)
+    numbers: Numbers = values.item(0) if np.all(values == values.flat[0]) else values.tolist()
+    return numbers
