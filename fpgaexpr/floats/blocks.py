@@ -1,4 +1,7 @@
-"""What the elementary functions are made of, for any IEEE format."""
+"""The building blocks of the elementary functions, for any IEEE format.
+
+They are polynomial fits, exact operations on exponents, and double-word arithmetic on pairs.
+"""
 
 from __future__ import annotations
 
@@ -14,7 +17,7 @@ from ..ir.expr import Operand, apply, const, select, to_float, to_int
 
 Real = Any  # a number of the context below
 mp = mpmath.mp.clone()
-mp.prec = 320
+mp.prec = 320  # bits; enough for a pair of float128 values, with some to spare
 
 Pair = tuple[Expr, Expr]  # a value as the sum of two floats, the larger first
 
@@ -27,31 +30,38 @@ def equal(a: Operand, b: Operand) -> Expr:
     return apply(Op.EQ, a, b)
 
 
-def rounded(value: Real, bits: int) -> Real:
+def round_to_bits(value: Real, bits: int) -> Real:
+    """Round an mpmath number to this many significant bits."""
     return mp.fadd(value, 0, prec=bits)
 
 
-def pieces(value: Real, widths: Sequence[int]) -> list[Real]:
-    """Numbers of the given widths in bits, whose sum approaches `value`."""
+def split_constant(value: Real, widths: Sequence[int]) -> list[Real]:
+    """Return numbers of the given widths in bits, largest first, whose sum approaches `value`."""
     found: list[Real] = []
     for bits in widths:
-        found.append(rounded(value - sum(found), bits))
+        found.append(round_to_bits(value - sum(found), bits))
     return found
 
 
 def nearest(value: Real, type: Type) -> Expr:
-    """The closest constant. A wide one is an exact sum of float64 constants."""
-    first, *rest = pieces(rounded(value, type.format.precision), [53] * 3)
+    """Return the constant of `type` nearest to `value`. A wide one is an exact sum of float64s."""
+    first, *rest = split_constant(round_to_bits(value, type.format.precision), [53] * 3)
     return sum((const(float(part), type) for part in rest if part), const(float(first), type))
 
 
 def nearest_pair(value: Real, type: Type) -> Pair:
-    high, low = pieces(value, [type.format.precision] * 2)
+    """Return two constants whose sum gives `value` to twice the precision of `type`."""
+    high, low = split_constant(value, [type.format.precision] * 2)
     return nearest(high, type), nearest(low, type)
 
 
-def fit(function: Callable[[Real], Real], low: Real, high: Real, bits: float) -> list[Real]:
-    """The shortest Chebyshev expansion within `2**-bits`, as coefficients of 1, x, x^2, ..."""
+def fit_polynomial(
+    function: Callable[[Real], Real], low: Real, high: Real, bits: float
+) -> list[Real]:
+    """Approximate a function on `low..high` to within `2**-bits`, by a truncated Chebyshev series.
+
+    Return the coefficients of 1, x, x^2 and so on, as few as suffice.
+    """
     count = 2 * int(bits / 3) + 4  # even, so that no node falls on the middle
     middle, radius = (mp.mpf(high) + low) / 2, (mp.mpf(high) - low) / 2
     cosines = [mp.cospi(mp.mpf(k) / (2 * count)) for k in range(4 * count)]
@@ -67,6 +77,7 @@ def fit(function: Callable[[Real], Real], low: Real, high: Real, bits: float) ->
 
 
 def polynomial(x: Expr, coefficients: Sequence[Real]) -> Expr:
+    """Evaluate a polynomial by Horner's rule. The constant coefficient comes first."""
     total = nearest(coefficients[-1], x.type)
     for coefficient in reversed(coefficients[:-1]):
         total = total * x + nearest(coefficient, x.type)
@@ -74,9 +85,10 @@ def polynomial(x: Expr, coefficients: Sequence[Real]) -> Expr:
 
 
 def nearest_integer(x: Expr, low: int, high: int) -> tuple[Expr, Expr]:
-    """As a float and as an integer, for a value that rounds into `low..high`.
+    """Round `x`, which must round into `low..high`. Return it as a float and as an integer.
 
-    Adding a large constant rounds, and leaves the integer in the last bits of the encoding.
+    Adding 1.5 * 2**(precision - 1) pushes the fraction out of the significand, which rounds it, and
+    leaves the integer in the last bits of the encoding.
     """
     shift = 1.5 * 2.0 ** (x.type.format.precision - 1)
     if x.type.is_wide:
@@ -86,22 +98,26 @@ def nearest_integer(x: Expr, low: int, high: int) -> tuple[Expr, Expr]:
     return shifted - (shift - low), (Expr(Op.TO_BITS, Type.INT, (shifted,)) & mask) + low
 
 
-def odd(x: Expr, of_magnitude: Expr) -> Expr:
-    """Extend a function of `abs(x)` to both signs. Zeros and NaN pass through."""
+def extend_odd(x: Expr, of_magnitude: Expr) -> Expr:
+    """Extend `f(abs(x))` to an odd function of `x`. Zeros and NaN pass through."""
     return select(less(0, x), of_magnitude, select(less(x, 0), -of_magnitude, x))
 
 
 def power_of_two(k: Expr, type: Type) -> Expr:
-    """For an integer in the range of the normal exponents."""
+    """Return `2**k` exactly, for an integer `k` in the range of the normal exponents."""
     if not type.is_wide:
         encoding = (k + type.format.max_exponent) << type.format.precision - 1
         return Expr(Op.FROM_BITS, type, (encoding,))
+    # The exponent is too large for float64, so take 2**k as (2**(k // 32))**32 * 2**(k % 32).
     coarse, fine = (to_float(power_of_two(n, Type.FLOAT64), type) for n in (k >> 5, k & 31))
     return _squared(coarse, 5) * fine
 
 
 def split_exponent(x: Expr) -> tuple[Expr, Expr]:
-    """A positive, finite `x` as a float between the roots of 1/2 and 2, and a power of two."""
+    """Return `m` and the integer `e` with `x = m * 2**e` and `sqrt(1/2) <= m < sqrt(2)`.
+
+    `x` must be positive and finite.
+    """
     if x.type.is_wide:
         return _split_wide(x)
     format, dtype = x.type.format, x.type.dtype
@@ -109,13 +125,14 @@ def split_exponent(x: Expr) -> tuple[Expr, Expr]:
     subnormal = less(x, 2.0 ** (1 - format.max_exponent))
     bits = Expr(Op.TO_BITS, Type.INT, (select(subnormal, x * 2.0**fraction, x),))
     root = int(dtype.type(math.sqrt(0.5)).view(f"u{dtype.itemsize}"))
+    # Subtracting the encoding of sqrt(1/2) makes the exponent field step at sqrt(2), and not at 2.
     above = (bits & (1 << 8 * dtype.itemsize - 1) - 1) - root
     mantissa = Expr(Op.FROM_BITS, x.type, ((above & (1 << fraction) - 1) + root,))
     return mantissa, (above >> fraction) - select(subnormal, fraction, 0)
 
 
 def _split_wide(x: Expr) -> tuple[Expr, Expr]:
-    """Scale into the range of float64, whose encoding then gives the rest of the exponent."""
+    """Split a wide float by scaling it into the range of float64, whose encoding gives the rest."""
     removed = const(0, Type.INT)
     for squarings in range(4, -1, -1):
         up, down = (_squared(const(2.0**n, x.type), squarings) for n in (512, -512))
@@ -132,14 +149,17 @@ def _squared(x: Expr, times: int) -> Expr:
     return x
 
 
-def ordered_sum(large: Expr, small: Expr) -> Pair:
-    """The rounded sum and its exact error."""
+def fast_two_sum(large: Expr, small: Expr) -> Pair:
+    """Return the rounded sum and its exact error, by Dekker's Fast2Sum.
+
+    `large` must be 0, or have an exponent no lower than that of `small`.
+    """
     total = large + small
     return total, small - (total - large)
 
 
-def exact_product(a: Expr, b: Expr) -> Pair:
-    """The rounded product and its exact error, by Dekker's splitting."""
+def two_product(a: Expr, b: Expr) -> Pair:
+    """Return the rounded product and its exact error, by Dekker's product with Veltkamp's split."""
     splitter = nearest(2 ** ((a.type.format.precision + 1) // 2) + 1, a.type)
     a_high, b_high = (x * splitter - (x * splitter - x) for x in (a, b))
     a_low, b_low = a - a_high, b - b_high
@@ -147,10 +167,12 @@ def exact_product(a: Expr, b: Expr) -> Pair:
 
 
 def add_pairs(large: Pair, small: Pair) -> Pair:
-    total, error = ordered_sum(large[0], small[0])
-    return ordered_sum(total, error + (large[1] + small[1]))
+    """Add two double-word numbers, the larger first."""
+    total, error = fast_two_sum(large[0], small[0])
+    return fast_two_sum(total, error + (large[1] + small[1]))
 
 
 def multiply_pairs(a: Pair, b: Pair) -> Pair:
-    product, error = exact_product(a[0], b[0])
+    """Multiply two double-word numbers, neglecting the product of their low words."""
+    product, error = two_product(a[0], b[0])
     return product, error + (a[0] * b[1] + a[1] * b[0])

@@ -1,4 +1,4 @@
-"""From a function to its arithmetic, and back again for whoever prints it."""
+"""The expansion of elementary functions into arithmetic, and its inverse for the targets."""
 
 from __future__ import annotations
 
@@ -10,7 +10,8 @@ from ..ir.expr import FUNCTIONS, apply, const, load, replace_nodes, rewrite, wal
 from .functions import DEFINITIONS
 
 # The operation at the root of each definition, so that a search fits few polynomials.
-_ROOTS = {Op.EXP: Op.MUL, Op.SIGMOID: Op.DIV}
+_ROOTS = {Op.EXP: Op.MUL, Op.SIGMOID: Op.DIV}  # the others end in a SELECT
+_SMALLEST_DEFINITION = 20  # nodes; no function expands to fewer
 
 
 def expand(root: Expr) -> Expr:
@@ -28,15 +29,18 @@ def expand(root: Expr) -> Expr:
 
 
 def with_functions(root: Expr, functions: Collection[Op] = FUNCTIONS) -> Expr:
-    """The inverse of `expand`: wherever one of `functions` is spelt out, call it by name."""
+    """Undo `expand_functions`: wherever one of `functions` is spelt out, call it by name.
+
+    The search runs from the root, so that an outer function wins over those in its definition.
+    """
     calls: dict[Expr, tuple[Op, tuple[Expr, ...]]] = {}
     order, stack = {node: n for n, node in enumerate(walk(root))}, [root]
-    if len(order) < 20:
+    if len(order) < _SMALLEST_DEFINITION:
         return root
     seen = {root}
     while stack:
         node = stack.pop()
-        calls[node] = _call(node, functions) or (node.op, node.args)
+        calls[node] = _recognise_call(node, functions) or (node.op, node.args)
         fresh = set(calls[node][1]) - seen
         seen |= fresh
         stack += fresh
@@ -48,6 +52,7 @@ def with_functions(root: Expr, functions: Collection[Op] = FUNCTIONS) -> Expr:
 
 
 def _simple_power(x: Expr, y: Expr) -> Expr | None:
+    """Return `x ** y` as a few operations if `y` is a small constant, and None otherwise."""
     if y.op is not Op.CONST:
         return None
     square = x * x
@@ -57,12 +62,14 @@ def _simple_power(x: Expr, y: Expr) -> Expr | None:
 
 @cache
 def _definition(op: Op, type: Type) -> tuple[tuple[Expr, ...], Expr]:
+    """Return a function's parameters, as placeholder loads, and its body in terms of them."""
     names = "xy" if op is Op.POW else "x"
     parameters = tuple(load(Load.of(name, (), ()), type) for name in names)
     return parameters, DEFINITIONS[op](*parameters)
 
 
-def _call(node: Expr, functions: Collection[Op]) -> tuple[Op, tuple[Expr, ...]] | None:
+def _recognise_call(node: Expr, functions: Collection[Op]) -> tuple[Op, tuple[Expr, ...]] | None:
+    """Return the function and its arguments if the node is the root of its expansion."""
     if node.type in (Type.INT, Type.REAL):
         return None
     for op in DEFINITIONS:
@@ -74,7 +81,10 @@ def _call(node: Expr, functions: Collection[Op]) -> tuple[Op, tuple[Expr, ...]] 
 
 
 def _match(pattern: Expr, node: Expr) -> dict[Expr, Expr] | None:
-    """What each part of the pattern stands for in `node`. Its loads stand for anything."""
+    """Return what each part of the pattern stands for in `node`, or None if they differ.
+
+    The pattern's loads stand for anything.
+    """
     bound: dict[Expr, Expr] = {}
     stack = [(pattern, node)]
     while stack:

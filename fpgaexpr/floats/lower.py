@@ -1,4 +1,4 @@
-"""A real program in an IEEE format."""
+"""The lowering of a real program to an IEEE format."""
 
 from __future__ import annotations
 
@@ -22,6 +22,7 @@ _DTYPES = {Type.FLOAT80: "longdouble", Type.FLOAT128: "binary128"}
 
 
 def lower_floats(program: Program, number: str) -> Lowered:
+    """Lower a real program to the IEEE format `number`, and expand its functions to arithmetic."""
     type = Type(number)
     lowered = record(number, retyped(program, type, expand), check_lowered)
     has_integers = any(value.type is Type.INT for value in lowered.values.values())
@@ -45,7 +46,7 @@ def lower_floats(program: Program, number: str) -> Lowered:
 def retyped(
     program: Program, type: Type, finish: Callable[[Expr], Expr] = lambda value: value
 ) -> Program:
-    """With `type` for every real value, and `finish` applied to each stage's expression."""
+    """Give every real value the type `type`, and apply `finish` to each stage's expression."""
 
     def source(given: Input) -> Input:
         return replace(given, type=type) if given.type is Type.REAL else given
@@ -53,8 +54,8 @@ def retyped(
     def node(given: Node) -> Node:
         if isinstance(given, Scan):
             return replace(given, step=retyped(given.step, type, finish))
-        table = cache(partial(_table, type, given.layer))
-        value = rewrite(given.value, partial(_expression, type, given.layer, table))
+        table = cache(partial(_retype_table, type, given.layer))
+        value = rewrite(given.value, partial(_retype_node, type, given.layer, table))
         return replace(given, value=finish(value))
 
     return Program(
@@ -65,29 +66,32 @@ def retyped(
     )
 
 
-def _expression(type: Type, layer: Layer, table: Callable[[Table], Table], node: Expr) -> Expr:
+def _retype_node(type: Type, layer: Layer, table: Callable[[Table], Table], node: Expr) -> Expr:
+    """Return one node in the new type. Its arguments have been converted already."""
+    if node.op is Op.TO_FLOAT:  # `to_float` drops a conversion that is no longer one
+        return to_float(node.args[0], type if node.type is Type.REAL else node.type)
     if node.type is not Type.REAL:
-        return to_float(node.args[0], node.type) if node.op is Op.TO_FLOAT else node
+        return node
     if node.op is Op.CONST:
-        _require_room(node.number, type, layer)
+        _require_representable(node.number, type, layer)
         return const(node.number, type)
     if node.op is Op.LOAD:
         read = node.load
-        _require_room(read.fill, type, layer)
-        return load(read if node.reads_value else replace(read, source=table(read.source)), type)  # type: ignore[arg-type]
+        _require_representable(read.fill, type, layer)
+        source = table(read.source) if isinstance(read.source, Table) else read.source
+        return load(replace(read, source=source), type)
     if node.op is Op.LOOKUP:
         return lookup(table(node.table), node.args[0])
-    if node.op is Op.TO_FLOAT:
-        return to_float(node.args[0], type)
     return Expr(node.op, type, node.args, node.detail)
 
 
-def _table(type: Type, layer: Layer, table: Table) -> Table:
-    _require_room(table.data, type, layer)
+def _retype_table(type: Type, layer: Layer, table: Table) -> Table:
+    _require_representable(table.data, type, layer)
     return Table(table.name, table.data, type)
 
 
-def _require_room(constants: ArrayLike, type: Type, layer: Layer) -> None:
+def _require_representable(constants: ArrayLike, type: Type, layer: Layer) -> None:
+    """Raise an error if a finite constant would overflow to infinity in `type`."""
     given = np.asarray(constants, np.float64)
     with np.errstate(over="ignore"):
         lost = given[np.isfinite(given) & np.isinf(given.astype(type.dtype))]

@@ -13,36 +13,40 @@ from ..accuracy.metrics import absolute_errors
 from ..accuracy.promise import describe
 from ..errors import Error
 from ..ir import Array, Op, Program, Type, wide
-from ..ir.arithmetic import Emulation, emulating, operate
+from ..ir.arithmetic import operate
 from ..ir.evaluate import evaluate
 from ..ir.expr import FUNCTIONS
 from ..ir.types import FORMATS, FloatFormat
 from ..ir.unroll import scalar_operations
 from ..progress import step
 from ..table import table
-from . import lower_floats
-from .lower import retyped
+from .lower import lower_floats
 
-_REFERENCE = FloatFormat(240, 1 << 20)
+_REFERENCE = FloatFormat(240, 1 << 20)  # over twice the precision of float128
 _NARROW = ("bfloat16", "float16")
 _FAST = (*_NARROW, "float32")  # for which float64 is reference enough
 # Scalar operations: to spend with NumPy, to spend with mpmath, and the most for one row of mpmath.
-_FAST_WORK, _SLOW_WORK, _SLOWEST_ROW = 300_000_000, 400_000, 4_000_000
-_MADE_UP_ROWS = 200
+_NUMPY_OPERATIONS, _MPMATH_OPERATIONS, _LARGEST_MPMATH_ROW = 300_000_000, 400_000, 4_000_000
+_SYNTHETIC_ROWS = 200
 
 
 def precision_table(program: Program, inputs: Sequence[Array] | None = None) -> str:
-    """The largest error and the changed decisions of each format, on `(rows, *shape)` inputs."""
+    """Return a text table of the largest error and the changed decisions in each float format.
+
+    `inputs` are batches of the shape `(rows, *shape)`. Without them, random ones are used.
+    """
     notes = []
     if inputs is None:
         rng = np.random.default_rng(0)
-        inputs = [rng.uniform(-1, 1, (_MADE_UP_ROWS, *source.shape)) for source in program.inputs]
+        inputs = [rng.uniform(-1, 1, (_SYNTHETIC_ROWS, *source.shape)) for source in program.inputs]
         notes.append("The inputs are random, between -1 and 1; give your own with --inputs.")
     work = max(scalar_operations(program), 1)
-    many, few = ([x[: max(most // work, 1)] for x in inputs] for most in (_FAST_WORK, _SLOW_WORK))
+    many = [x[: max(_NUMPY_OPERATIONS // work, 1)] for x in inputs]
+    few = [x[: max(_MPMATH_OPERATIONS // work, 1)] for x in inputs]
     with step("Evaluating the references"):
         quick = evaluate(program, many)
-        exact = _emulated(program, few, _precisely) if work <= _SLOWEST_ROW else None
+        is_small = work <= _LARGEST_MPMATH_ROW
+        exact = evaluate(program, few, emulation=_reference_operation) if is_small else None
     rule = describe(program, many, quick).decisions[0]
     rows: list[list[object]] = []
     for name, format in FORMATS.items():
@@ -51,7 +55,7 @@ def precision_table(program: Program, inputs: Sequence[Array] | None = None) -> 
         try:
             if reference is not None:
                 with step(f"Evaluating in {name}"):
-                    row[2:] = _measure(rule, _outputs(program, given, name), reference)
+                    row[2:] = _measure(rule, _evaluate_in_format(program, given, name), reference)
         except Error as error:
             notes.append(f"{name}: {error.message}")
         rows.append(row)
@@ -61,18 +65,20 @@ def precision_table(program: Program, inputs: Sequence[Array] | None = None) -> 
     return "\n".join([table(header, rows), *notes])
 
 
-def _outputs(program: Program, inputs: Sequence[Array], name: str) -> Sequence[Array]:
+def _evaluate_in_format(program: Program, inputs: Sequence[Array], name: str) -> Sequence[Array]:
+    """Return the outputs in the named format, emulating one that no target has."""
     if name not in _NARROW:
         return evaluate(lower_floats(program, name).program, inputs)
-    narrow = partial(_rounded, FORMATS[name])
+    narrow = partial(_round_to_format, FORMATS[name])
 
     def operation(op: Op, *args: Array) -> Array:
         return narrow(operate(op, Type.REAL, *map(narrow, args)))
 
-    return list(map(narrow, _emulated(program, list(map(narrow, inputs)), operation)))
+    return list(map(narrow, evaluate(program, list(map(narrow, inputs)), emulation=operation)))
 
 
 def _measure(rule: Decision, outputs: Sequence[Array], reference: Sequence[Array]) -> list[object]:
+    """Return the number of rows, the largest error, and how many decisions have changed."""
     largest = 0.0
     for got, exact in zip(outputs, reference, strict=True):
         # mpmath rounds a difference only after it has taken it exactly.
@@ -84,13 +90,8 @@ def _measure(rule: Decision, outputs: Sequence[Array], reference: Sequence[Array
     return [len(ours), largest, int(np.sum(ours != theirs))]
 
 
-def _emulated(program: Program, inputs: Sequence[Array], operation: Emulation) -> Sequence[Array]:
-    with emulating(operation):
-        return evaluate(retyped(program, Type.FLOAT128), inputs)
-
-
-def _rounded(format: FloatFormat, values: Array) -> Array:
-    """To a format narrower than float64. Integers stay as they are."""
+def _round_to_format(format: FloatFormat, values: Array) -> Array:
+    """Round floats to nearest even in a format narrower than float64. Integers stay as they are."""
     if values.dtype.kind != "f":
         return values
     step = np.maximum(np.frexp(values)[1], 2 - format.max_exponent) - format.precision
@@ -100,7 +101,11 @@ def _rounded(format: FloatFormat, values: Array) -> Array:
         return np.asarray(np.where(too_large, nearest * np.inf, nearest))
 
 
-def _precisely(op: Op, *args: Array) -> Array:
+def _reference_operation(op: Op, *args: Array) -> Array:
+    """Apply one operation in the reference format, with mpmath.
+
+    Where float64 gives a function's value as zero, infinite or NaN, that value is kept.
+    """
     if op in wide.OPERATIONS:
         return wide.operate(op, _REFERENCE, *args)
     rough = operate(op, Type.REAL, *(a.astype(float) if op in FUNCTIONS else a for a in args))

@@ -17,13 +17,18 @@ class Axis:
 
 @dataclass(frozen=True)
 class Affine:
-    """`offset + sum(step * axis)`. Build it with `of` and arithmetic, which keep it canonical."""
+    """An index `offset + sum(step * axis)`.
+
+    Build it with `of` and arithmetic, which keep it canonical: the terms are sorted, and none has a
+    step of 0 or an axis of size 1. `low` and `high` are its inclusive limits over all the points.
+    """
 
     terms: tuple[tuple[Axis, int], ...] = ()
     offset: int = 0
 
     @staticmethod
     def of(value: Affine | Axis | int) -> Affine:
+        """Convert an axis or an integer to an affine index."""
         if isinstance(value, Affine):
             return value
         return _collect([(value, 1)], 0) if isinstance(value, Axis) else Affine((), int(value))
@@ -42,6 +47,15 @@ class Affine:
     def __sub__(self, other: Affine | Axis | int) -> Affine:
         return self + Affine.of(other) * -1
 
+    def __divmod__(self, divisor: int) -> tuple[Affine, Affine]:
+        """Return `q` and `r` such that `self == q * divisor + r` and `0 <= r.low < divisor`.
+
+        They are the true quotient and remainder at every point only if `r.high < divisor`.
+        """
+        quotient = Affine(tuple((a, s // divisor) for a, s in self.terms if s % divisor == 0))
+        quotient += (self - quotient * divisor).low // divisor
+        return quotient, self - quotient * divisor
+
     @property
     def axes(self) -> tuple[Axis, ...]:
         return tuple(axis for axis, _ in self.terms)
@@ -55,9 +69,11 @@ class Affine:
         return self.offset + sum(max(step, 0) * (axis.size - 1) for axis, step in self.terms)
 
     def step(self, axis: Axis) -> int:
+        """Return the coefficient of `axis`, which is 0 if the index does not depend on it."""
         return next((step for other, step in self.terms if other == axis), 0)
 
     def substitute(self, binding: Binding) -> Affine:
+        """Replace each axis that `binding` lists with the index that it is bound to."""
         terms: list[tuple[Axis, int]] = []
         offset = self.offset
         for axis, step in self.terms:
@@ -81,12 +97,12 @@ Binding = Mapping[Axis, Affine | Axis | int]
 
 
 def extent(axes: Iterable[Axis]) -> int:
-    """How many points the axes span."""
+    """Return the number of points that the axes span, which is the product of their sizes."""
     return math.prod(axis.size for axis in axes)
 
 
 def row_major(axes: Iterable[Axis]) -> Affine:
-    """The number of each point, with the last axis counting fastest."""
+    """Return the flat index that numbers the points of `axes`, the last axis counting fastest."""
     total = Affine()
     for axis in axes:
         total = total * axis.size + axis
@@ -94,10 +110,12 @@ def row_major(axes: Iterable[Axis]) -> Affine:
 
 
 def numbered_axes(shape: Iterable[int]) -> tuple[Axis, ...]:
+    """Return an axis for each dimension of `shape`, named i0, i1 and so on."""
     return tuple(Axis(f"i{dimension}", size) for dimension, size in enumerate(shape))
 
 
 def _collect(terms: Iterable[tuple[Axis, int]], offset: int) -> Affine:
+    """Return the canonical index for a sum of terms, in which an axis may occur repeatedly."""
     steps: dict[Axis, int] = {}
     for axis, step in terms:
         steps[axis] = steps.get(axis, 0) + int(step)

@@ -1,55 +1,50 @@
-"""What each scalar operation computes, on arrays. Integers never wrap: where 64 bits might not
-hold a result, it is computed on Python's own integers."""
+"""What each scalar operation computes, on arrays.
+
+Integers never wrap: where 64 bits might not hold a result, it is computed on Python's own integers.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from .expr import COMPARISONS, Expr, Op
 from .types import Array, Type
 
-Emulation = Callable[..., Array]  # of an operation and its arguments
+# Computes `op(*arguments)` in place of REAL arithmetic, as in a format that no target has.
+Emulation = Callable[..., Array]
 
 _INT64_LIMIT = 1 << 63
-_emulation: ContextVar[Emulation | None] = ContextVar("emulation", default=None)
-
-
-@contextmanager
-def emulating(emulation: Emulation) -> Iterator[None]:
-    """Let the wide types stand for another arithmetic, such as a format that no target has."""
-    token = _emulation.set(emulation)
-    try:
-        yield
-    finally:
-        _emulation.reset(token)
+FLOAT64_EXACT = 1 << 53  # float64 holds every integer up to this
 
 
 def magnitude(values: Array) -> int:
+    """Return the largest absolute value in an array of integers, or 0 if it is empty."""
     return max(-int(values.min(initial=0)), int(values.max(initial=0)))
 
 
 def integers(values: object) -> Array:
-    """An array of int64, or of Python integers if one does not fit."""
+    """Return the values as an array of int64, or of Python integers if one does not fit."""
     try:
         return np.asarray(values, dtype=np.int64)
     except OverflowError:
         return np.asarray(values, dtype=object)
 
 
-def roomy(values: Array, largest_result: int) -> Array:
-    """The same integers, in a form whose arithmetic is exact up to `largest_result`."""
+def widen_for(values: Array, largest_result: int) -> Array:
+    """Return the integers as Python objects if results up to `largest_result` overflow int64."""
     return values.astype(object) if largest_result >= _INT64_LIMIT else values
 
 
 def constant(value: int | float, type: Type) -> Array:
+    """Return a number as an array of no dimensions, in the NumPy type that holds `type`."""
     return integers(value) if type is Type.INT else np.asarray(value, type.dtype)
 
 
-def compute_all(nodes: Sequence[Expr], known: dict[Expr, Array]) -> dict[Expr, Array]:
+def compute_all(
+    nodes: Sequence[Expr], known: dict[Expr, Array], emulation: Emulation | None
+) -> dict[Expr, Array]:
     """Add the values of `nodes`, which come after their arguments, to those that are known.
 
     Bounds on the integers are carried from node to node. While they fit 64 bits, no array is
@@ -58,38 +53,39 @@ def compute_all(nodes: Sequence[Expr], known: dict[Expr, Array]) -> dict[Expr, A
     bounds: dict[Expr, int] = {}
     for node in nodes:
         args = [known[arg] for arg in node.args]
-        if node.args[-1].type is Type.INT and (largest := _LARGEST_RESULT.get(node.op)):
+        if node.args[-1].type is Type.INT and (bound_of := _LARGEST_RESULT.get(node.op)):
             for arg, values in zip(node.args, args, strict=True):
                 if arg not in bounds:
                     bounds[arg] = _INT64_LIMIT if values.dtype.hasobject else magnitude(values)
             sizes = [bounds[arg] for arg in node.args]
-            if max(*sizes, bound := largest(*sizes)) < _INT64_LIMIT:
+            bound = bound_of(*sizes)
+            if max(*sizes, bound) < _INT64_LIMIT:
                 bounds[node] = bound
-                known[node] = np.asarray(_EXACT_OPERATIONS[node.op](*args))
+                known[node] = np.asarray(_FAST_OPERATIONS[node.op](*args))
                 continue
-        known[node] = compute(node, args)
+        known[node] = compute(node, args, emulation)
     return known
 
 
-def compute(node: Expr, args: Sequence[Array]) -> Array:
-    """The value of a node that is neither a leaf nor a reduction."""
+def compute(node: Expr, args: Sequence[Array], emulation: Emulation | None = None) -> Array:
+    """Return the value of a node that is neither a leaf nor a reduction, given its arguments'."""
     if node.op is Op.LOOKUP:
         return np.asarray(node.table.data[args[0].astype(np.intp)])
     if node.op is Op.TO_INT:
         return _to_int(args[0], *node.limits)
-    return operate(node.op, node.type, *args)
+    return operate(node.op, node.type, *args, emulation=emulation)
 
 
-def operate(op: Op, type: Type, *args: Array) -> Array:
-    """One operation with a result of the given type."""
+def operate(op: Op, type: Type, *args: Array, emulation: Emulation | None = None) -> Array:
+    """Apply one operation to arrays, element by element, for a result of the given type."""
+    if emulation and type is Type.REAL:
+        return emulation(op, *args)
     if type is Type.INT and op in _GROWING:
-        largest = _LARGEST_RESULT[op](*map(magnitude, args))
-        args = tuple(roomy(arg, largest) for arg in args)
+        bound = _GROWING[op](*map(magnitude, args))
+        args = tuple(widen_for(arg, bound) for arg in args)
     if type.is_wide or (op is Op.TO_FLOAT and args[0].dtype == object and type is not Type.REAL):
-        from . import wide
+        from . import wide  # it brings in mpmath
 
-        if type.is_wide and (emulation := _emulation.get()):
-            return emulation(op, *args)
         if op in wide.OPERATIONS:
             rounded = wide.operate(op, type.format, *args)
             return rounded if type.is_wide else rounded.astype(type.dtype)
@@ -98,28 +94,30 @@ def operate(op: Op, type: Type, *args: Array) -> Array:
             return args[0].astype(type.dtype)
         if op is Op.FROM_BITS:
             return args[0].astype(f"u{type.dtype.itemsize}").view(type.dtype)
-        result = (_EXACT_OPERATIONS if type is Type.REAL else _OPERATIONS)[op](*args)
+        result = (_FAST_OPERATIONS if type is Type.REAL else _OPERATIONS)[op](*args)
     return integers(result) if type is Type.INT or op in COMPARISONS else np.asarray(result)
 
 
 def _to_int(values: Array, low: int, high: int) -> Array:
+    """Round floats towards zero and saturate them to `low..high`. NaN gives `low`."""
     if values.dtype == object:
         each = np.frompyfunc(lambda v: int(min(v, high)) if v > low else low, 1, 1)
         with np.errstate(invalid="ignore"):
             return integers(each(values))
     finite = np.nan_to_num(values.astype(np.float64), nan=-np.finfo(np.float64).max)
-    if max(-low, high) <= 1 << 53:
+    if max(-low, high) <= FLOAT64_EXACT:
         return np.asarray(np.clip(finite, low, high)).astype(np.int64)
     return integers(np.frompyfunc(lambda v: min(max(int(v), low), high), 1, 1)(finite))
 
 
 def _to_bits(values: Array) -> Array:
+    """Return the IEEE encodings of floats as unsigned integers."""
     bits = values.view(f"u{values.dtype.itemsize}")
-    return roomy(bits, int(bits.max(initial=0)))
+    return widen_for(bits, int(bits.max(initial=0)))
 
 
 def _bit_length(values: Array) -> object:
-    if magnitude(values) <= 1 << 53:
+    if magnitude(values) <= FLOAT64_EXACT:
         return np.frexp(values.astype(np.float64))[1]
     return np.frompyfunc(int.bit_length, 1, 1)(values.astype(object))
 
@@ -131,6 +129,7 @@ def _erf(values: Array) -> object:
 
 
 def _sigmoid(values: Array) -> object:
+    """Return `1 / (1 + exp(-x))`, in a form whose exponential never overflows."""
     small = np.exp(-np.abs(values))
     return np.where(values < 0, small, 1) / (1 + small)
 
@@ -191,8 +190,4 @@ _OPERATIONS: dict[Op, Callable[..., object]] = {
 
 # These are several times quicker. They differ only in which of two zeros they give, which is no
 # matter outside the IEEE formats.
-_EXACT_OPERATIONS: dict[Op, Callable[..., object]] = {
-    **_OPERATIONS,
-    Op.MIN: np.minimum,
-    Op.MAX: np.maximum,
-}
+_FAST_OPERATIONS = _OPERATIONS | {Op.MIN: np.minimum, Op.MAX: np.maximum}

@@ -16,11 +16,16 @@ from .types import Type
 
 
 class IllegalProgram(AssertionError):
-    pass
+    """A program breaks a rule of the IR."""
 
 
 def check(program: Program) -> None:
-    """Names, shapes, types and axes fit together, and integer operands stay in their domains."""
+    """Raise `IllegalProgram` unless the program keeps the rules that hold in every phase.
+
+    Names, shapes, types and axes must fit together. The proved intervals must show that no shift
+    count is negative, that no lookup leaves its table, and that each state stays in its declared
+    range.
+    """
     _check_structure(program)
     _check_ranges(program, intervals(program))
 
@@ -47,6 +52,7 @@ def _require(condition: object, name: str, fault: str) -> None:
 
 
 def _check_structure(program: Program) -> None:
+    """Check that names are unique and written before they are read, and that sizes agree."""
     written = [name for node in program.nodes for name in node.writes]
     _require(len(program.values) == len(program.sources) + len(written), "a name", "is used twice")
     for name, count in Counter(program.names()).items():
@@ -55,9 +61,7 @@ def _check_structure(program: Program) -> None:
     known = {source.name: program.values[source.name] for source in program.sources}
     for source in program.sources:
         bounded = source.low is not None and source.high is not None
-        _require(
-            bounded == (source.type is Type.INT), source.name, "is bounded if, and only if, INT"
-        )
+        _require(bounded == (source.type is Type.INT), source.name, "has limits unfit for its type")
     for node in program.nodes:
         for name in node.reads:
             _require(name in known, node.name, f"reads {name}, which does not come before it")
@@ -67,19 +71,17 @@ def _check_structure(program: Program) -> None:
             _check_structure(node.step)
         known.update({name: program.values[name] for name in node.writes})
     for output in program.outputs:
-        _require(
-            known[output.source].size == math.prod(output.shape), output.source, "changes size"
-        )
-    for name, source, repeats in _handovers(program):
+        size = known[output.source].size
+        _require(size == math.prod(output.shape), output.source, "changes size")
+    for name, source, repeats in _step_feeds(program):
         expected = (repeats * math.prod(source.shape), source.type)
         _require((known[name].size, known[name].type) == expected, name, f"is no {source.name}")
 
 
 def _check_stage(stage: Stage, known: dict[str, Signature]) -> None:
-    name = stage.name
-    _require(
-        len({axis.name for axis in stage.domain}) == len(stage.domain), name, "repeats an axis"
-    )
+    """Check a stage's axes, reductions and loads, given the values that come before it."""
+    name, axis_names = stage.name, {axis.name for axis in stage.domain}
+    _require(len(axis_names) == len(stage.domain), name, "repeats an axis")
     _require(all(axis.size > 0 for axis in stage.domain), name, "has an empty axis")
     _require(stage.value.axes <= set(stage.domain), name, "uses an axis that it does not have")
     _require(stage.reductions or not stage.reduce_axes, name, "reduces nothing")
@@ -105,18 +107,18 @@ def _check_stage(stage: Stage, known: dict[str, Signature]) -> None:
                 _require(inside, name, f"runs off {index}")
 
 
-def _handovers(program: Program) -> list[tuple[str, Input, int]]:
-    """Each value that becomes an input of a step, and how many steps' worth it holds."""
+def _step_feeds(program: Program) -> list[tuple[str, Input, int]]:
+    """Return each value that feeds a step's input or state, that input, and the steps it covers."""
     found = [(state.next, state.input, 1) for state in program.states]
-    for scan in program.nodes:
-        if isinstance(scan, Scan):
-            repeats = [scan.length] * len(scan.sequences) + [1] * len(scan.initial)
-            found += zip(scan.sequences + scan.initial, scan.step.sources, repeats, strict=True)
+    for scan in program.scans:
+        repeats = [scan.length] * len(scan.sequences) + [1] * len(scan.initial)
+        found += zip(scan.sequences + scan.initial, scan.step.sources, repeats, strict=True)
     return found
 
 
 def _check_ranges(program: Program, found: Intervals) -> None:
-    for name, source, repeats in _handovers(program):
+    """Check the rules that rest on the proved intervals."""
+    for name, source, repeats in _step_feeds(program):
         if source.type is Type.INT:
             given = found.values[name].viewed(program.values[name].shape, (repeats, *source.shape))
             allowed = declared(source)

@@ -9,11 +9,12 @@ from functools import lru_cache
 
 import numpy as np
 
-from .arithmetic import integers, magnitude, roomy
+from .arithmetic import FLOAT64_EXACT, integers, magnitude, widen_for
 from .types import Array, Shape, Type
 
-# Floats hold every integer up to these, so BLAS multiplies such integers exactly.
-_FLOAT32_EXACT, _FLOAT64_EXACT = 1 << 24, 1 << 53
+# Floats hold every integer up to a limit, so BLAS multiplies and adds such integers exactly.
+_FLOAT32_EXACT = 1 << 24
+_FEWEST_FLOAT32_TERMS = 256  # in one product; with fewer, a single float64 product is quicker
 
 
 def contract(left: Array, right: Array, summed: Mapping[int, int], type: Type) -> Array:
@@ -21,47 +22,55 @@ def contract(left: Array, right: Array, summed: Mapping[int, int], type: Type) -
 
     The result keeps those dimensions with a length of 1.
     """
-    layout = _layout(left.shape, right.shape, tuple(summed.items()))
+    form = _matrix_form(left.shape, right.shape, tuple(summed.items()))
     if type is Type.INT:
-        return _integer_product(layout, left, right)
-    first, second = layout.matrices(left, right, type.dtype)
+        return _integer_product(form, left, right)
+    first, second = form.matrices(left, right, type.dtype)
     with np.errstate(all="ignore"):
         if type is Type.REAL:
-            return layout.restore(first @ second)
+            return form.restore(first @ second)
         from .ordered_product import ordered_product  # it brings in Numba
 
-        return layout.restore(ordered_product(first, second))
+        return form.restore(ordered_product(first, second))
 
 
 @dataclass(frozen=True)
-class _Layout:
-    """How two arrays become batches of matrices, and how their product gets its shape back."""
+class _MatrixForm:
+    """The way that two arrays become batches of matrices, and their product an array again."""
 
-    spread: tuple[Shape, Shape]  # each operand, with every summed dimension at its full size
-    orders: tuple[Shape, Shape]
+    full_shapes: tuple[Shape, Shape]  # each operand, with every summed dimension at its full size
+    orders: tuple[Shape, Shape]  # the transposition of each operand
     batches: tuple[Shape, Shape]  # (matrices, rows, terms) and (matrices, terms, columns)
-    product_shape: Shape
-    product_order: Shape
+    product_shape: Shape  # the product, with its matrices, rows and columns as dimensions again
+    product_order: Shape  # the transposition back to the operands' order
 
     @property
     def terms(self) -> int:
         return self.batches[0][2]
 
     def matrices(self, left: Array, right: Array, dtype: np.dtype[np.generic]) -> list[Array]:
+        """Return both operands as contiguous batches of matrices of `dtype`."""
         found = []
         for side, array in enumerate((left, right)):
-            if array.shape != self.spread[side]:
-                array = np.broadcast_to(array, self.spread[side])
+            if array.shape != self.full_shapes[side]:  # a needless broadcast is slow
+                array = np.broadcast_to(array, self.full_shapes[side])
             moved = array.transpose(self.orders[side]).astype(dtype, order="C", copy=False)
             found.append(moved.reshape(self.batches[side]))
         return found
 
     def restore(self, product: Array) -> Array:
+        """Give a batch of matrix products the dimensions of the operands."""
         return product.reshape(self.product_shape).transpose(self.product_order)
 
 
 @lru_cache(1024)
-def _layout(left: Shape, right: Shape, summed: tuple[tuple[int, int], ...]) -> _Layout:
+def _matrix_form(left: Shape, right: Shape, summed: tuple[tuple[int, int], ...]) -> _MatrixForm:
+    """Sort the dimensions of two shapes into those of a batched matrix product.
+
+    A kept dimension numbers the matrices if both operands have it, the rows if only the left one
+    does, and the columns if only the right one does. `summed` pairs each other dimension with its
+    size.
+    """
     sizes = dict(summed)
     kept = [d for d in range(len(left)) if d not in sizes]
     shared = [d for d in kept if left[d] == right[d]]
@@ -70,7 +79,7 @@ def _layout(left: Shape, right: Shape, summed: tuple[tuple[int, int], ...]) -> _
     count, height, width = (math.prod(shape[d] for d in part) for part in (shared, rows, columns))
     terms, order = math.prod(sizes.values()), shared + rows + columns
     first, second = (tuple(sizes.get(d, n) for d, n in enumerate(x)) for x in (left, right))
-    return _Layout(
+    return _MatrixForm(
         (first, second),
         ((*order, *sizes), (*shared, *rows, *sizes, *columns)),
         ((count, height, terms), (count, terms, width)),
@@ -79,38 +88,41 @@ def _layout(left: Shape, right: Shape, summed: tuple[tuple[int, int], ...]) -> _
     )
 
 
-def _integer_product(layout: _Layout, left: Array, right: Array) -> Array:
-    sizes = _largest(left), _largest(right)
+def _integer_product(form: _MatrixForm, left: Array, right: Array) -> Array:
+    """Multiply integer matrices exactly, in the narrowest float that holds every partial sum."""
+    sizes = _magnitude_bound(left), _magnitude_bound(right)
     term = sizes[0] * sizes[1]
-    if term * layout.terms > _FLOAT64_EXACT:
-        return _product_by_halves(layout, left, right, sizes)
+    if term * form.terms > FLOAT64_EXACT:
+        return _product_by_halves(form, left, right, sizes)
     at_once = _FLOAT32_EXACT // max(term, 1)
-    if at_once < min(layout.terms, 256):
-        first, second = layout.matrices(left, right, np.dtype(np.float64))
-        return layout.restore((first @ second).astype(np.int64))
+    if at_once < min(form.terms, _FEWEST_FLOAT32_TERMS):
+        first, second = form.matrices(left, right, np.dtype(np.float64))
+        return form.restore((first @ second).astype(np.int64))
     # Float32 is twice as fast, and is exact for this many terms at a time.
-    first, second = layout.matrices(left, right, np.dtype(np.float32))
+    first, second = form.matrices(left, right, np.dtype(np.float32))
     total = (first[..., :at_once] @ second[:, :at_once]).astype(np.int64)
-    for start in range(at_once, layout.terms, at_once):
+    for start in range(at_once, form.terms, at_once):
         part = slice(start, start + at_once)
         total += (first[..., part] @ second[:, part]).astype(np.int64)
-    return layout.restore(total)
+    return form.restore(total)
 
 
-def _product_by_halves(layout: _Layout, left: Array, right: Array, sizes: tuple[int, int]) -> Array:
+def _product_by_halves(
+    form: _MatrixForm, left: Array, right: Array, sizes: tuple[int, int]
+) -> Array:
     """Split the wider operand into its high and low bits, until float64 holds each partial sum."""
     shift = max(sizes).bit_length() // 2
-    wide = left if sizes[0] >= sizes[1] else right
+    wider = left if sizes[0] >= sizes[1] else right
     high, low = (
-        _integer_product(layout, *((half, right) if wide is left else (left, half)))
-        for half in (integers(wide >> shift), integers(wide & (1 << shift) - 1))
+        _integer_product(form, *((half, right) if wider is left else (left, half)))
+        for half in (integers(wider >> shift), integers(wider & (1 << shift) - 1))
     )
     largest = (magnitude(high) << shift) + magnitude(low)
-    return integers((roomy(high, largest) << shift) + low)
+    return integers((widen_for(high, largest) << shift) + low)
 
 
-def _largest(array: Array) -> int:
-    """Return the largest magnitude in a view of windows, found on the smaller array behind it."""
+def _magnitude_bound(array: Array) -> int:
+    """Bound the magnitudes in a view of windows, by searching the smaller array behind it."""
     base: object = array
     while getattr(base, "base", None) is not None:
         base = base.base  # type: ignore[attr-defined]

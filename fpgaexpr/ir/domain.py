@@ -1,6 +1,6 @@
-"""Leaves as arrays over a stage's domain.
+"""The values of indices and loads at every point of a stage's domain, as arrays.
 
-Such an array has one dimension for each axis, of length 1 where the leaf does not depend on it.
+Such an array has one dimension for each axis, of length 1 where it does not depend on that axis.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from .types import Array
 
 
 def positions(index: Index, axes: Sequence[Axis]) -> Array:
-    """The value of an index at every point."""
+    """Return the value of an index at every point of `axes`."""
     if isinstance(index, Indirect):
         return np.asarray(index.table.data[positions(index.position, axes)])
     result = np.full((1,) * len(axes), index.offset, np.int64)
@@ -27,9 +27,10 @@ def positions(index: Index, axes: Sequence[Axis]) -> Array:
 
 
 def gather(load: Load, source: Array, axes: Sequence[Axis]) -> Array:
-    """What a load reads at every point, behind the batch dimension that `source` starts with.
+    """Return what a load reads at every point of `axes`, for each row of the batch `source`.
 
-    An affine load is a view, so a convolution's windows take no memory.
+    The result has the shape `(rows, *axes)`. An affine load gives a strided view of the padded
+    source, so a convolution's windows take no memory.
     """
     source = source.reshape(len(source), *load.view)
     margins = [

@@ -14,6 +14,8 @@ from .types import Array, Type
 
 
 class Op(Enum):
+    """The operation of an expression node."""
+
     CONST = "const"
     LOAD = "load"
     INDEX = "index"  # an affine index as an integer value
@@ -88,7 +90,11 @@ Detail = int | float | str | Load | Affine | Table | tuple[int, int] | None
 
 
 class Expr:
-    """One operation on its arguments. Python's arithmetic operators build more of them."""
+    """One operation on its arguments. Python's arithmetic operators build more of them.
+
+    `detail` holds what is no argument: a constant's number, a load's `Load`, an index's `Affine`, a
+    lookup's table, a conversion's limits or a cell's name.
+    """
 
     __slots__ = ("__weakref__", "args", "axes", "detail", "op", "type")
     _interned: ClassVar[WeakValueDictionary[tuple[object, ...], Expr]] = WeakValueDictionary()
@@ -116,28 +122,31 @@ class Expr:
 
     @property
     def number(self) -> int | float:
+        """Return the value of a CONST."""
         assert isinstance(self.detail, int | float)
         return self.detail
 
     @property
     def load(self) -> Load:
+        """Return what a LOAD reads."""
         assert isinstance(self.detail, Load)
         return self.detail
 
     @property
     def affine(self) -> Affine:
+        """Return the index of an INDEX."""
         assert isinstance(self.detail, Affine)
         return self.detail
 
     @property
     def table(self) -> Table:
-        """The table of a LOOKUP."""
+        """Return the table of a LOOKUP."""
         assert isinstance(self.detail, Table)
         return self.detail
 
     @property
     def limits(self) -> tuple[int, int]:
-        """The range of a TO_INT."""
+        """Return the inclusive range to which a TO_INT saturates."""
         assert isinstance(self.detail, tuple)
         return self.detail
 
@@ -149,7 +158,7 @@ class Expr:
 
     @property
     def reads_value(self) -> bool:
-        """Whether this node loads an input or a stage's value, as opposed to a table."""
+        """Return whether this node loads an input or a stage's value, as opposed to a table."""
         return isinstance(self.detail, Load) and isinstance(self.detail.source, str)
 
     @property
@@ -157,6 +166,7 @@ class Expr:
         return isinstance(self.detail, Load) and isinstance(self.detail.source, Table)
 
     def with_args(self, args: Iterable[Expr]) -> Expr:
+        """Return the same operation on other arguments."""
         return Expr(self.op, self.type, tuple(args), self.detail)
 
     def __add__(self, other: Operand) -> Expr:
@@ -208,21 +218,29 @@ Operand = Expr | int | float
 
 
 def const(value: int | float, type: Type) -> Expr:
+    """Return a constant node, with the value rounded to `type`."""
     return Expr(Op.CONST, type, (), _as_type(value, type))
 
 
 def load(read: Load, type: Type) -> Expr:
+    """Return the node that performs `read`. An unused fill is set to 0, so equal reads are one
+    node.
+    """
     fill = _as_type(read.fill if read.overhangs else 0, type)
     return Expr(Op.LOAD, type, (), replace(read, fill=fill))
 
 
 def element(table: Table, *index: Affine | Axis | int) -> Expr:
-    """`table[index]`."""
+    """Return the node that reads `table[index]`."""
     return load(Load.of(table, table.shape, index), table.type)
 
 
 def spread(name: str, data: Array, axes: Sequence[Axis], type: Type) -> Expr:
-    """An array that broadcasts to the axes, read at them: a number, or a table."""
+    """Return a constant array as an expression over `axes`, to which it broadcasts as in NumPy.
+
+    A single element becomes a number. Anything larger becomes a load from a new table called
+    `name`.
+    """
     if data.size == 1:
         return const(data.item(), type)
     pairs = zip(axes[len(axes) - data.ndim :], data.shape, strict=True)
@@ -230,12 +248,13 @@ def spread(name: str, data: Array, axes: Sequence[Axis], type: Type) -> Expr:
 
 
 def index(value: Affine | Axis) -> Expr:
+    """Return an affine index as an integer value."""
     affine = Affine.of(value)
     return Expr(Op.INDEX, Type.INT, (), affine) if affine.terms else const(affine.offset, Type.INT)
 
 
 def apply(op: Op, *operands: Operand) -> Expr:
-    """An operation whose operands share one type. Plain numbers take that type."""
+    """Return the node for `op` on operands of one type. Plain numbers take that type."""
     type, args = _unify(operands)
     if op in (NEVER_INTEGER if type is Type.INT else INTEGER_ONLY):
         raise TypeError(f"{op.value} does not apply to {type.value}")
@@ -243,6 +262,7 @@ def apply(op: Op, *operands: Operand) -> Expr:
 
 
 def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
+    """Return `chosen` where the integer `condition` is not 0, and `otherwise` elsewhere."""
     type, args = _unify((chosen, otherwise))
     return Expr(Op.SELECT, type, (condition, *args))
 
@@ -252,19 +272,25 @@ def clamp(value: Expr, low: Operand, high: Operand) -> Expr:
 
 
 def lookup(table: Table, position: Expr) -> Expr:
+    """Return the element of a one-dimensional table at a position that is computed at run time."""
     return Expr(Op.LOOKUP, table.type, (position,), table)
 
 
 def to_float(value: Expr, type: Type) -> Expr:
+    """Convert a value to the nearest one of a float or real type."""
     return value if value.type is type else Expr(Op.TO_FLOAT, type, (value,))
 
 
 def to_int(value: Expr, low: int, high: int) -> Expr:
+    """Convert a float to an integer, rounding towards zero and saturating to `low..high`."""
     return Expr(Op.TO_INT, Type.INT, (value,), (int(low), int(high)))
 
 
 def walk(*roots: Expr, stop: Callable[[Expr], bool] | None = None) -> Iterator[Expr]:
-    """Each node once, after its arguments. Where `stop` holds, the node is taken as a leaf."""
+    """Yield each node under the roots once, after its arguments.
+
+    A node for which `stop` holds is yielded, but its arguments are not visited.
+    """
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -291,6 +317,7 @@ def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
 
 
 def replace_nodes(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    """Replace subexpressions as the mapping says. The replacements are not searched in turn."""
     done = dict(replacements)
     for node in walk(root, stop=replacements.__contains__):
         if node not in replacements:
@@ -299,7 +326,7 @@ def replace_nodes(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
 
 
 def substitute(root: Expr, binding: Binding) -> Expr:
-    """Replace axes with affine indices."""
+    """Replace axes with affine indices, in every load and index of an expression."""
 
     def bind(node: Expr) -> Expr:
         if node.op is Op.LOAD:
@@ -310,7 +337,7 @@ def substitute(root: Expr, binding: Binding) -> Expr:
 
 
 def rename_loads(root: Expr, new_name: Callable[[str], str]) -> Expr:
-    """Read each value under another name."""
+    """Make each load of an input or a stage read `new_name(its present name)` instead."""
 
     def rename(node: Expr) -> Expr:
         if node.reads_value and (name := new_name(str(node.load.source))) != node.load.source:
@@ -321,6 +348,7 @@ def rename_loads(root: Expr, new_name: Callable[[str], str]) -> Expr:
 
 
 def _as_type(value: int | float, type: Type) -> int | float:
+    """Return the Python number that a constant of this type holds for `value`."""
     if type is not Type.INT:
         return float(type.dtype.type(value))
     if value != int(value):
@@ -329,6 +357,7 @@ def _as_type(value: int | float, type: Type) -> int | float:
 
 
 def _unify(operands: tuple[Operand, ...]) -> tuple[Type, tuple[Expr, ...]]:
+    """Return the one type of the operands, and the operands with plain numbers made constants."""
     types = {operand.type for operand in operands if isinstance(operand, Expr)} or {Type.INT}
     if len(types) > 1:
         raise TypeError(f"operands of different types: {sorted(t.value for t in types)}")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -56,6 +56,7 @@ class Indirect:
         return int(self.table.data.max())
 
     def substitute(self, binding: Binding) -> Index:
+        """Replace axes in the position. If that makes it constant, return the table's entry."""
         position = self.position.substitute(binding)
         if position.terms:
             return Indirect(self.table, position)
@@ -70,9 +71,10 @@ Index = Affine | Indirect
 
 @dataclass(frozen=True, eq=False)
 class Load:
-    """`source.reshape(view)[index]`, or `fill` where any index is outside its dimension.
+    """A read of `source.reshape(view)[index]`, which gives `fill` where an index is out of range.
 
-    `source` is a table, or the name of an input or of an earlier stage's value.
+    `source` is a table, or the name of an input or of an earlier stage's value. The fill is how
+    padding is expressed.
     """
 
     source: str | Table
@@ -84,6 +86,7 @@ class Load:
     def of(
         source: str | Table, view: Shape, index: Iterable[Index | Axis | int], fill: int | float = 0
     ) -> Load:
+        """Build a load from indices that may be plain axes or integers."""
         indices = tuple(i if isinstance(i, Indirect) else Affine.of(i) for i in index)
         return Load(source, tuple(map(int, view)), indices, fill)
 
@@ -93,7 +96,7 @@ class Load:
 
     @property
     def overhangs(self) -> tuple[int, ...]:
-        """The dimensions whose index can fall outside."""
+        """Return the dimensions whose index can fall outside the view, and so read the fill."""
         pairs = enumerate(zip(self.index, self.view, strict=True))
         return tuple(d for d, (index, size) in pairs if index.low < 0 or index.high >= size)
 
@@ -103,11 +106,17 @@ class Load:
 
     @property
     def address(self) -> Affine:
-        """The row-major position of the element, less what indirect indices add."""
+        """Return the element's row-major position in the view, leaving out indirect indices."""
         pairs = zip(self.index, strides(self.view), strict=True)
         return sum((i * stride for i, stride in pairs if isinstance(i, Affine)), Affine())
 
+    def keep_dimensions(self, kept: Sequence[int]) -> Load:
+        """Return the load with only these dimensions of its view and its index."""
+        view, index = tuple(self.view[d] for d in kept), tuple(self.index[d] for d in kept)
+        return replace(self, view=view, index=index)
+
     def substitute(self, binding: Binding) -> Load:
+        """Replace axes in every index, as `binding` says."""
         return replace(self, index=tuple(index.substitute(binding) for index in self.index))
 
     def _key(self) -> tuple[object, ...]:

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
+import numpy as np
+
 from .expr import Expr, Op, walk
-from .types import Type
+from .load import Table
+from .types import Array, Type
 
 
 def sum_of_products(
@@ -27,6 +30,14 @@ def sum_of_products(
 def is_literal(node: Expr) -> bool:
     """Return whether the node is a number or a load from a constant table."""
     return node.op is Op.CONST or node.reads_table
+
+
+def literal_values(node: Expr) -> Array:
+    """Return a literal's number, or the whole of the table that it reads."""
+    if node.op is Op.CONST:
+        return np.asarray(node.number)
+    assert isinstance(node.load.source, Table)
+    return node.load.source.data
 
 
 def is_static(root: Expr) -> bool:

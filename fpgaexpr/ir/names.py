@@ -15,7 +15,7 @@ _LONGEST_STEM, _LONGEST_NAME = 32, 48  # some identifiers join two stems
 
 
 def identifier(text: str) -> str:
-    """Lower-case ASCII words joined by underscores. It may still be a keyword."""
+    """Turn any text into lower-case ASCII words joined by underscores. It may be a keyword."""
     words = "_".join(re.findall("[a-z0-9]+", text.lower()))[-_LONGEST_STEM:].strip("_")
     return words if words[:1].isalpha() else f"layer{words}"
 
@@ -28,33 +28,40 @@ def shortened(name: str) -> str:
 
 
 def stem(name: str) -> str:
-    """A value's name without its ending."""
+    """Return a value's name without its ending, `_in` or `_out`."""
     return re.sub("_(in|out)$", "", name)
 
 
 def comment(text: str) -> str:
-    """The user's text, with whatever could end, continue or give orders in a comment replaced."""
+    """Make the user's text safe to put in a comment of any generated language.
+
+    Each character that could end the comment, continue it or start a directive becomes an
+    underscore.
+    """
     return re.sub(r"[^A-Za-z0-9_.,:()\[\]+=<> -]", "_", text)
 
 
 class Namer:
-    """Hands out names, each once."""
+    """A source of identifiers that differ from each other and from those already `taken`."""
 
     def __init__(self, taken: Iterable[str] = ()) -> None:
         self._taken = set(taken)
         self._counts: dict[str, int] = {}
 
     def input(self, hint: str) -> str:
+        """Return a new name for an input, made from any text and ending in `_in`."""
         return self.fresh(identifier(hint).removesuffix("_in"), "_in")
 
     def value(self, hint: str) -> str:
+        """Return a new name for a computed value, made from any text and ending in `_out`."""
         return self.fresh(identifier(hint).removesuffix("_out"), "_out")
 
     def derived(self, name: str, role: str) -> str:
-        """For a value that is made from the named one."""
+        """Return a new name for a value that is made from the value `name`, and plays `role`."""
         return self.value(f"{stem(name)}_{role}")
 
     def fresh(self, start: str, suffix: str = "") -> str:
+        """Return `start + suffix`, with a number between the two if that name is taken."""
         name = start + suffix
         while name in self._taken:
             self._counts[start] = self._counts.get(start, 1) + 1
@@ -64,6 +71,6 @@ class Namer:
 
 
 def table_names(program: Program) -> dict[Table, str]:
-    """A distinct identifier for each table. Put a prefix before it wherever keywords matter."""
+    """Return a distinct identifier for each table. Prefix it wherever keywords matter."""
     namer = Namer(program.names())
     return {table: namer.fresh(identifier(table.name)) for table in program.tables()}

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from .affine import Axis, extent
-from .expr import Expr, Op, is_reduction, walk
+from .expr import Expr, Op, is_reduction, replace_nodes, walk
 from .load import Indirect, Table
 from .match import sum_of_products
 from .types import Array, Shape, Type
@@ -32,7 +32,10 @@ class Layer:
 
 @dataclass(frozen=True, eq=False)
 class Input:
-    """An integer input lies in `low..high`, arrays that broadcast to its shape."""
+    """A value that each run is given.
+
+    An integer input lies in `low..high`, which are arrays that broadcast to its shape.
+    """
 
     name: str
     shape: Shape
@@ -44,7 +47,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Output:
-    """The value `source`, reshaped."""
+    """A result of the program, which is the value named `source`, reshaped to `shape`."""
 
     source: str
     shape: Shape
@@ -62,7 +65,10 @@ class State:
 
 @dataclass(frozen=True, eq=False)
 class Stage:
-    """`name[axes] = value`. Reductions in `value` run over `reduce_axes` and are never nested."""
+    """The definition of one array, element by element: `name[axes] = value`.
+
+    Reductions in `value` run over all of `reduce_axes`, and are never nested.
+    """
 
     name: str
     axes: tuple[Axis, ...]
@@ -80,6 +86,7 @@ class Stage:
 
     @property
     def domain(self) -> tuple[Axis, ...]:
+        """Return all the axes of the stage's loop nest: its own, then those that it reduces."""
         return self.axes + self.reduce_axes
 
     @cached_property
@@ -88,11 +95,12 @@ class Stage:
 
     @cached_property
     def loads(self) -> tuple[Expr, ...]:
-        """The nodes that read inputs and other stages."""
+        """Return the nodes that read inputs and other stages. Loads of tables are left out."""
         return tuple(node for node in walk(self.value) if node.reads_value)
 
     @property
     def reads(self) -> tuple[str, ...]:
+        """Return the names of the values that the stage reads, each once."""
         return tuple(dict.fromkeys(str(node.load.source) for node in self.loads))
 
     @property
@@ -101,12 +109,17 @@ class Stage:
 
     @property
     def multiply_accumulates(self) -> int:
+        """Return how many products the stage's sums of products add up in one run."""
         return sum(extent(self.domain) for node in self.reductions if sum_of_products(node))
+
+    def replace_nodes(self, replacements: Mapping[Expr, Expr]) -> Stage:
+        """Return the stage with these subexpressions of its value replaced."""
+        return replace(self, value=replace_nodes(self.value, replacements))
 
 
 @dataclass(frozen=True, eq=False)
 class Scan:
-    """Runs `step` `length` times, from the last position down if `reverse`.
+    """A recurrence, which runs the program `step` `length` times, backwards if `reverse`.
 
     Each of `sequences`, viewed as `(length, *shape)`, feeds one input of the step, and each of
     `initial` starts one state. Each of `results` stacks one output by position, and each of
@@ -141,6 +154,8 @@ Node = Stage | Scan
 
 @dataclass(frozen=True)
 class Signature:
+    """The shape and the type of a value."""
+
     shape: Shape
     type: Type
 
@@ -151,7 +166,10 @@ class Signature:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Nodes in an order that can be run. Every name is unique, inside scans too."""
+    """A computation from inputs to outputs, as stages and scans in an order that can be run.
+
+    Every name is unique, inside scans too.
+    """
 
     inputs: tuple[Input, ...]
     nodes: tuple[Node, ...]
@@ -160,17 +178,17 @@ class Program:
 
     @property
     def sources(self) -> tuple[Input, ...]:
-        """Everything that a run is given: the inputs, then the states."""
+        """Return everything that a run is given: the inputs, then the states."""
         return self.inputs + tuple(state.input for state in self.states)
 
     @property
     def sinks(self) -> tuple[str, ...]:
-        """Everything that a run leaves: the outputs, then the next states."""
+        """Return the names of everything that a run leaves: the outputs, then the next states."""
         return tuple(o.source for o in self.outputs) + tuple(s.next for s in self.states)
 
     @cached_property
     def values(self) -> dict[str, Signature]:
-        """Every value that a node of this program can read."""
+        """Return the signature of every value by name, leaving out those inside scans."""
         found = {source.name: Signature(source.shape, source.type) for source in self.sources}
         for node in self.nodes:
             if isinstance(node, Stage):
@@ -183,13 +201,18 @@ class Program:
                 found[name] = Signature(state.input.shape, state.input.type)
         return found
 
+    @property
+    def scans(self) -> tuple[Scan, ...]:
+        """Return the scans among the nodes, but not those nested in them."""
+        return tuple(node for node in self.nodes if isinstance(node, Scan))
+
     def stages(self) -> Iterator[Stage]:
-        """Every stage, those inside scans included."""
+        """Yield every stage, those inside scans included."""
         for node in self.nodes:
             yield from [node] if isinstance(node, Stage) else node.step.stages()
 
     def map_stages(self, change: Callable[[Stage], Stage | Sequence[Stage]]) -> Program:
-        """With each stage, those inside scans included, replaced by one or by several."""
+        """Replace each stage, those inside scans included, with the one or more of `change`."""
         nodes: list[Node] = []
         for node in self.nodes:
             if isinstance(node, Scan):
@@ -199,15 +222,19 @@ class Program:
                 nodes += [changed] if isinstance(changed, Stage) else changed
         return replace(self, nodes=tuple(nodes))
 
+    def map_outer_stages(self, change: Callable[[Stage], Stage]) -> Program:
+        """Replace each stage outside scans with `change(stage)`, in order."""
+        nodes = (change(node) if isinstance(node, Stage) else node for node in self.nodes)
+        return replace(self, nodes=tuple(nodes))
+
     def names(self) -> Iterator[str]:
-        """The name of every value, those inside scans included."""
+        """Yield the name of every value, those inside scans included."""
         yield from self.values
-        for node in self.nodes:
-            if isinstance(node, Scan):
-                yield from node.step.names()
+        for scan in self.scans:
+            yield from scan.step.names()
 
     def tables(self) -> tuple[Table, ...]:
-        """Every table once, in order of first use."""
+        """Return every constant table once, in order of first use."""
         found: list[object] = []
         for node in walk(*(stage.value for stage in self.stages())):
             if node.op is Op.LOOKUP:
@@ -222,7 +249,10 @@ class Program:
         return sum(node.multiply_accumulates for node in self.nodes)
 
     def graph(self) -> nx.DiGraph[str]:
-        """The nodes by name, each under the attribute `node`, with an edge for each read."""
+        """Return the dataflow graph, which has an edge from each node to each of its readers.
+
+        Its vertices are the nodes' names, and have the attributes `node` and `layer`.
+        """
         import networkx as nx
 
         graph: nx.DiGraph[str] = nx.DiGraph()

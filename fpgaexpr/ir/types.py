@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from enum import Enum
 from typing import Any, NamedTuple
 
@@ -13,16 +14,19 @@ Shape = tuple[int, ...]
 
 
 class FloatFormat(NamedTuple):
-    """A binary floating-point format."""
+    """A binary floating-point format, whose normal exponents run from `1 - max_exponent`."""
 
     precision: int  # bits, the leading one included
     max_exponent: int
 
 
 class Type(Enum):
-    """`REAL` is mathematics, evaluated in float64 in any order. `INT` is an integer of any size,
-    with a proved interval; truth values are 0 and 1. The rest are IEEE formats that round every
-    operation to nearest even."""
+    """The type of a scalar value.
+
+    `REAL` is exact mathematics, which is evaluated in float64 and may be summed in any order. `INT`
+    is an integer of any size, with a proved interval; truth values are 0 and 1. The rest are IEEE
+    formats, which round every operation to nearest even.
+    """
 
     REAL = "real"
     INT = "int"
@@ -33,7 +37,7 @@ class Type(Enum):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        """How NumPy holds constants of this type."""
+        """Return the NumPy type that holds constants of this type."""
         return np.dtype({Type.INT: np.int64, Type.FLOAT32: np.float32}.get(self, np.float64))
 
     @property
@@ -42,7 +46,10 @@ class Type(Enum):
 
     @property
     def is_wide(self) -> bool:
-        """Whether values are held as `ir.wide` says. Constants are float64 even so."""
+        """Return whether this is a float wider than float64, whose values `ir.wide` computes.
+
+        Its constants are float64 even so.
+        """
         return self is Type.FLOAT80 or self is Type.FLOAT128
 
 
@@ -57,15 +64,12 @@ FORMATS = {
 
 
 def bit_width(low: int, high: int) -> int:
-    """Bits that hold `low..high`: two's complement if `low` is negative, else unsigned."""
+    """Return the bits that hold `low..high`: in two's complement if `low < 0`, else unsigned."""
     if low < 0:
         return max((~low).bit_length(), max(high, 0).bit_length()) + 1
     return max(high.bit_length(), 1)
 
 
 def strides(shape: Shape) -> Shape:
-    """Row-major distances between neighbours along each dimension."""
-    result = [1] * len(shape)
-    for dimension in range(len(shape) - 1, 0, -1):
-        result[dimension - 1] = result[dimension] * shape[dimension]
-    return tuple(result)
+    """Return the row-major distance, in elements, between neighbours along each dimension."""
+    return tuple(math.prod(shape[d + 1 :]) for d in range(len(shape)))

@@ -12,18 +12,7 @@ import numpy as np
 from ..errors import Error
 from .affine import Affine, Axis, extent
 from .domain import gather, positions
-from .expr import (
-    REDUCTIONS,
-    Expr,
-    Op,
-    apply,
-    index,
-    is_reduction,
-    load,
-    rename_loads,
-    select,
-    walk,
-)
+from .expr import REDUCTIONS, Expr, Op, apply, index, is_reduction, load, rename_loads, select, walk
 from .load import Load, Table
 from .names import Namer
 from .program import Program, Scan, Stage
@@ -36,16 +25,16 @@ _MOST_GRAPH_NODES = 5_000_000
 
 
 def unroll_scans(program: Program) -> Program:
-    """The same values under the same names, from stages alone."""
+    """Replace every scan with a copy of its step for each position. Outer names stay."""
     namer = Namer(program.names())
     stages: list[Stage] = []
     for node in program.nodes:
-        stages += [node] if isinstance(node, Stage) else _unrolled(node, program, namer)
+        stages += [node] if isinstance(node, Stage) else _unroll_scan(node, program, namer)
     return replace(program, nodes=tuple(stages))
 
 
 def scalar_operations(program: Program) -> int:
-    """How many leaves and operations there are once every axis is unrolled."""
+    """Return how many leaves and operations the program has once every axis is unrolled."""
     total = 0
     for node in program.nodes:
         if isinstance(node, Scan):
@@ -58,10 +47,11 @@ def scalar_operations(program: Program) -> int:
 
 
 def scalar_graph(program: Program) -> nx.DiGraph[int]:
-    """A node for each input element, constant and operation, with an edge from each argument.
+    """Return a graph with a node for each input element, constant and scalar operation.
 
-    Every node has `op` and `layer`. A constant has `value`, and an operation has `args`, in order.
-    `graph.graph["values"]` gives, for each name, the array of the nodes that hold its elements.
+    An edge runs from each argument to its operation. Every node has `op` and `layer`. A constant
+    has `value`, and an operation has `args`, in order. `graph.graph["values"]` gives, for each
+    name, the array of the nodes that hold its elements.
     """
     if (size := scalar_operations(program)) > _MOST_GRAPH_NODES:
         raise Error(
@@ -78,6 +68,8 @@ def scalar_graph(program: Program) -> nx.DiGraph[int]:
 
 
 class _GraphBuilder:
+    """An evaluator whose arrays hold the numbers of graph nodes in place of values."""
+
     def __init__(self) -> None:
         import networkx as nx
 
@@ -86,6 +78,7 @@ class _GraphBuilder:
         self.layer = ""
 
     def add(self, nodes: Sequence[Mapping[str, Any]]) -> Array:
+        """Add nodes with these attributes, and edges from their `args`. Return their numbers."""
         numbered = list(enumerate(nodes, len(self.graph)))
         self.graph.add_nodes_from(((n, dict(node)) for n, node in numbered), layer=self.layer)
         self.graph.add_edges_from((arg, n) for n, node in numbered for arg in node.get("args", ()))
@@ -96,12 +89,14 @@ class _GraphBuilder:
         return self.add(nodes).reshape(values.shape)
 
     def operations(self, op: Op, args: Sequence[Array], **details: object) -> Array:
+        """Add a node for each element of the broadcast arguments, and return their numbers."""
         args = np.broadcast_arrays(*args)
         rows = zip(*(arg.ravel().tolist() for arg in args), strict=True)
         nodes = [{"op": op.value, "args": row, **details} for row in rows]
         return self.add(nodes).reshape(args[0].shape)
 
     def add_stage(self, stage: Stage) -> None:
+        """Add every operation of a stage, with each reduction as a chain from its first term."""
         self.layer, rank = stage.layer.name, len(stage.axes)
         found: dict[Expr, Array] = {}
         for node in walk(stage.value):
@@ -123,6 +118,7 @@ class _GraphBuilder:
         self.values[stage.name] = np.broadcast_to(result.reshape(result.shape[:rank]), stage.shape)
 
     def leaf(self, node: Expr, axes: Sequence[Axis]) -> Array:
+        """Return the node that a constant, an index or a load stands for at each point."""
         if node.op is Op.CONST:
             return self.constants(np.full((1,) * len(axes), node.number))
         if node.op is Op.INDEX:
@@ -135,7 +131,8 @@ class _GraphBuilder:
         return gather(read, nodes[None], axes)[0, ...]
 
 
-def _unrolled(scan: Scan, program: Program, namer: Namer) -> list[Stage]:
+def _unroll_scan(scan: Scan, program: Program, namer: Namer) -> list[Stage]:
+    """Return stages that run every step of a scan and then assemble its results and finals."""
     step, stages = unroll_scans(scan.step), []
 
     def add(name: str, axes: tuple[Axis, ...], value: Expr) -> str:
@@ -154,13 +151,8 @@ def _unrolled(scan: Scan, program: Program, namer: Namer) -> list[Stage]:
             names[source.name] = add(namer.value(f"{source.name}_step{t}"), (i,), value)
         for stage in step.stages():
             names[stage.name] = namer.derived(stage.name, f"step{t}")
-            stages.append(
-                replace(
-                    stage,
-                    name=names[stage.name],
-                    value=rename_loads(stage.value, names.__getitem__),
-                )
-            )
+            value = rename_loads(stage.value, names.__getitem__)
+            stages.append(replace(stage, name=names[stage.name], value=value))
         states = [names[state.next] for state in step.states]
         results[t] = [names[output.source] for output in step.outputs]
     for n, name in enumerate(scan.results):

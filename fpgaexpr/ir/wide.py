@@ -25,32 +25,35 @@ _STORED_BYTES = 16
 
 
 def operate(op: Op, format: FloatFormat, *args: Array) -> Array:
-    """One of `OPERATIONS`, correctly rounded."""
+    """Apply one of `OPERATIONS` element by element, correctly rounded to `format`."""
     with np.errstate(all="ignore"):
-        return np.asarray(np.frompyfunc(partial(_scalar, op, format), len(args), 1)(*args), object)
+        return np.asarray(
+            np.frompyfunc(partial(_operate_on_scalars, op, format), len(args), 1)(*args), object
+        )
 
 
 def to_bytes(values: Array, type: Type) -> bytes:
-    """As little-endian C holds them, 16 bytes each. float80 is the x87 format."""
+    """Encode values as little-endian C holds them, in 16 bytes each. float80 is the x87 format."""
     codes = (_encode(value, type) for value in values.ravel().tolist())
     return b"".join(code.to_bytes(_STORED_BYTES, "little") for code in codes)
 
 
 def from_bytes(data: bytes, type: Type) -> Array:
-    """The inverse of `to_bytes`, as a flat array. It ignores the padding of a float80."""
+    """Decode what `to_bytes` wrote into a flat array, ignoring the padding of a float80."""
     starts = range(0, len(data), _STORED_BYTES)
     codes = (int.from_bytes(data[at : at + _STORED_BYTES], "little") for at in starts)
     return np.array([_decode(code, type) for code in codes], object)
 
 
 def digits(value: Wide, type: Type) -> str:
-    """In decimal, with enough digits to tell it from its neighbours."""
+    """Return a value in decimal, with enough digits to tell it from its neighbours in `type`."""
     if _is_special(value):
         return repr(float(value))
     return str(libmp.to_str(_raw(value), math.ceil(type.format.precision * math.log10(2)) + 1))
 
 
 def _is_special(value: Wide) -> bool:
+    """Return whether the value is a zero, an infinity or a NaN."""
     return isinstance(value, float | int) and not 0 < abs(value) < math.inf
 
 
@@ -61,10 +64,13 @@ def _raw(value: Wide) -> Raw:
     return raw
 
 
-def _scalar(op: Op, format: FloatFormat, *args: Wide) -> Wide:
+def _operate_on_scalars(op: Op, format: FloatFormat, *args: Wide) -> Wide:
+    """Apply one operation with IEEE's overflow, subnormals and signed zeros, which mpmath lacks."""
     precise, plain = OPERATIONS[op]
-    if (all if op in (Op.ADD, Op.SUB) else any)(map(_is_special, args)):
-        return float(plain(*map(_stand_in, args)))
+    special = [_is_special(arg) for arg in args]
+    # A sum with one special operand may be the other operand, so its proxy would not do.
+    if all(special) or (any(special) and op not in (Op.ADD, Op.SUB)):
+        return float(plain(*map(_float64_proxy, args)))
     raws = [_raw(arg) for arg in args]
     try:
         result = precise(*raws, format.precision, "n")
@@ -77,6 +83,8 @@ def _scalar(op: Op, format: FloatFormat, *args: Wide) -> Wide:
     if exponent + length > format.max_exponent + 1:
         return -math.inf if sign else math.inf
     if exponent + length < 3 - format.max_exponent:
+        # A subnormal is a multiple of 2**step. Round to that from a much finer result, since
+        # rounding twice could move a tie.
         step = 2 - format.max_exponent - format.precision
         finer = libmp.mpf_shift(precise(*raws, 3 * format.precision, "n"), -step)
         result = libmp.mpf_shift(libmp.mpf_nint(finer), step)
@@ -85,40 +93,43 @@ def _scalar(op: Op, format: FloatFormat, *args: Wide) -> Wide:
     return mpmath.mp.make_mpf(result)
 
 
-def _stand_in(value: Wide) -> float:
-    """A float64 that behaves as `value` does beside a zero, an infinity or a NaN."""
-    return float(value) if _is_special(value) else -1.0 if value < 0 else 1.0
+def _float64_proxy(value: Wide) -> float:
+    """Return a float64 that behaves as `value` does beside a zero, an infinity or a NaN."""
+    return float(value if _is_special(value) else mpmath.sign(value))
 
 
 def _field_bits(type: Type) -> int:
-    """The width of the mantissa's field. Only float80 stores the leading bit."""
-    return type.format.precision - (type is not Type.FLOAT80)
+    """Return the width of the mantissa's field. Only float80 stores the leading bit."""
+    return type.format.precision if type is Type.FLOAT80 else type.format.precision - 1
 
 
 def _encode(value: Wide, type: Type) -> int:
+    """Return the IEEE encoding of a value: the sign, the biased exponent, then the mantissa."""
     format, field = type.format, _field_bits(type)
-    leading, top = 1 << format.precision - 1, 2 * format.max_exponent + 1
+    leading, all_ones = 1 << format.precision - 1, 2 * format.max_exponent + 1
     if _is_special(value):
         sign = math.copysign(1, value) < 0
-        biased, mantissa = (top, leading | (leading >> 1) * math.isnan(value)) if value else (0, 0)
+        quiet_bit = leading >> 1 if math.isnan(value) else 0
+        biased, mantissa = (all_ones, leading | quiet_bit) if value else (0, 0)
     else:
         negative, mantissa, exponent, length = _raw(value)
         sign, biased = bool(negative), max(exponent + length - 1 + format.max_exponent, 0)
         mantissa <<= exponent - (max(biased, 1) - format.max_exponent - format.precision + 1)
-    return (sign * (top + 1) + biased) << field | int(mantissa) & (1 << field) - 1
+    return (sign * (all_ones + 1) + biased) << field | int(mantissa) & (1 << field) - 1
 
 
 def _decode(code: int, type: Type) -> Wide:
+    """Return the value of an IEEE encoding."""
     format, field = type.format, _field_bits(type)
-    leading, top = 1 << format.precision - 1, 2 * format.max_exponent + 1
-    sign = -1 if code >> field & top + 1 else 1
-    biased, fraction = code >> field & top, code & leading - 1
-    if biased == top:
+    leading, all_ones = 1 << format.precision - 1, 2 * format.max_exponent + 1
+    sign = -1 if code >> field & all_ones + 1 else 1
+    biased, fraction = code >> field & all_ones, code & leading - 1
+    if biased == all_ones:
         return math.nan if fraction else sign * math.inf
     if not biased and not fraction:
         return sign * 0.0
     exponent = max(biased, 1) - format.max_exponent - format.precision + 1
-    mantissa = sign * (fraction | leading * (biased > 0))
+    mantissa = sign * (fraction | leading if biased else fraction)
     return mpmath.mp.make_mpf(libmp.from_man_exp(mantissa, exponent))
 
 

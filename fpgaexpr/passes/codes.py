@@ -1,4 +1,4 @@
-"""Keeps the arithmetic of an already quantised model on its integer codes."""
+"""Rewrites that keep the arithmetic of an already quantised model on its integer codes."""
 
 from __future__ import annotations
 
@@ -8,77 +8,81 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..ir import Array, Expr, Op, Stage, Table, Type
+from ..ir import Expr, Op, Stage, Table, Type
 from ..ir.expr import const, load, rewrite, to_float
+from ..ir.match import is_literal, literal_values
 
-_BELOW_EVERY_CODE = -(1 << 32)
-
-
-def is_constant(node: Expr) -> bool:
-    return node.op is Op.CONST or node.reads_table
+_BELOW_EVERY_CODE = -(1 << 32)  # pads a maximum of codes, in place of -inf
 
 
-def _numbers(constant: Expr) -> Array:
-    if constant.op is Op.CONST:
-        return np.asarray(constant.number)
-    assert isinstance(constant.load.source, Table)
-    return constant.load.source.data
+def _is_integer_constant(node: Expr) -> bool:
+    return node.op is Op.CONST and node.number == int(node.number)
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """`(to_float(codes) - zero) * scale`, for a load of integers and two constants."""
+    """A dequantisation, `(to_float(codes) - zero_point) * scale`.
+
+    `codes` is a load of integers, and the other two are numbers or loads of tables.
+    """
 
     codes: Expr
-    zero: Expr
+    zero_point: Expr
     scale: Expr
 
-    def code_for(self, fill: float, pooled: bool) -> int | None:
-        """The code that stands for a padding value. Under a maximum, any low one is -inf."""
-        if pooled and fill == -math.inf and np.all(_numbers(self.scale) > 0):
+    def padding_code(self, fill: float, pooled: bool) -> int | None:
+        """Return the code that decodes to the padding value `fill`, if there is one.
+
+        If the value is `pooled` by a maximum, any code that is low enough stands for -inf.
+        """
+        if pooled and fill == -math.inf and np.all(literal_values(self.scale) > 0):
             return _BELOW_EVERY_CODE
-        whole = self.zero.op is Op.CONST and self.zero.number == int(self.zero.number)
-        return int(self.zero.number) if fill == 0 and whole else None
+        if fill == 0 and _is_integer_constant(self.zero_point):
+            return int(self.zero_point.number)
+        return None
 
     @property
     def centred(self) -> Expr | None:
-        """`codes - zero` on integers, if the zero point is whole."""
-        zero = _numbers(self.zero)
-        if np.any(zero != np.round(zero)):
+        """Return `codes - zero_point` on integers, or None if the zero point is no integer."""
+        zero_point = literal_values(self.zero_point)
+        if np.any(zero_point != np.round(zero_point)):
             return None
-        if self.zero.op is Op.CONST:
-            return self.codes - int(zero) if zero else self.codes
-        table = self.zero.load.source
-        assert isinstance(table, Table)
-        whole = replace(self.zero.load, source=Table(table.name, zero, Type.INT))
-        return self.codes - load(whole, Type.INT)
+        if self.zero_point.op is Op.CONST:
+            return self.codes - int(zero_point) if zero_point else self.codes
+        table = Table(str(self.zero_point.load.source), zero_point, Type.INT)
+        return self.codes - load(replace(self.zero_point.load, source=table), Type.INT)
 
 
-def decoding(node: Expr) -> Decoding | None:
-    scale, zero = const(1, node.type), const(0, node.type)
-    if node.op is Op.MUL and is_constant(node.args[1]):
+def match_decoding(node: Expr) -> Decoding | None:
+    """Return the parts of a dequantisation if the node is one. Either constant may be absent."""
+    scale, zero_point = const(1, node.type), const(0, node.type)
+    if node.op is Op.MUL and is_literal(node.args[1]):
         node, scale = node.args
-    if node.op is Op.SUB and is_constant(node.args[1]):
-        node, zero = node.args
+    if node.op is Op.SUB and is_literal(node.args[1]):
+        node, zero_point = node.args
     converts = node.op is Op.TO_FLOAT and node.type is Type.REAL
     if converts and node.args[0].op is Op.LOAD and node.args[0].type is Type.INT:
-        return Decoding(node.args[0], zero, scale)
+        return Decoding(node.args[0], zero_point, scale)
     return None
 
 
-def encodes(node: Expr) -> bool:
-    """Whether an expression ends in a quantiser, whose codes must stay a value of their own."""
+def ends_in_quantiser(node: Expr) -> bool:
+    """Return whether the node is a quantiser, whose codes must stay a value of their own."""
     two_levels = node.op is Op.SELECT and all(arg.op is Op.CONST for arg in node.args[1:])
     return node.op is Op.TO_INT or (two_levels and node.type is Type.INT)
 
 
-def on_codes(stage: Stage, producers: Mapping[str, Stage]) -> Stage:
-    """Move scales out of sums and maxima, and drop a quantiser that changes no code."""
+def compute_on_codes(stage: Stage, producers: Mapping[str, Stage]) -> Stage:
+    """Move scales out of sums and maxima, and drop each quantiser that changes no code.
 
-    def free(constant: Expr) -> bool:
+    `producers` holds the earlier stages by name, from which the ranges of codes are found.
+    """
+
+    def is_invariant(constant: Expr) -> bool:
         return constant.axes.isdisjoint(stage.reduce_axes)
 
     def limits(codes: Expr) -> tuple[int, int] | None:
+        """Return the range of the quantiser that made these codes, if it can be traced."""
         while codes.op is Op.LARGEST or codes.reads_value:
             if codes.op is Op.LARGEST:
                 codes = codes.args[0]
@@ -88,12 +92,14 @@ def on_codes(stage: Stage, producers: Mapping[str, Stage]) -> Stage:
                 return None
         return codes.limits if codes.op is Op.TO_INT else None
 
-    def summed(term: Expr) -> Expr | None:
-        factors = list(term.args) if term.op is Op.MUL and not decoding(term) else [term]
+    def integer_sum(node: Expr) -> Expr | None:
+        """Rewrite a sum of decoded factors as a sum on their codes, times their scales."""
+        term = node.args[0]
+        factors = list(term.args) if term.op is Op.MUL and not match_decoding(term) else [term]
         scale, found = const(1, term.type), False
         for position, factor in enumerate(factors):
-            decoded = decoding(factor)
-            if decoded and decoded.centred and free(decoded.scale):
+            decoded = match_decoding(factor)
+            if decoded and decoded.centred and is_invariant(decoded.scale):
                 factors[position], scale, found = decoded.centred, scale * decoded.scale, True
         if not found:
             return None
@@ -102,43 +108,41 @@ def on_codes(stage: Stage, producers: Mapping[str, Stage]) -> Stage:
         product = factors[0] * factors[1] if len(factors) > 1 else factors[0]
         return to_float(Expr(Op.SUM, product.type, (product,)), term.type) * scale
 
-    def largest(term: Expr) -> Expr | None:
-        decoded = decoding(term)
-        if not decoded or not free(decoded.zero * decoded.scale):
+    def integer_maximum(node: Expr) -> Expr | None:
+        """Rewrite a maximum of decoded values as the decoded maximum of their codes."""
+        decoded = match_decoding(node.args[0])
+        if not decoded or not is_invariant(decoded.zero_point * decoded.scale):
             return None
-        if np.any(_numbers(decoded.scale) <= 0):
+        if np.any(literal_values(decoded.scale) <= 0):
             return None
         codes = decoded.codes
         if codes.load.fill == _BELOW_EVERY_CODE and (known := limits(codes)):
             codes = load(replace(codes.load, fill=known[0]), Type.INT)
-        top = to_float(Expr(Op.LARGEST, Type.INT, (codes,)), term.type)
-        return (top - decoded.zero) * decoded.scale
+        top = to_float(Expr(Op.LARGEST, Type.INT, (codes,)), node.type)
+        return (top - decoded.zero_point) * decoded.scale
 
-    def rule(node: Expr) -> Expr:
-        if node.op is Op.SUM:
-            return summed(node.args[0]) or node
-        if node.op is Op.LARGEST:
-            return largest(node.args[0]) or node
-        if node.op is Op.TO_INT and (codes := _requantised(node.args[0])):
-            known = limits(codes)
-            if known and node.limits[0] <= known[0] and known[1] <= node.limits[1]:
-                return codes
-        return node
+    def unchanged_codes(node: Expr) -> Expr | None:
+        """Return the codes that a quantiser decodes and encodes again, if it cannot clip them."""
+        codes = _match_requantisation(node.args[0])
+        known = codes and limits(codes)
+        return codes if known and node.limits[0] <= known[0] <= known[1] <= node.limits[1] else None
 
-    return replace(stage, value=rewrite(stage.value, rule))
+    rules = {Op.SUM: integer_sum, Op.LARGEST: integer_maximum, Op.TO_INT: unchanged_codes}
+    value = rewrite(stage.value, lambda node: (node.op in rules and rules[node.op](node)) or node)
+    return replace(stage, value=value)
 
 
-def _requantised(node: Expr) -> Expr | None:
-    """`codes`, if the node is `round((to_float(codes) - zero) * scale / scale) + zero`."""
-    zero = const(0, node.type)
+def _match_requantisation(node: Expr) -> Expr | None:
+    """Return `codes` if the node is `round((to_float(codes) - z) * scale / scale) + z`."""
+    zero_point = const(0, node.type)
     if node.op is Op.ADD:
-        node, zero = node.args
+        node, zero_point = node.args
     if node.op is not Op.ROUND or node.args[0].op is not Op.DIV:
         return None
-    meant, scale = node.args[0].args
-    if meant.op is not Op.MUL or meant.args[1] is not scale:
+    real, scale = node.args[0].args
+    if real.op is not Op.MUL or real.args[1] is not scale:
         return None
-    centred = meant.args[0]
+    centred = real.args[0]
     codes, other = centred.args if centred.op is Op.SUB else (centred, const(0, node.type))
-    whole = zero.op is Op.CONST and zero.number == int(zero.number)
-    return codes.args[0] if whole and other is zero and codes.op is Op.TO_FLOAT else None
+    cancels = _is_integer_constant(zero_point) and other is zero_point
+    return codes.args[0] if cancels and codes.op is Op.TO_FLOAT else None

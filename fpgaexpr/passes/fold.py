@@ -1,8 +1,7 @@
-"""Works out at compile time whatever in one stage does not depend on the input."""
+"""Constant folding within one stage, and the folding of scales into weights and biases."""
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from dataclasses import dataclass, replace
 
@@ -12,15 +11,18 @@ from ..ir import Array, Expr, Op, Stage, Table, Type
 from ..ir.affine import extent
 from ..ir.evaluate import evaluate_stage
 from ..ir.expr import COMPARISONS, const, element, is_reduction, replace_nodes, rewrite, walk
-from .codes import decoding, is_constant
+from ..ir.match import is_literal, is_position_test, literal_values, sum_of_products
+from .codes import match_decoding
 
 _NEVER_ROUND = COMPARISONS | {Op.NEG, Op.ABS, Op.MIN, Op.MAX, Op.SELECT, Op.FLOOR, Op.ROUND}
 _NEUTRAL = {Op.ADD: 0, Op.SUB: 0, Op.MUL: 1, Op.DIV: 1}
 _SMALL_TABLE = 1024  # elements; folding makes no larger table than this or than one that it reads
+_PADDING_GROWTH = 8  # allowed to a transposed convolution's kernel, padded to equal phases
+_SAFE_DIVISORS = 1e-30, 1e30  # between these, the reciprocal is a normal number in float32 too
 
 
-def rounds(root: Expr) -> bool:
-    """Whether evaluating an expression in float64 may lose digits."""
+def may_round(root: Expr) -> bool:
+    """Return whether evaluating an expression in float64 may lose digits."""
     if root.type is Type.INT:
         return False
     return any(n.args and n.type is not Type.INT and n.op not in _NEVER_ROUND for n in walk(root))
@@ -32,7 +34,11 @@ def _tables(root: Expr) -> list[Table]:
 
 
 def table_name(root: Expr, stage: Stage) -> str:
-    """A table that replaces others is named after the largest, or else after the layer."""
+    """Return a name for the table that replaces a constant expression of this stage.
+
+    It is that of the largest table in the expression, weights and biases first, or else the
+    layer's.
+    """
     tables = _tables(root)
     own = [table for table in tables if table.name.endswith(("weight", "bias"))]
     if not tables:
@@ -40,8 +46,11 @@ def table_name(root: Expr, stage: Stage) -> str:
     return max(own or tables, key=lambda table: table.data.size).name
 
 
-def tabulated(root: Expr, stage: Stage, name: str = "") -> Expr:
-    """A constant expression as a number or a table, in the order of the axes that it varies on."""
+def _tabulate(root: Expr, stage: Stage, name: str = "") -> Expr:
+    """Evaluate a constant expression into a number, or a table in the order of the stage's axes.
+
+    Integers too large for a table are left as they are.
+    """
     axes = tuple(axis for axis in stage.domain if axis in root.axes)
     data: Array = evaluate_stage(Stage("", axes, (), root, stage.layer), {}, 1)[0, ...]
     if data.dtype == object:
@@ -51,23 +60,28 @@ def tabulated(root: Expr, stage: Stage, name: str = "") -> Expr:
     return element(Table(name or table_name(root, stage), data, root.type), *axes)
 
 
-def stays_small(root: Expr) -> bool:
-    room = max([_SMALL_TABLE, *(table.data.size for table in _tables(root))])
+def _stays_small(root: Expr) -> bool:
+    """Return whether a constant expression's table would be small enough to be worth storing."""
+    capacity = max([_SMALL_TABLE, *(table.data.size for table in _tables(root))])
     if root.op is Op.LOAD and root.load.overhangs:
-        room *= 8  # a transposed convolution's kernel, padded to a whole number of phases
-    return extent(root.axes) <= room
+        capacity *= _PADDING_GROWTH
+    return extent(root.axes) <= capacity
 
 
-def _without_neutrals(node: Expr) -> Expr:
-    if node.op is Op.SELECT and (node.args[0].op is Op.CONST or node.args[1] is node.args[2]):
-        return node.args[1 if node.args[0].op is not Op.CONST or node.args[0].number else 2]
+def _simplify_identities(node: Expr) -> Expr:
+    """Simplify `x + 0`, `x * 1` and the like, and selects and position tests that are decided."""
+    if node.op is Op.SELECT:
+        condition, chosen, otherwise = node.args
+        if condition.op is Op.CONST:
+            return chosen if condition.number else otherwise
+        return chosen if chosen is otherwise else node
     if node.op in _NEUTRAL and node.type in (Type.REAL, Type.INT):  # in IEEE, -0 + 0 is not -0
         left, right = node.args
         if right.op is Op.CONST and right.number == _NEUTRAL[node.op]:
             return left
         if node.op in (Op.ADD, Op.MUL) and left.op is Op.CONST and left.number == _NEUTRAL[node.op]:
             return right
-    if node.op is Op.LT and [arg.op for arg in node.args] == [Op.INDEX, Op.CONST]:
+    if is_position_test(node):
         position, edge = node.args[0].affine, node.args[1].number
         if position.high < edge or position.low >= edge:
             return const(int(position.high < edge), Type.INT)
@@ -79,26 +93,25 @@ def fold_constants(stage: Stage, exact: bool) -> Stage:
     value = stage.value
     # Quantised weights stay integers wherever they may yet be multiplied in a sum.
     in_terms = set(walk(*stage.reductions)) if stage.reads else set(walk(value))
-    fixed: set[Expr] = set()
+    constant_nodes: set[Expr] = set()
     for node in walk(value):
-        quantised = node in in_terms and decoding(node) is not None
+        quantised = node in in_terms and match_decoding(node) is not None
         varies = node.reads_value or node.op is Op.INDEX or is_reduction(node)
-        if not (varies or quantised) and fixed.issuperset(node.args):
-            fixed.add(node)
+        if not (varies or quantised) and constant_nodes.issuperset(node.args):
+            constant_nodes.add(node)
 
     def folds(node: Expr) -> bool:
-        return node in fixed and stays_small(node) and not (exact and rounds(node))
+        return node in constant_nodes and _stays_small(node) and not (exact and may_round(node))
 
     roots = [node for node in walk(value, stop=folds) if folds(node) and node.op is not Op.CONST]
-    value = replace_nodes(value, {n: tabulated(n, stage) for n in roots if not _is_tidy(n, stage)})
-    value = rewrite(value, _without_neutrals)
-    return replace(
-        stage, value=value, reduce_axes=stage.reduce_axes * any(map(is_reduction, walk(value)))
-    )
+    folded = {node: _tabulate(node, stage) for node in roots if not _is_tabulated(node, stage)}
+    value = rewrite(replace_nodes(value, folded), _simplify_identities)
+    still_reduces = any(map(is_reduction, walk(value)))
+    return replace(stage, value=value, reduce_axes=stage.reduce_axes if still_reduces else ())
 
 
-def _is_tidy(node: Expr, stage: Stage) -> bool:
-    """Whether `tabulated` would give this node back."""
+def _is_tabulated(node: Expr, stage: Stage) -> bool:
+    """Return whether `_tabulate` would give this node back, so that it can be skipped."""
     if node.op is not Op.LOAD or not isinstance(table := node.load.source, Table):
         return False
     axes = [axis for axis in stage.domain if axis in node.axes]
@@ -108,16 +121,20 @@ def _is_tidy(node: Expr, stage: Stage) -> bool:
 
 
 @dataclass(frozen=True)
-class _Linear:
-    """`core * scale + offset`, where the last two are constant."""
+class _ScaledSum:
+    """The value `total * scale + offset`, where `total` is a sum and the others are constant."""
 
-    core: Expr
+    total: Expr
     scale: Expr
     offset: Expr
 
 
-def about_to_be_rounded(root: Expr) -> set[Expr]:
-    """The nodes where a quotient that is whole, or half, must stay exactly so."""
+def rounding_operands(root: Expr) -> set[Expr]:
+    """Return the nodes whose values are about to be rounded to integers.
+
+    A division among them must not become a product with a reciprocal, since a quotient that is
+    exactly an integer, or a tie, would then round differently.
+    """
     found: set[Expr] = set()
     for node in reversed(list(walk(root))):
         passes_on = node in found and node.op in (Op.NEG, Op.ABS, Op.ADD, Op.SUB)
@@ -131,86 +148,86 @@ def about_to_be_rounded(root: Expr) -> set[Expr]:
 def fold_scales(stage: Stage, rounded_later: bool) -> Stage:
     """Multiply by reciprocals, and gather what scales and shifts a sum into weights and one bias.
 
-    Only sums take part: `(x - mean) * gain` would lose digits if it were multiplied out.
+    This is how a batch normalisation disappears. Only sums take part: `(x - mean) * gain` would
+    lose digits if it were multiplied out. `rounded_later` says that another stage rounds this one's
+    value.
     """
-    rounded = about_to_be_rounded(stage.value) | ({stage.value} if rounded_later else set())
+    rounded = rounding_operands(stage.value) | ({stage.value} if rounded_later else set())
     uses = Counter(arg for node in walk(stage.value) for arg in node.args)
-    linear: dict[Expr, _Linear] = {}
+    linear: dict[Expr, _ScaledSum] = {}
     done: dict[Expr, Expr] = {}
 
-    def finished(node: Expr) -> Expr:
-        return _gathered(linear[node], stage) if node in linear else done[node]
+    def rebuild(node: Expr) -> Expr:
+        return _absorb_scale(linear[node], stage) if node in linear else done[node]
 
     for node in walk(stage.value):
         if node.type is Type.REAL and _is_sum(node):
-            core = node.with_args(map(finished, node.args))
-            linear[node] = _Linear(core, const(1, node.type), const(0, node.type))
+            total = node.with_args(map(rebuild, node.args))
+            linear[node] = _ScaledSum(total, const(1, node.type), const(0, node.type))
             continue
         stays = node.type is not Type.REAL or (node.op is Op.DIV and node in rounded)
         inner = [arg for arg in node.args if arg in linear and uses[arg] == 1]
-        if inner and not stays and (further := _extended(linear[inner[0]], inner[0], node)):
+        if inner and not stays and (further := _extend(linear[inner[0]], inner[0], node)):
             linear[node] = further
         elif node.op is Op.DIV and not stays and _has_reciprocal(node.args[1]):
-            done[node] = finished(node.args[0]) * (1 / node.args[1])
+            done[node] = rebuild(node.args[0]) * (1 / node.args[1])
         else:
-            done[node] = node.with_args(map(finished, node.args))
-    return fold_constants(replace(stage, value=finished(stage.value)), exact=False)
+            done[node] = node.with_args(map(rebuild, node.args))
+    return fold_constants(replace(stage, value=rebuild(stage.value)), exact=False)
 
 
 def _is_sum(node: Expr) -> bool:
+    """Return whether the node is a sum, or a sum that is converted to a float."""
     return (node.args[0] if node.op is Op.TO_FLOAT else node).op is Op.SUM
 
 
-def _all_finite(constant: Expr) -> bool:
-    if constant.op is Op.CONST:
-        return math.isfinite(constant.number)
-    return all(np.isfinite(table.data).all() for table in _tables(constant))
-
-
 def _has_reciprocal(node: Expr) -> bool:
-    if not is_constant(node) or (node.op is Op.LOAD and node.load.overhangs):
+    """Return whether the node is a literal by whose reciprocal it is safe to multiply."""
+    if not is_literal(node) or (node.op is Op.LOAD and node.load.overhangs):
         return False
-    data = np.abs(node.number if node.op is Op.CONST else _tables(node)[0].data)
-    return bool(np.all((data > 1e-30) & (data < 1e30)))
+    sizes = np.abs(literal_values(node))
+    return bool(np.all((sizes > _SAFE_DIVISORS[0]) & (sizes < _SAFE_DIVISORS[1])))
 
 
-def _extended(form: _Linear, arg: Expr, node: Expr) -> _Linear | None:
-    """The linear form of `node`, given that of one of its arguments."""
+def _extend(form: _ScaledSum, arg: Expr, node: Expr) -> _ScaledSum | None:
+    """Return `node` as a scaled sum, given that its argument `arg` is the scaled sum `form`.
+
+    Return None unless the node negates it, or shifts or scales it by a finite literal.
+    """
     if node.op is Op.NEG:
-        return _Linear(form.core, -form.scale, -form.offset)
+        return _ScaledSum(form.total, -form.scale, -form.offset)
     if node.op not in _NEUTRAL:
         return None
     first = node.args[0] is arg
     other = node.args[1 if first else 0]
-    if not is_constant(other) or not _all_finite(other):
+    if not is_literal(other) or not np.isfinite(literal_values(other)).all():
         return None
-    core, scale, offset = form.core, form.scale, form.offset
-    if node.op is Op.ADD:
-        further = _Linear(core, scale, offset + other)
+    scale, offset = form.scale, form.offset
+    if node.op is Op.ADD or (node.op is Op.SUB and first):
+        offset = node.with_args([offset, other])
     elif node.op is Op.SUB:
-        further = (
-            _Linear(core, scale, offset - other) if first else _Linear(core, -scale, other - offset)
-        )
+        scale, offset = -scale, other - offset
     elif node.op is Op.MUL or (first and _has_reciprocal(other)):
-        scaled = [node.with_args([part, other]) for part in (scale, offset)]
-        further = _Linear(core, scaled[0], offset if offset is const(0, node.type) else scaled[1])
+        scale = node.with_args([scale, other])
+        offset = offset if offset is const(0, node.type) else node.with_args([offset, other])
     else:
         return None
-    return further if stays_small(further.scale) and stays_small(further.offset) else None
+    fits = _stays_small(scale) and _stays_small(offset)
+    return _ScaledSum(form.total, scale, offset) if fits else None
 
 
-def _gathered(form: _Linear, stage: Stage) -> Expr:
+def _absorb_scale(form: _ScaledSum, stage: Stage) -> Expr:
+    """Return a scaled sum as an expression, with its scale in the weights where they allow it."""
     layer = stage.layer.name
-    core, scale, offset = form.core, form.scale, form.offset
-    term = core.args[0]
-    if scale is not const(1, core.type):
-        weighted = core.op is Op.SUM and term.op is Op.MUL and is_constant(term.args[0])
-        if weighted and scale.axes <= term.args[0].axes:
-            weights = tabulated(term.args[0] * scale, stage, table_name(term.args[0], stage))
-            core = core.with_args([weights * term.args[1]])
+    total, scale, offset = form.total, form.scale, form.offset
+    if scale is not const(1, total.type):
+        factors = sum_of_products(total)
+        if factors and is_literal(factors[0]) and scale.axes <= factors[0].axes:
+            weights = _tabulate(factors[0] * scale, stage, table_name(factors[0], stage))
+            total = total.with_args([weights * factors[1]])
         else:
-            core = core * tabulated(scale, stage, f"{layer}.scale")
-    if offset is const(0, core.type):
-        return core
-    plain = rewrite(offset, _without_neutrals)
-    return core + (plain if is_constant(plain) else tabulated(offset, stage, f"{layer}.bias"))
+            total = total * _tabulate(scale, stage, f"{layer}.scale")
+    if offset is const(0, total.type):
+        return total
+    plain = rewrite(offset, _simplify_identities)
+    return total + (plain if is_literal(plain) else _tabulate(offset, stage, f"{layer}.bias"))

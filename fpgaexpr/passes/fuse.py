@@ -1,4 +1,4 @@
-"""Merges stages: views into the loads that read them, and elementwise work into its producer."""
+"""Stage fusion: views go into the loads that read them, and elementwise work into its producer."""
 
 from __future__ import annotations
 
@@ -8,86 +8,84 @@ from dataclasses import replace
 
 from ..ir import Affine, Axis, Expr, Node, Op, Program, Stage
 from ..ir.expr import load, replace_nodes, substitute, walk
-from . import codes
+from ..ir.match import is_position_test
+from . import codes, views
 from .renaming import renamed
-from .views import (
-    aligned,
-    element_of,
-    fresh_name,
-    padding_is_unused,
-    padding_passes_through,
-    visits_once,
-)
 
 
 def inline_free(stage: Stage, producers: Mapping[str, Stage]) -> Stage:
-    """Read through every producer that costs nothing to repeat: views, constants and decodings."""
+    """Inline every producer that costs nothing to repeat: views, constants and dequantisations."""
     refused: set[Expr] = set()
     while node := next((n for n in stage.loads if n not in refused), None):
         producer = producers.get(str(node.load.source))
-        inlined = _inlined(stage, node, producer) if producer and _is_free(producer) else None
-        refused |= set() if inlined else {node}
+        inlined = _inline_load(stage, node, producer) if producer and _is_free(producer) else None
+        if inlined is None:
+            refused.add(node)
         stage = inlined or stage
     return stage
 
 
 def _is_view(stage: Stage) -> bool:
+    """Return whether the stage only rearranges a value, through one affine load."""
     return stage.value.op is Op.LOAD and stage.value.load.is_affine
 
 
 def _is_free(stage: Stage) -> bool:
+    """Return whether the stage is a view, a constant or a dequantisation."""
     if stage.reductions:
         return False
-    return _is_view(stage) or not stage.reads or codes.decoding(stage.value) is not None
+    return _is_view(stage) or not stage.reads or codes.match_decoding(stage.value) is not None
 
 
-def _inlined(stage: Stage, node: Expr, producer: Stage) -> Stage | None:
-    unused = node.load.overhangs and padding_is_unused(stage.value, node)
+def _inline_load(stage: Stage, node: Expr, producer: Stage) -> Stage | None:
+    """Replace the load `node` with its producer's expression, or return None if it cannot be."""
+    unused = node.load.overhangs and views.padding_is_unused(stage.value, node)
     if unused and not producer.axes:
-        return replace(stage, value=replace_nodes(stage.value, {node: producer.value}))
-    found = aligned(stage, node, producer.shape, stage.domain) if node.load.is_affine else None
+        return stage.replace_nodes({node: producer.value})
+    found = (
+        views.align_load(stage, node, producer.shape, stage.domain) if node.load.is_affine else None
+    )
     if found is None:
         return None
     stage, node = found
-    value = element_of(producer, node.load)
+    value = views.element_of(producer, node.load)
     if node.load.overhangs and not unused:
-        padded = _padded(producer, node, stage)
+        padded = _move_padding(producer, node, stage)
         if padded is None:
             return None
         inner, fill = padded
-        moved = element_of(replace(producer, value=inner), node.load)
+        moved = views.element_of(replace(producer, value=inner), node.load)
         value = replace_nodes(value, {moved: load(replace(moved.load, fill=fill), moved.type)})
-    return replace(stage, value=replace_nodes(stage.value, {node: value}))
+    return stage.replace_nodes({node: value})
 
 
-def _padded(producer: Stage, node: Expr, reader: Stage) -> tuple[Expr, float] | None:
-    """The producer's load that can stand in for the padding of `node`, and the fill it needs."""
+def _move_padding(producer: Stage, node: Expr, reader: Stage) -> tuple[Expr, float] | None:
+    """Return the producer's load that can take over the padding of `node`, and its new fill."""
     inner, fill = producer.value, node.load.fill
-    if decoding := codes.decoding(producer.value):
+    if decoding := codes.match_decoding(producer.value):
         pooled = [r.op for r in reader.reductions if r.args[0] is node] == [Op.LARGEST]
-        code = decoding.code_for(fill, pooled)
+        code = decoding.padding_code(fill, pooled)
         if code is None:
             return None
         inner, fill = decoding.codes, code
     if inner.op is not Op.LOAD or (inner.load.overhangs and inner.load.fill != fill):
         return None
-    return (inner, fill) if padding_passes_through(node.load, producer, inner.load) else None
+    return (inner, fill) if views.padding_passes_through(node.load, producer, inner.load) else None
 
 
 def fuse(program: Program) -> Program:
     """Merge each stage that has one reader with that reader, where no work is then repeated."""
-    for merge in (_into_finish, _into_term):
+    for merge in (_fuse_elementwise, _fuse_product):
         readers = Counter(name for node in program.nodes for name in node.reads)
         readers.update(program.sinks)
         names: dict[str, str] = {}
         done: dict[str, Node] = {}
-        order = {node.name: position for position, node in enumerate(program.nodes)}
         for node in program.nodes:
-            while isinstance(node, Stage) and (found := _merged(node, done, readers, order, merge)):
+            while isinstance(node, Stage) and (found := _try_fusing(node, done, readers, merge)):
                 producer, merged = found
                 readers.subtract(node.reads + producer.reads)
                 readers.update(merged.reads)
-                if _takes_label(producer, node):
+                if _keeps_producer_name(producer, node):
                     names[node.name] = names.get(producer.name, producer.name)
                 del done[producer.name]
                 node = merged
@@ -99,62 +97,61 @@ def fuse(program: Program) -> Program:
 Merge = Callable[[Stage, Expr, Stage], Stage | None]
 
 
-def _merged(
-    stage: Stage,
-    done: Mapping[str, Node],
-    readers: Mapping[str, int],
-    order: Mapping[str, int],
-    merge: Merge,
+def _try_fusing(
+    stage: Stage, done: dict[str, Node], readers: Mapping[str, int], merge: Merge
 ) -> tuple[Stage, Stage] | None:
-    """The latest producer that can join the stage, and the two as one."""
+    """Return the latest producer in `done` that `merge` can join to the stage, and the result.
+
+    A producer qualifies only if one load of this stage is its sole reader.
+    """
     loads = Counter(node.load.source for node in stage.loads)
     alone = {
         str(node.load.source): node
         for node in stage.loads
         if loads[node.load.source] == 1 and readers[str(node.load.source)] == 1
     }
-    for name in sorted(alone.keys() & done.keys(), key=order.__getitem__, reverse=True):
+    for name in filter(alone.__contains__, reversed(done)):
         producer = done[name]
         if isinstance(producer, Stage) and (merged := merge(stage, alone[name], producer)):
             return producer, merged
     return None
 
 
-def _takes_label(producer: Stage, reader: Stage) -> bool:
-    """A fused stage is named after its reduction, or else after the first that does arithmetic."""
+def _keeps_producer_name(producer: Stage, reader: Stage) -> bool:
+    """Return whether a fused stage is named after the producer, and not after the reader.
+
+    It is named after the one that reduces, or else after the first that does arithmetic.
+    """
     if producer.reductions or reader.reductions:
         return bool(producer.reductions)
-    return not _only_moves(producer) or _only_moves(reader)
+    return not _only_moves_data(producer) or _only_moves_data(reader)
 
 
-def _only_moves(stage: Stage) -> bool:
-    def is_position(node: Expr) -> bool:
-        return node.op is Op.LT and node.args[0].op is Op.INDEX
-
-    nodes = walk(stage.value, stop=is_position)
-    return all(not n.args or n.op is Op.SELECT or is_position(n) for n in nodes)
+def _only_moves_data(stage: Stage) -> bool:
+    """Return whether the stage does no arithmetic, as with a view or a concatenation."""
+    nodes = walk(stage.value, stop=is_position_test)
+    return all(not n.args or n.op is Op.SELECT or is_position_test(n) for n in nodes)
 
 
-def _gathers(stage: Stage) -> bool:
-    return not all(node.load.is_affine for node in stage.loads)
+def _fuse_elementwise(stage: Stage, node: Expr, producer: Stage) -> Stage | None:
+    """Fuse a producer with a reader that loads each element at most once, outside its reductions.
 
-
-def _into_finish(stage: Stage, node: Expr, producer: Stage) -> Stage | None:
+    So an activation becomes the epilogue of a sum. Return None if the two cannot be one stage.
+    """
     in_term = node in walk(*stage.reductions)
-    if in_term or (stage.reductions and producer.reductions) or _gathers(producer):
+    gathers = not all(read.load.is_affine for read in producer.loads)
+    if in_term or gathers or (stage.reductions and producer.reductions):
         return None
-    if codes.encodes(producer.value) and not _is_view(stage):
+    if codes.ends_in_quantiser(producer.value) and not _is_view(stage):
         return None
-    if not visits_once(node.load, stage.axes):
+    if not views.visits_once(node.load, stage.axes):
         return None
-    found = aligned(stage, node, producer.shape, stage.axes)
+    found = views.align_load(stage, node, producer.shape, stage.axes)
     if found is None:
         return None
     stage, node = found
-    if not _takes_label(producer, stage):
-        return replace(
-            stage, value=replace_nodes(stage.value, {node: element_of(producer, node.load)})
-        )
+    if not _keeps_producer_name(producer, stage):
+        return stage.replace_nodes({node: views.element_of(producer, node.load)})
 
     # The result keeps the producer's names for its axes.
     new = {
@@ -166,23 +163,23 @@ def _into_finish(stage: Stage, node: Expr, producer: Stage) -> Stage | None:
         taken = [*new.values(), *producer.reduce_axes]
         if axis not in new:
             clashes = any(axis.name == other.name for other in taken)
-            new[axis] = Axis(fresh_name(taken) if clashes else axis.name, axis.size)
+            new[axis] = Axis(views.fresh_axis_name(taken) if clashes else axis.name, axis.size)
     node, value = substitute(node, new), substitute(stage.value, new)
-    value = replace_nodes(value, {node: element_of(producer, node.load)})
+    value = replace_nodes(value, {node: views.element_of(producer, node.load)})
     axes = tuple(new[axis] for axis in stage.axes)
     return Stage(stage.name, axes, producer.reduce_axes, value, producer.layer)
 
 
-def _into_term(stage: Stage, node: Expr, producer: Stage) -> Stage | None:
-    """A product that is only summed becomes a multiply-accumulate."""
+def _fuse_product(stage: Stage, node: Expr, producer: Stage) -> Stage | None:
+    """Fuse a product into the sum that reads it, which makes a multiply-accumulate."""
     summed = any(r.op is Op.SUM and r.args[0] is node for r in stage.reductions)
     is_product = producer.value.op is Op.MUL and all(a.op is Op.LOAD for a in producer.value.args)
-    if not summed or not is_product or not visits_once(node.load, stage.domain):
+    if not summed or not is_product or not views.visits_once(node.load, stage.domain):
         return None
-    found = aligned(stage, node, producer.shape, stage.domain)
+    found = views.align_load(stage, node, producer.shape, stage.domain)
     if found is None:
         return None
     stage, node = found
-    product = element_of(producer, node.load)
+    product = views.element_of(producer, node.load)
     weight_first = product.with_args(sorted(product.args, key=lambda factor: factor.reads_value))
-    return replace(stage, value=replace_nodes(stage.value, {node: weight_first}))
+    return stage.replace_nodes({node: weight_first})

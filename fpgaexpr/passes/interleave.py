@@ -11,13 +11,14 @@ from dataclasses import replace
 
 from ..ir import Affine, Axis, Load, Node, Op, Program, Scan, Stage, Type
 from ..ir.affine import extent
-from ..ir.expr import apply, index, load, replace_nodes, select, substitute
+from ..ir.expr import apply, index, load, select, substitute
 from ..ir.names import Namer
 
-ADDER_CLOCKS = 12  # at least what any format's accumulator takes
+_ADDER_CLOCKS = 12  # at least what any format's accumulator takes
 
 
 def split_sums(program: Program, interval: int, namer: Namer | None = None) -> Program:
+    """Interleave each float sum that would take over `interval` clocks into partial sums."""
     namer = namer or Namer(program.names())
     nodes: list[Node] = []
     for node in program.nodes:
@@ -25,12 +26,12 @@ def split_sums(program: Program, interval: int, namer: Namer | None = None) -> P
             clocks = interval // node.length
             nodes.append(replace(node, step=split_sums(node.step, clocks, namer)))
         else:
-            nodes += _split(node, interval, namer)
+            nodes += _split_sum(node, interval, namer)
     return replace(program, nodes=tuple(nodes))
 
 
 def partial_sums(program: Program) -> set[str]:
-    """The values whose last axis another stage does nothing but add up."""
+    """Return the names of the float values whose last axis another stage only adds up."""
     return {
         str(term.load.source)
         for stage in program.stages()
@@ -40,14 +41,20 @@ def partial_sums(program: Program) -> set[str]:
     }
 
 
-def _split(stage: Stage, interval: int, namer: Namer) -> list[Stage]:
+def _split_sum(stage: Stage, interval: int, namer: Namer) -> list[Stage]:
+    """Return the stage as it is, or as a stage of partial sums and the stages that total them.
+
+    To finish in `interval` clocks takes `lanes` adders, and each is busy only if it has as many
+    independent sums as it has clocks of latency. Term `k` goes to partial sum `k % ways`.
+    """
     terms = extent(stage.reduce_axes)
     sums = [node for node in stage.reductions if node.op is Op.SUM and node.type is not Type.INT]
-    if len(sums) != 1 or len(stage.reductions) != 1 or terms * ADDER_CLOCKS <= interval:
+    if len(sums) != 1 or len(stage.reductions) != 1 or terms * _ADDER_CLOCKS <= interval:
         return [stage]
     outputs, axis = math.prod(stage.shape), max(stage.reduce_axes, key=lambda axis: axis.size)
     lanes = -(-outputs * terms // max(interval, 1))
-    ways = lanes * -(-ADDER_CLOCKS // outputs)
+    ways = lanes * -(-_ADDER_CLOCKS // outputs)
+    # Up to an eighth more ways are worth having if they divide the axis, so that none is padded.
     ways = next((n for n in range(ways, ways + ways // 8 + 1) if axis.size % n == 0), ways)
     if not 1 < ways <= axis.size // 2:
         return [stage]
@@ -64,7 +71,5 @@ def _split(stage: Stage, interval: int, namer: Namer) -> list[Stage]:
     reduced = tuple(rest if other == axis else other for other in stage.reduce_axes)
     parts = Stage(name, (*stage.axes, way), reduced, apply(Op.SUM, term), stage.layer)
     total = apply(Op.SUM, load(Load.of(name, parts.shape, parts.axes), parts.type))
-    rejoined = replace(
-        stage, reduce_axes=(way,), value=replace_nodes(stage.value, {sums[0]: total})
-    )
-    return [parts, *_split(rejoined, interval, namer)]
+    rejoined = replace(stage.replace_nodes({sums[0]: total}), reduce_axes=(way,))
+    return [parts, *_split_sum(rejoined, interval, namer)]

@@ -1,8 +1,8 @@
-"""Finds where a model hides values behind a huge constant, and marks those places.
+"""The search for masks: huge constants behind which a model hides values, as attention does.
 
-No fixed-point format spans both the scores and a -1e8 among them. A marked mask is a choice
-between the value and the constant `MASK`, which lies beyond every number that a model computes.
-Calibration leaves such values out of its ranges, and they saturate at the end of the format.
+No fixed-point format spans both the scores and a -1e8 among them. A marked mask is a choice between
+the value and the constant `MASK`, which lies beyond every number that a model computes. Calibration
+leaves such values out of its ranges, and they saturate at the end of the format.
 
 A constant is a mask only if all that follows merely orders it or takes its exponential, and if the
 model gives the same results once it is marked. Any other large number is just a number.
@@ -20,17 +20,18 @@ from ..ir import Array, Expr, Node, Op, Program, Scan, Stage, Type
 from ..ir.domain import gather
 from ..ir.evaluate import evaluate_stage, leaf_values
 from ..ir.expr import COMPARISONS, apply, const, load, replace_nodes, select, spread, walk
+from ..ir.match import is_static
 from ..ir.names import Namer
 from .simplify import pruned
 
 MASK = 2.0**200
 MASKED = 2.0**150  # a value this large came from a marked mask, or is infinite
 
-_SMALLEST = 1e4  # of a constant that may be a mask
+_SMALLEST_MASK = 1e4  # of a constant that may be a mask
 _LARGEST_CODE = 1e7  # below this size, a constant in an output may mean "no result"
 _LOWEST_FLOAT16 = -65504
 _SCALING = 100  # by which a masked score may shrink on its way to an output
-_SAME = 1e-6  # the relative difference that marking may make to an output
+_TOLERANCE = 1e-6  # the relative difference that marking may make to an output
 
 _HIDES = COMPARISONS | {Op.EXP, Op.EXPM1, Op.SIGMOID, Op.TANH}
 _ORDERS = {Op.MAX, Op.MIN, Op.LARGEST, Op.SMALLEST, Op.SELECT, Op.ADD, Op.SUB, Op.NEG}
@@ -40,19 +41,21 @@ Run = Callable[[Program], Sequence[Array]]
 
 @dataclass(frozen=True, eq=False)
 class Masks:
+    """The masks that were found in a program."""
+
     program: Program | None = None  # with its masks marked, if it has any
     flags: Mapping[str, Array] = field(default_factory=dict)  # input elements that switch one
     levels: Mapping[str, float] = field(default_factory=dict)  # below which a value is masked
 
     def unchanged_rows(self, original: Sequence[Array], marked: Sequence[Array]) -> Array:
-        """Mark the rows on which the model gives the same with its masks marked as without."""
+        """Return, for each row, whether the outputs with masks marked equal the original ones."""
         assert self.program is not None
         same = []
         for output, before, after in zip(self.program.outputs, original, marked, strict=True):
             level = self.levels.get(output.source, -math.inf)
             is_masked = before <= level
             size = np.abs(before[~is_masked & np.isfinite(before)]).max(initial=0)
-            is_close = np.isclose(before, after, 0, _SAME * size, equal_nan=True)
+            is_close = np.isclose(before, after, 0, _TOLERANCE * size, equal_nan=True)
             same.append(np.where(is_masked, after <= -MASKED, is_close).reshape(len(before), -1))
         return np.asarray(np.hstack(same).all(1))
 
@@ -64,7 +67,7 @@ class _Site:
     stage: Stage
     node: Expr
     marked: Expr
-    level: float
+    level: float  # the model's own constant
     helpers: tuple[Stage, ...] = ()  # new stages that say what is kept
     flags: tuple[tuple[Stage, Expr], ...] = ()  # loads that are taken to be 0 or 1
 
@@ -72,38 +75,41 @@ class _Site:
 def find_masks(
     program: Program, runner: Callable[[Mapping[str, Array]], Run], exact: bool
 ) -> Masks:
-    """Mark every mask. `runner(flags)` runs programs on rows in which those flags are 0 or 1.
+    """Find the constants that act as masks, and return the program with them marked.
 
-    If the rows are `exact`, as samples are, marking must change none; made-up rows may well hide
-    every score, so of those it must leave most as they were.
+    `runner(flags)` returns a function that runs programs on rows in which those flags are 0 or 1.
+    If the rows are `exact`, as samples are, marking must change none. Synthetic rows may well hide
+    every score, so of those it need only leave half as they were.
     """
     if not any(map(_may_be_huge, walk(*(stage.value for stage in program.stages())))):
         return Masks()
-    sites = [site for site in _Finder(program).sites() if _is_only_ordered(program, site)]
+    sites = [site for site in _SiteFinder(program).sites() if _is_only_ordered(program, site)]
 
-    def accepted(chosen: Sequence[_Site]) -> Masks | None:
-        masks = _marked(program, chosen)
+    def try_marking(chosen: Sequence[_Site]) -> Masks | None:
+        masks = _mark(program, chosen)
         assert masks.program is not None
         run = runner(masks.flags)
         with np.errstate(all="ignore"):
             same = masks.unchanged_rows(run(program), run(masks.program))
         return masks if same.mean() >= (1 if exact else 0.5) else None
 
-    if sites and (masks := accepted(sites)):
+    if sites and (masks := try_marking(sites)):
         return masks
-    sites = [site for site in sites if len(sites) > 1 and accepted([site])]
-    return (accepted(sites) if sites else None) or Masks()
+    sites = [site for site in sites if len(sites) > 1 and try_marking([site])]
+    return (try_marking(sites) if sites else None) or Masks()
 
 
 def _may_be_huge(node: Expr) -> bool:
+    """Return whether the node can bring in a huge value: as a constant, a fill or a logarithm."""
     if node.op is Op.LOAD:
         source = node.load.source
         ends = [] if isinstance(source, str) else [source.data.min(), source.data.max()]
-        return bool(np.abs([node.load.fill, *ends]).max() >= _SMALLEST)
-    return node.op is Op.LOG or (node.op is Op.CONST and abs(node.number) >= _SMALLEST)
+        return bool(np.abs([node.load.fill, *ends]).max() >= _SMALLEST_MASK)
+    return node.op is Op.LOG or (node.op is Op.CONST and abs(node.number) >= _SMALLEST_MASK)
 
 
-def _marked(program: Program, sites: Sequence[_Site]) -> Masks:
+def _mark(program: Program, sites: Sequence[_Site]) -> Masks:
+    """Mark these sites, and collect the input flags and the thresholds that go with them."""
     helpers = {helper.name: helper for site in sites for helper in site.helpers}
 
     def change(stage: Stage) -> list[Stage]:
@@ -122,29 +128,33 @@ def _marked(program: Program, sites: Sequence[_Site]) -> Masks:
             marks.flat[read[read >= 0]] = True
     levels: dict[str, float] = {}
     for site in (site for site in sites if site.level < 0):
-        for name in _reach(program, site) or ():
+        for name in _reached_values(program, site) or ():
             levels[name] = max(levels.get(name, -math.inf), site.level / _SCALING)
     return Masks(pruned(program.map_stages(change)), flags, levels)
 
 
 def _is_only_ordered(program: Program, site: _Site) -> bool:
-    reached = _reach(program, site)
+    """Return whether the size of the site's constant cannot matter to the model's results."""
+    reached = _reached_values(program, site)
     if reached is None:
         return False
     if reached.isdisjoint(program.sinks):
         return True
     # A table that hides the same outputs every time may just as well be their offset.
-    is_switched = site.marked.op is Op.SELECT and not _is_constant(site.marked.args[0])
+    is_switched = site.marked.op is Op.SELECT and not is_static(site.marked.args[0])
     return is_switched and site.level < 0 and not _may_be_a_code(site.level)
 
 
 def _may_be_a_code(level: float) -> bool:
-    """Masks are round, as -1e4 is. Codes such as -99999 and -32768 are not, and must be kept."""
+    """Return whether a constant may be a sentinel, such as -99999 or -32768, which must be kept.
+
+    Masks are round, as -1e4 is.
+    """
     is_round = level == float(f"{level:.1e}") or level == _LOWEST_FLOAT16
     return abs(level) < _LARGEST_CODE and not is_round
 
 
-def _reach(program: Program, site: _Site) -> set[str] | None:
+def _reached_values(program: Program, site: _Site) -> set[str] | None:
     """Return the values that the constant gets into, or None if its size matters to any."""
     reached: set[str] = set()
     nodes: list[Node] = list(program.nodes)
@@ -162,8 +172,8 @@ def _reach(program: Program, site: _Site) -> set[str] | None:
             is_source = inner.reads_value and inner.load.source in reached
             if is_source or (node is site.stage and inner is site.node):
                 huge.add(inner)
-            elif huge.intersection(inner.args) and not _ends(inner, site.level):
-                is_scaled = inner.op in (Op.MUL, Op.DIV) and any(map(_is_constant, inner.args))
+            elif huge.intersection(inner.args) and not _absorbs(inner, site.level):
+                is_scaled = inner.op in (Op.MUL, Op.DIV) and any(map(is_static, inner.args))
                 if not (is_scaled or inner.op in _ORDERS):
                     return None
                 huge.add(inner)
@@ -172,23 +182,19 @@ def _reach(program: Program, site: _Site) -> set[str] | None:
     return reached
 
 
-def _ends(node: Expr, level: float) -> bool:
+def _absorbs(node: Expr, level: float) -> bool:
     """Return whether an operation's result is an ordinary number although an argument is huge."""
     passes_over = (Op.LARGEST, Op.MAX) if level < 0 else (Op.SMALLEST, Op.MIN)
     return node.op in _HIDES or node.op in passes_over
 
 
-def _is_constant(node: Expr) -> bool:
-    return not any(inner.reads_value for inner in walk(node))
-
-
 def _is_huge(values: Array | float) -> Array:
-    return np.asarray((np.abs(values) >= _SMALLEST) & np.isfinite(values))
+    return np.asarray((np.abs(values) >= _SMALLEST_MASK) & np.isfinite(values))
 
 
 @dataclass(frozen=True, eq=False)
 class _Penalty:
-    """A term that is 0 where `kept` holds, and `level` elsewhere."""
+    """A term that is 0 where `kept` holds, and `level` elsewhere. Adding it applies a mask."""
 
     kept: Expr
     level: float
@@ -196,7 +202,9 @@ class _Penalty:
     flags: tuple[tuple[Stage, Expr], ...] = ()
 
 
-class _Finder:
+class _SiteFinder:
+    """A search for the ways that models build masks: padding, a select, or an added penalty."""
+
     def __init__(self, program: Program) -> None:
         self._stages = {stage.name: stage for stage in program.stages()}
         self._namer = Namer(program.names())
@@ -209,6 +217,7 @@ class _Finder:
                     yield site
 
     def _site(self, stage: Stage, node: Expr) -> _Site | None:
+        """Return the node as a site if it has one of the forms of a mask."""
         if node.reads_value and node.load.overhangs and _is_huge(fill := node.load.fill):
             padded = load(replace(node.load, fill=math.copysign(MASK, fill)), node.type)
             return _Site(stage, node, padded, fill)
@@ -222,7 +231,7 @@ class _Finder:
             return None
         sign = 1 if node.op is Op.ADD else -1
         for value, term in [node.args, node.args[::-1]] if sign > 0 else [node.args]:
-            if _is_constant(value):
+            if is_static(value):
                 continue
             if term.reads_table and (site := self._table_site(stage, node, value, term, sign)):
                 return site
@@ -235,31 +244,28 @@ class _Finder:
     def _table_site(
         self, stage: Stage, node: Expr, value: Expr, term: Expr, sign: int
     ) -> _Site | None:
+        """Return the site where `node` adds `sign * term` to `value`, if that table is a mask."""
         offsets = sign * leaf_values(term, stage, {})[0]
         hidden = _is_huge(offsets) & (offsets < 0)
         # A trained bias has entries of every size, and a mask has none near its own.
-        if (
-            not hidden.any()
-            or hidden.all()
-            or np.abs(offsets[~hidden]).max() > _SMALLEST / _SCALING
-        ):
+        others = np.abs(offsets[~hidden])
+        if not hidden.any() or hidden.all() or others.max() > _SMALLEST_MASK / _SCALING:
             return None
-        table = spread(
-            str(term.load.source), np.where(hidden, -MASK, offsets), stage.domain, node.type
-        )
+        marked = np.where(hidden, -MASK, offsets)
+        table = spread(str(term.load.source), marked, stage.domain, node.type)
         return _Site(stage, node, value + table, float(offsets[hidden].max()))
 
     def _penalty(self, stage: Stage, term: Expr) -> _Penalty | None:
+        """Return the term as a penalty if it is either 0 or a huge constant."""
         if term.op is Op.SELECT and all(arg.op is Op.CONST for arg in term.args[1:]):
             truth = apply(Op.NE, term.args[0], 0)
             return _two_levels(truth, term.args[2].number, term.args[1].number)
         if term.reads_value:
             return self._stored_penalty(term)
-        leaves = walk(term, stop=lambda node: node.op is Op.TO_FLOAT)
-        variables = [
-            n for n in leaves if n.op is Op.TO_FLOAT or (not n.args and n.op is not Op.CONST)
-        ]
-        if len(variables) != 1 or _is_constant(flag := variables[0]) or flag.type is not Type.REAL:
+        # Try the term as arithmetic on one flag, as in `(1 - flag) * -1e9`.
+        nodes = walk(term, stop=lambda node: node.op is Op.TO_FLOAT)
+        variables = [n for n in nodes if n.op in (Op.TO_FLOAT, Op.LOAD, Op.INDEX)]
+        if len(variables) != 1 or is_static(flag := variables[0]) or flag.type is not Type.REAL:
             return None
         if any(node in stage.reductions for node in walk(term)):
             return None
@@ -269,7 +275,7 @@ class _Finder:
         return penalty and replace(penalty, flags=((stage, flag),) if flag.reads_value else ())
 
     def _stored_penalty(self, term: Expr) -> _Penalty | None:
-        """A penalty that another stage computes, as one for all the layers of a transformer is."""
+        """Match a load of a penalty from another stage, as a transformer's layers share one."""
         source = self._stages.get(str(term.load.source))
         if source is None or source.reductions or term.load.overhangs:
             return None
@@ -283,6 +289,7 @@ class _Finder:
 
 
 def _two_levels(is_on: Expr, off: float, on: float) -> _Penalty | None:
-    if on == 0 and abs(off) >= _SMALLEST:
+    """Return the penalty for a term that is `on` or `off`, if one is 0 and the other huge."""
+    if on == 0 and abs(off) >= _SMALLEST_MASK:
         return _Penalty(is_on, off)
-    return _Penalty(1 - is_on, on) if off == 0 and abs(on) >= _SMALLEST else None
+    return _Penalty(1 - is_on, on) if off == 0 and abs(on) >= _SMALLEST_MASK else None

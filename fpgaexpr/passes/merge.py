@@ -12,30 +12,34 @@ import numpy as np
 
 from ..ir import Affine, Axis, Expr, Load, Op, Program, Stage, Table
 from ..ir.domain import gather
-from ..ir.expr import element, load, replace_nodes, walk
+from ..ir.expr import element, load, walk
 from ..ir.names import Namer
 
 
 def merge_reduction_axes(program: Program) -> Program:
-    nodes = tuple(_merged(node) if isinstance(node, Stage) else node for node in program.nodes)
-    return replace(program, nodes=nodes)
+    """Merge neighbouring reduction axes wherever every load allows it, outside scans."""
+    return program.map_outer_stages(_merge_axes)
 
 
-def _merged(stage: Stage) -> Stage:
+def _merge_axes(stage: Stage) -> Stage:
     for outer, inner in itertools.pairwise(stage.reduce_axes):
         name = Namer(axis.name for axis in stage.domain).fresh(f"{outer.name}_{inner.name}")
         both = Axis(name, outer.size * inner.size)
         leaves = [n for n in walk(stage.value) if not n.args and n.axes & {outer, inner}]
-        found = {leaf: new for leaf in leaves if (new := _leaf(leaf, stage, outer, inner, both))}
+        found = {
+            leaf: new for leaf in leaves if (new := _merge_in_leaf(leaf, stage, outer, inner, both))
+        }
         if len(found) == len(leaves):
             axes = tuple(both if a == outer else a for a in stage.reduce_axes if a != inner)
-            return _merged(
-                replace(stage, reduce_axes=axes, value=replace_nodes(stage.value, found))
-            )
+            return _merge_axes(replace(stage.replace_nodes(found), reduce_axes=axes))
     return stage
 
 
-def _leaf(node: Expr, stage: Stage, outer: Axis, inner: Axis, both: Axis) -> Expr | None:
+def _merge_in_leaf(node: Expr, stage: Stage, outer: Axis, inner: Axis, both: Axis) -> Expr | None:
+    """Return a leaf indexed by `both` in place of `outer` and `inner`, or None if it cannot be.
+
+    A table is rearranged to suit. A value must already hold the two axes contiguously.
+    """
     if node.op is not Op.LOAD:
         return None
     read = node.load

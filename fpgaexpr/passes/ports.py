@@ -9,9 +9,9 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..ir import Array, Expr, Input, Layer, Load, Op, Program, Stage, Table, Type
+from ..ir import Array, Expr, Input, Layer, Load, Op, Program, Stage, Type
 from ..ir.affine import numbered_axes
-from ..ir.expr import apply, clamp, const, element, load, select
+from ..ir.expr import apply, clamp, const, load, select, spread
 from ..ir.intervals import declared
 from ..ir.names import Namer
 from .renaming import renamed
@@ -20,7 +20,11 @@ from .renaming import renamed
 def clamp_inputs(
     program: Program, carried: Sequence[tuple[ArrayLike, ArrayLike] | None]
 ) -> Program:
-    """`carried` is the range of each input's port, or None for one that is not an integer."""
+    """Clamp each integer input to its declared range, if its port can carry values outside it.
+
+    `port_ranges` gives the lowest and highest value of each input's port, or None for a float. A
+    clamped input takes the port's range as its own.
+    """
     namer = Namer(program.names())
     inputs, clamps, names = [], [], {}
     for source, port in zip(program.inputs, carried, strict=True):
@@ -29,7 +33,7 @@ def clamp_inputs(
             limits = declared(source)
             if np.any(low < limits.lows) or np.any(high > limits.highs):
                 names[source.name] = namer.derived(source.name, "clamped")
-                clamps.append(_clamp(source, names[source.name]))
+                clamps.append(_clamp_stage(source, names[source.name]))
                 source = replace(source, low=low, high=high)
         inputs.append(source)
     clamped = renamed(program, names)
@@ -52,16 +56,16 @@ def with_one_nan(program: Program) -> Program:
     return replace(program, nodes=(*program.nodes, *stages), outputs=tuple(outputs))
 
 
-def _clamp(source: Input, name: str) -> Stage:
+def _clamp_stage(source: Input, name: str) -> Stage:
+    """Return the stage, called `name`, that clamps an input to its declared range."""
     kept = [d for d, size in enumerate(source.shape) if size > 1]
     axes = numbered_axes(source.shape[d] for d in kept)
 
     def limit(values: Array, role: str) -> Expr:
         if values.min() == values.max():
             return const(int(values.min()), Type.INT)
-        pairs = zip(axes, kept, strict=True)
-        table = Table(f"{source.name}_{role}", values.squeeze(), Type.INT)
-        return element(table, *(axis for axis, d in pairs if values.shape[d] > 1))
+        shape = [values.shape[d] for d in kept]
+        return spread(f"{source.name}_{role}", values.reshape(shape), axes, Type.INT)
 
     limits = declared(source)
     value = load(Load.of(source.name, tuple(axis.size for axis in axes), axes), Type.INT)

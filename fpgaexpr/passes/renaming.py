@@ -10,7 +10,11 @@ from ..ir.expr import rename_loads
 
 
 def renamed(program: Program, names: Mapping[str, str]) -> Program:
-    """The program with values renamed, or, where the new name exists, read from there instead."""
+    """Rename values outside scans, and make their readers, the outputs and the states follow.
+
+    A value that no node writes, such as an input, keeps its name; its readers just read the new
+    one.
+    """
     nodes = [redirected(node, names) for node in program.nodes]
     return replace(
         program,
@@ -21,7 +25,7 @@ def renamed(program: Program, names: Mapping[str, str]) -> Program:
 
 
 def redirected(node: Node, names: Mapping[str, str]) -> Node:
-    """The node, reading other values of the same size."""
+    """Return the node reading `names[x]` wherever it read `x`. The two must be of one size."""
     if isinstance(node, Stage):
         return replace(node, value=redirect_loads(node.value, names))
     return replace(
@@ -32,4 +36,5 @@ def redirected(node: Node, names: Mapping[str, str]) -> Node:
 
 
 def redirect_loads(value: Expr, names: Mapping[str, str]) -> Expr:
+    """Return the expression reading `names[x]` wherever it read `x`."""
     return rename_loads(value, lambda name: names.get(name, name))

@@ -1,4 +1,4 @@
-"""Makes every scan run forwards, which is the only way that a stream can be read."""
+"""The removal of backward scans, since a stream can only be read forwards."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from ..ir.names import Namer
 
 
 def forwards(program: Program, namer: Namer | None = None) -> Program:
+    """Replace each backward scan with a forward one, between stages that reverse its sequences."""
     namer = namer or Namer(program.names())
     nodes: list[Node] = []
     for node in program.nodes:
@@ -17,11 +18,13 @@ def forwards(program: Program, namer: Namer | None = None) -> Program:
             nodes.append(node)
             continue
         scan = replace(node, step=forwards(node.step, namer))
-        nodes += _turned(scan, program, namer) if scan.reverse else [scan]
+        nodes += _reverse_around(scan, program, namer) if scan.reverse else [scan]
     return replace(program, nodes=tuple(nodes))
 
 
-def _turned(scan: Scan, program: Program, namer: Namer) -> list[Node]:
+def _reverse_around(scan: Scan, program: Program, namer: Namer) -> list[Node]:
+    """Return stages that reverse the scan's inputs, the forward scan, and stages that undo it."""
+
     def reversal(name: str, source: str, like: str) -> Stage:
         value = program.values[like]
         t, i = Axis("t", scan.length), Axis("i", value.size // scan.length)

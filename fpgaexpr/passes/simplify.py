@@ -1,4 +1,4 @@
-"""Brings a real Program into the form that the later passes expect.
+"""The target-independent simplification of a real program, which every later phase expects.
 
 Afterwards a dense or convolution layer is one stage, `act(SUM(MUL(weight, load)) + bias)`, views
 are part of the loads that read them, tables follow the order of their stage's axes, and no axis has
@@ -15,39 +15,44 @@ from functools import partial
 
 from ..ir import Expr, Load, Node, Op, Program, Scan, Stage, Table
 from ..ir.evaluate import evaluate_stage
-from ..ir.expr import is_reduction, load, replace_nodes, rewrite
+from ..ir.expr import is_reduction, load, rewrite
 from ..ir.names import Namer, identifier
 from . import codes
-from .fold import about_to_be_rounded, fold_constants, fold_scales, rounds, table_name
+from .fold import fold_constants, fold_scales, may_round, rounding_operands, table_name
 from .fuse import fuse, inline_free
 from .pipeline import Pass, run_passes
 from .renaming import redirected, renamed
-from .views import aligned, is_whole, squeezed
+from .views import align_load, is_plain_copy, squeeze
 
 
 def simplify(program: Program, exact: bool = False) -> Program:
-    """`exact` forbids the folding that would round constants to float64."""
-    return run_passes(program, [*_passes(exact), ("renumber_stages", _plainly_named)])
+    """Return an equivalent program with its views inlined, stages fused and constants folded.
+
+    `exact` forbids the folding that would round constants to float64, as wider formats need.
+    """
+    return run_passes(program, [*_passes(exact), ("renumber_stages", _renumber_stages)])
 
 
 def _passes(exact: bool) -> list[Pass]:
+    """Return the passes that simplify a program, or the step of a scan."""
     inline_and_fuse: list[Pass] = [
-        ("inline_views", partial(_read_through, exact=exact)),
-        ("remove_copies", lambda program: pruned(_without_copies(program))),
+        ("inline_views", partial(_inline_views, exact=exact)),
+        ("remove_copies", lambda program: pruned(_remove_copies(program))),
         ("fuse", fuse),
     ]
     return [
         ("remove_dead_code", pruned),
         *inline_and_fuse,
         *inline_and_fuse,  # fusion can leave a view behind, such as a pool that is all quantiser
-        ("read_final_states", lambda program: pruned(_with_last_states(program))),
-        ("restore_shapes", _in_source_shapes),
-        ("fold_constants", partial(_fold, exact=exact)),
+        ("read_final_states", lambda program: pruned(_read_final_states(program))),
+        ("restore_shapes", _restore_shapes),
+        ("fold_constants", partial(_fold_stages, exact=exact)),
     ]
 
 
-def _fold(program: Program, exact: bool) -> Program:
-    operands = [node for stage in program.stages() for node in about_to_be_rounded(stage.value)]
+def _fold_stages(program: Program, exact: bool) -> Program:
+    """Fold the constants and the scales of every stage, and simplify the step of every scan."""
+    operands = [node for stage in program.stages() for node in rounding_operands(stage.value)]
     rounded_later = {node.load.source for node in operands if node.reads_value}
     nodes: list[Node] = []
     for node in program.nodes:
@@ -59,7 +64,7 @@ def _fold(program: Program, exact: bool) -> Program:
     return replace(program, nodes=tuple(nodes))
 
 
-def _plainly_named(program: Program) -> Program:
+def _renumber_stages(program: Program) -> Program:
     """Number anew the stages that are named after one layer, now that most of them are gone."""
     counted = [
         stage
@@ -72,7 +77,7 @@ def _plainly_named(program: Program) -> Program:
 
 
 def pruned(program: Program) -> Program:
-    """Without the nodes, and the results of scans, that nothing reads."""
+    """Remove the nodes, and the results of scans, on which no output or state depends."""
     live, kept = set(program.sinks), []
     for node in reversed(program.nodes):
         if live.isdisjoint(node.writes):
@@ -86,42 +91,46 @@ def pruned(program: Program) -> Program:
     return replace(program, nodes=tuple(reversed(kept)))
 
 
-def _squeezed(stage: Stage) -> Stage:
+def _squeeze_stage(stage: Stage) -> Stage:
+    """Remove the axes and the dimensions of size 1, and any reduction over a single term."""
     axes, reduce_axes = (
         tuple(axis for axis in group if axis.size > 1) for group in (stage.axes, stage.reduce_axes)
     )
 
     def rule(node: Expr) -> Expr:
         if node.op is Op.LOAD:
-            return load(squeezed(node.load), node.type)
+            return load(squeeze(node.load), node.type)
         return node.args[0] if is_reduction(node) and not reduce_axes else node
 
     return replace(stage, axes=axes, reduce_axes=reduce_axes, value=rewrite(stage.value, rule))
 
 
-def _read_through(program: Program, exact: bool) -> Program:
-    """Make each stage read past views, and read constants from tables."""
+def _inline_views(program: Program, exact: bool) -> Program:
+    """Make each stage read past views, read constants from tables, and compute on integer codes."""
     producers: dict[str, Stage] = {}
     constants: dict[str, Stage] = {}
     tables: dict[str, Table] = {}
-    nodes: list[Node] = []
-    for node in program.nodes:
-        if isinstance(node, Stage):
-            stage = _from_tables(_squeezed(node), tables, constants, only_plain=True)
-            stage = _from_tables(inline_free(stage, producers), tables, constants)
-            stage = fold_constants(_squeezed(stage), exact)
-            stage = fold_constants(codes.on_codes(stage, producers), exact)
-            if not stage.reads and not (exact and rounds(stage.value)):
-                constants[stage.name] = stage
-            node = producers[stage.name] = stage
-        nodes.append(node)
-    return replace(program, nodes=tuple(nodes))
+
+    def inline(stage: Stage) -> Stage:
+        stage = _read_from_tables(_squeeze_stage(stage), tables, constants, only_plain=True)
+        stage = _read_from_tables(inline_free(stage, producers), tables, constants)
+        stage = fold_constants(_squeeze_stage(stage), exact)
+        stage = fold_constants(codes.compute_on_codes(stage, producers), exact)
+        if not stage.reads and not (exact and may_round(stage.value)):
+            constants[stage.name] = stage
+        producers[stage.name] = stage
+        return stage
+
+    return program.map_outer_stages(inline)
 
 
-def _from_tables(
+def _read_from_tables(
     stage: Stage, tables: dict[str, Table], constants: Mapping[str, Stage], only_plain: bool = False
 ) -> Stage:
-    """Read constant stages as tables; with `only_plain`, just those that already are one."""
+    """Replace loads of constant stages with loads of tables, which are cached in `tables`.
+
+    With `only_plain`, do so just for the stages that merely read a table.
+    """
     loads = {}
     for node in stage.loads:
         source = constants.get(str(node.load.source))
@@ -134,13 +143,14 @@ def _from_tables(
             data = evaluate_stage(source, {}, 1)[0, ...]
             tables[source.name] = Table(table_name(source.value, source), data, source.type)
         loads[node] = load(replace(node.load, source=tables[source.name]), node.type)
-    return replace(stage, value=replace_nodes(stage.value, loads))
+    return stage.replace_nodes(loads)
 
 
-def _without_copies(program: Program) -> Program:
-    """Hand on the source of a plain copy, and of two equal stages the first.
+def _remove_copies(program: Program) -> Program:
+    """Remove plain copies and repeated stages (common subexpression elimination).
 
-    Each output keeps a value of its own, apart from the inputs and from other outputs.
+    Their readers read the source, or the first of the equal stages. Each output keeps a value of
+    its own, apart from the inputs and from other outputs.
     """
     taken = {source.name for source in program.sources} | set(program.sinks)
     names: dict[str, str] = {}
@@ -150,28 +160,28 @@ def _without_copies(program: Program) -> Program:
         node = redirected(node, names)
         if isinstance(node, Stage):
             same = first.setdefault((node.axes, node.reduce_axes, node.value), node.name)
-            if node.value.reads_value and is_whole(node.value.load, node.axes):
+            if node.value.reads_value and is_plain_copy(node.value.load, node.axes):
                 same = node.reads[0]
-            is_sink = node.name in program.sinks
-            if same != node.name and not (is_sink and names.get(same, same) in taken):
-                names[node.name] = names.get(same, same)
-                taken |= {names[node.name]} if is_sink else set()
+            original, is_sink = names.get(same, same), node.name in program.sinks
+            if same != node.name and not (is_sink and original in taken):
+                names[node.name] = original
+                if is_sink:
+                    taken.add(original)
                 continue
         nodes.append(node)
     return replace(renamed(replace(program, nodes=()), names), nodes=tuple(nodes))
 
 
-def _with_last_states(program: Program) -> Program:
+def _read_final_states(program: Program) -> Program:
     """Read the last step of a scan from its final state, so that the others need not be kept."""
-    last: dict[str, tuple[str, int, int]] = {}
-    for scan in program.nodes:
-        if isinstance(scan, Scan):
-            finals = {s.next: name for s, name in zip(scan.step.states, scan.finals, strict=True)}
-            for result, output in zip(scan.results, scan.step.outputs, strict=True):
-                if output.source in finals:
-                    size = math.prod(output.shape)
-                    start = 0 if scan.reverse else (scan.length - 1) * size
-                    last[result] = (finals[output.source], start, size)
+    last: dict[str, tuple[str, int, int]] = {}  # by result: the final state, its start and size
+    for scan in program.scans:
+        finals = {s.next: name for s, name in zip(scan.step.states, scan.finals, strict=True)}
+        for result, output in zip(scan.results, scan.step.outputs, strict=True):
+            if output.source in finals:
+                size = math.prod(output.shape)
+                start = 0 if scan.reverse else (scan.length - 1) * size
+                last[result] = (finals[output.source], start, size)
 
     def rule(node: Expr) -> Expr:
         if not node.reads_value or node.load.source not in last:
@@ -180,32 +190,33 @@ def _with_last_states(program: Program) -> Program:
         position = node.load.address - start
         inside = position.low >= 0 and position.high < size
         if inside and node.load.is_affine and not node.load.overhangs:
-            return load(squeezed(Load.of(final, (size,), [position])), node.type)
+            return load(squeeze(Load.of(final, (size,), [position])), node.type)
         return node
 
-    nodes = [
-        replace(node, value=rewrite(node.value, rule)) if last and isinstance(node, Stage) else node
-        for node in program.nodes
-    ]
-    return replace(program, nodes=tuple(nodes))
+    return program.map_outer_stages(lambda stage: replace(stage, value=rewrite(stage.value, rule)))
 
 
-def _in_source_shapes(program: Program) -> Program:
-    """View each value in its own shape where that is finer, as it is after a flatten."""
-    nodes: list[Node] = []
-    for node in program.nodes:
-        for name in node.reads:
+def _restore_shapes(program: Program) -> Program:
+    """View each value in its own shape where that has more dimensions, as after a flatten."""
+
+    def restore(stage: Stage) -> Stage:
+        for name in stage.reads:
             shape = tuple(size for size in program.values[name].shape if size > 1)
-            while isinstance(node, Stage) and (finer := _finer(node, name, shape)):
-                node = finer
-        nodes.append(node)
-    return replace(program, nodes=tuple(nodes))
+            while finer := _view_finer(stage, name, shape):
+                stage = finer
+        return stage
+
+    return program.map_outer_stages(restore)
 
 
-def _finer(stage: Stage, source: str, shape: tuple[int, ...]) -> Stage | None:
+def _view_finer(stage: Stage, source: str, shape: tuple[int, ...]) -> Stage | None:
+    """Return the stage with one more load of `source` viewing it as `shape`, if one can.
+
+    Only a dense layer's single reduction axis may be split for this.
+    """
     dense = len(stage.reduce_axes) == 1
     for node in stage.loads:
         coarse = node.load.source == source and len(node.load.view) < len(shape)
-        if coarse and (found := aligned(stage, node, shape, stage.reduce_axes if dense else ())):
+        if coarse and (found := align_load(stage, node, shape, stage.reduce_axes if dense else ())):
             return found[0]
     return None

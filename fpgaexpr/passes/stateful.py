@@ -18,7 +18,7 @@ from ..ir import Affine, Array, Expr, Input, Node, Program, Scan, Shape, Stage, 
 from ..ir.evaluate import Observer, all_values, evaluate
 from ..ir.expr import load, replace_nodes
 from ..ir.types import strides
-from .renaming import redirected
+from .renaming import redirected, renamed
 
 
 def run_steps(
@@ -27,8 +27,10 @@ def run_steps(
     states: Sequence[Array] | None = None,
     observe: Observer | None = None,
 ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
-    """The outputs for every row, and the states that are left. Rows are consecutive steps, from
-    `states` or else from a reset. Without states, this is `evaluate`."""
+    """Run the rows as consecutive steps, and return every row's outputs and the final states.
+
+    The first step starts from `states`, or else from a reset. Without states, this is `evaluate`.
+    """
     if not program.states:
         return evaluate(program, inputs, observe), ()
     if states is None:
@@ -45,12 +47,17 @@ def run_steps(
 
 @dataclass(frozen=True, eq=False)
 class Step:
+    """One step of a recurrent model, as a stateful program."""
+
     program: Program
     length: int  # of the sequences that the model was traced on
     time: tuple[int | None, ...]  # the dimension that each input has lost
 
     def rows(self, sequences: Sequence[Array]) -> tuple[Array, ...]:
-        """A batch for the traced model as steps, one sequence after another."""
+        """Convert a batch of the traced model's inputs to steps, one sequence after another.
+
+        An input that has no dimension of time is repeated at every step.
+        """
         steps = (
             np.repeat(x, self.length, axis=0) if d is None else np.moveaxis(x, 1 + d, 1)
             for x, d in zip(sequences, self.time, strict=True)
@@ -61,52 +68,45 @@ class Step:
 
 
 def one_step(program: Program) -> Step:
-    """After `t` calls, the step has given what the model gives for a sequence of length `t`."""
-    scans = [node for node in program.nodes if isinstance(node, Scan)]
+    """Turn a recurrent model into a program that takes one position a call and keeps its states.
+
+    After `t` calls, the step has given what the model gives for a sequence of length `t`.
+    """
+    scans = program.scans
     if not scans:
         raise Error("stateful needs a recurrent layer, and the model has none", help="leave it out")
     for scan in scans:
         if scan.reverse or scan.length != scans[0].length:
             raise _refusal(scan, "runs backwards" if scan.reverse else "has another length")
-    time = _Time(program, scans[0].length)
+    time = _TimeAxes(program, scans[0].length)
     initial = _initial_values(program)
 
     nodes: list[Node] = []
     states: list[State] = []
-    renamed: dict[str, str] = {}
+    aliases: dict[str, str] = {}
     for node in program.nodes:
         if isinstance(node, Stage):
-            nodes.append(redirected(time.current(node), renamed))
+            nodes.append(time.one_position(node))
             continue
         step = node.step
         given = {
-            i.name: renamed.get(s, s) for i, s in zip(step.inputs, node.sequences, strict=True)
+            i.name: aliases.get(s, s) for i, s in zip(step.inputs, node.sequences, strict=True)
         }
         nodes += [redirected(inner, given) for inner in step.nodes]
-        renamed |= {w: given.get(s, s) for w, s in zip(node.writes, step.sinks, strict=True)}
+        aliases |= {w: given.get(s, s) for w, s in zip(node.writes, step.sinks, strict=True)}
         states += [
             State(s.input, given.get(s.next, s.next), initial[name].reshape(s.input.shape))
             for s, name in zip(step.states, node.initial, strict=True)
         ]
-    lost = tuple(time.dimension(source.name, source.shape) for source in program.inputs)
-    inputs = (
-        replace(i, shape=_without(i.shape, d)) for i, d in zip(program.inputs, lost, strict=True)
-    )
-    outputs = (
-        replace(
-            o,
-            source=renamed.get(o.source, o.source),
-            shape=_without(o.shape, time.dimension(o.source, o.shape)),
-        )
-        for o in program.outputs
-    )
-    return Step(
-        Program(tuple(inputs), tuple(nodes), tuple(outputs), tuple(states)), time.length, lost
-    )
+    time_dimensions = tuple(time.dimension(source.name, source.shape) for source in program.inputs)
+    inputs = tuple(replace(i, shape=time.slice_shape(i.name, i.shape)) for i in program.inputs)
+    outputs = tuple(replace(o, shape=time.slice_shape(o.source, o.shape)) for o in program.outputs)
+    stepwise = renamed(Program(inputs, tuple(nodes), outputs), aliases)
+    return Step(replace(stepwise, states=tuple(states)), time.length, time_dimensions)
 
 
-class _Time:
-    """Which values are sequences, spreading outwards from those that the scans read and write."""
+class _TimeAxes:
+    """The values that are sequences, found outwards from those that the scans read and write."""
 
     def __init__(self, program: Program, length: int) -> None:
         self.length = length
@@ -132,7 +132,7 @@ class _Time:
                 at_the_end.add(node.name)
 
     def dimension(self, name: str, shape: Shape) -> int | None:
-        """Where time runs when a value is seen in this shape."""
+        """Return the dimension of time when a value is viewed as `shape`, if it is a sequence."""
         if name not in self._strides:
             return None
         places = list(zip(shape, strides(shape), strict=True))
@@ -143,8 +143,13 @@ class _Time:
             )
         return places.index((self.length, self._strides[name]))
 
-    def current(self, stage: Stage) -> Stage:
-        """The stage for one position."""
+    def slice_shape(self, name: str, shape: Shape) -> Shape:
+        """Return the shape without its dimension of time, if it has one."""
+        time = self.dimension(name, shape)
+        return tuple(size for d, size in enumerate(shape) if d != time)
+
+    def one_position(self, stage: Stage) -> Stage:
+        """Return the stage for the current position, with time removed from it and its loads."""
         own = self.dimension(stage.name, stage.shape)
         now = Affine.of(self.length - 1 if own is None else stage.axes[own])
         slices: dict[Expr, Expr] = {}
@@ -153,22 +158,22 @@ class _Time:
             if (d := self.dimension(str(read.source), read.view)) is not None:
                 if read.index[d] != now:
                     raise _refusal(stage, "reads other steps than the latest")
-                index = read.index[:d] + read.index[d + 1 :]
-                slices[node] = load(
-                    replace(read, view=_without(read.view, d), index=index), node.type
-                )
+                kept = [other for other in range(len(read.view)) if other != d]
+                slices[node] = load(read.keep_dimensions(kept), node.type)
         value = replace_nodes(stage.value, slices)
         if value.axes & {*now.axes}:
             raise _refusal(stage, "depends on the position in the sequence")
         return replace(stage, axes=tuple(a for a in stage.axes if a not in now.axes), value=value)
 
     def _mark_sources(self, stage: Stage, now: Affine) -> None:
+        """Mark as a sequence each value that the stage indexes with its axis of time, `now`."""
         for read in (node.load for node in stage.loads):
             if now in read.index:
                 stride = math.prod(read.view[read.index.index(now) + 1 :])
                 self._strides.setdefault(str(read.source), stride)
 
     def _mark_stage(self, stage: Stage) -> None:
+        """Mark the stage as a sequence if one of its axes runs along a source's time."""
         for read in (node.load for node in stage.loads):
             d = self.dimension(str(read.source), read.view)
             for axis, stride in zip(stage.axes, strides(stage.shape), strict=True):
@@ -177,6 +182,7 @@ class _Time:
 
 
 def _initial_values(program: Program) -> dict[str, Array]:
+    """Evaluate every value that depends on no input, among which the first states must be."""
     varying = {source.name for source in program.inputs}
     constant: list[Node] = []
     for node in program.nodes:
@@ -190,10 +196,6 @@ def _initial_values(program: Program) -> dict[str, Array]:
         else:
             constant.append(node)
     return all_values(Program((Input("none", ()),), tuple(constant), ()), [np.zeros(1)])
-
-
-def _without(shape: Shape, dimension: int | None) -> Shape:
-    return shape if dimension is None else shape[:dimension] + shape[dimension + 1 :]
 
 
 def _refusal(node: Node, why: str) -> Error:

@@ -8,102 +8,106 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from ..ir import Affine, Axis, Expr, Load, Op, Shape, Stage
-from ..ir.expr import load, replace_nodes, substitute, walk
+from ..ir.affine import extent, row_major
+from ..ir.expr import load, substitute, walk
 from ..ir.load import Index
-from ..ir.types import strides
-from .split import split_axis
+from ..ir.match import is_position_test
+from .split import split_axis, straddling_axis
 
 
 @dataclass(frozen=True)
 class _Split:
-    """Progress needs this axis to become two, the second of size `inner`."""
+    """A request to split `axis` in two, the second of size `inner`, so that indices stay affine."""
 
     axis: Axis
     inner: int
 
 
-def fresh_name(taken: Iterable[Axis]) -> str:
+def fresh_axis_name(taken: Iterable[Axis]) -> str:
+    """Return a short name, such as i or j, that none of these axes has."""
     names = {axis.name for axis in taken}
     candidates = itertools.chain("ijklmpqruvw", (f"i{n}" for n in itertools.count(2)))
     return next(name for name in candidates if name not in names)
 
 
-def squeezed(read: Load) -> Load:
-    """The same load, with no dimension of length 1 that is always read at 0."""
+def squeeze(read: Load) -> Load:
+    """Return the same load without the dimensions of length 1 that are always read at 0."""
     kept = [d for d, size in enumerate(read.view) if size > 1 or d in read.overhangs]
-    return replace(
-        read, view=tuple(read.view[d] for d in kept), index=tuple(read.index[d] for d in kept)
-    )
+    return read.keep_dimensions(kept)
 
 
-def aligned(
+def align_load(
     stage: Stage, node: Expr, shape: Shape, splittable: Collection[Axis]
 ) -> tuple[Stage, Expr] | None:
-    """The stage with one of its loads rewritten to view its source as `shape`, and the new load.
+    """Make the stage's load `node` view its source as `shape`, and return the stage and the load.
 
-    Axes are split where that helps. Row-major order stays, so the stage's readers see no change.
+    Axes among `splittable` are split where that helps. Row-major order stays, so the stage's
+    readers see no change. Return None if the indices would need a division.
     """
     allowed = set(splittable)
-    while isinstance(found := reviewed(node.load, shape), _Split):
+    while isinstance(found := _reshape_load(node.load, shape), _Split):
         if found.axis not in allowed:
             return None
-        stage, binding = split_axis(stage, found.axis, Axis(fresh_name(stage.domain), found.inner))
+        stage, binding = split_axis(
+            stage, found.axis, Axis(fresh_axis_name(stage.domain), found.inner)
+        )
         allowed.update(Affine.of(binding[found.axis]).axes)
         node = substitute(node, binding)
     if found is None:
         return None
     new = load(found, node.type)
-    return replace(stage, value=replace_nodes(stage.value, {node: new})), new
+    return stage.replace_nodes({node: new}), new
 
 
-def reviewed(read: Load, shape: Shape) -> Load | _Split | None:
-    """The same elements through the view `shape`, which has no dimension of length 1."""
-    read = squeezed(read)
+def _reshape_load(read: Load, shape: Shape) -> Load | _Split | None:
+    """Return a load of the same elements through the view `shape`, which has no length of 1.
+
+    If there is none, return the split of an axis that would help, or else None.
+    """
+    read = squeeze(read)
     if read.view == shape:
         return read
     if 1 in read.view:
         return None
     index: list[Index] = []
-    for old, new in _groups(read.view, shape):
+    for old, new in _matching_runs(read.view, shape):
         part = replace(read, view=read.view[old], index=read.index[old])
         if part.view == shape[new]:
             index += part.index
             continue
         if not part.is_affine or any(part.overhangs):  # only the outermost, 0, may overhang
             return None
-        digits = _digits(part.address, shape[new])
+        digits = _unflatten(part.address, shape[new])
         if not isinstance(digits, list):
             return digits
         index += digits
     return replace(read, view=shape, index=tuple(index))
 
 
-def _groups(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of dimensions that hold the same elements in both shapes."""
+def _matching_runs(old: Shape, new: Shape) -> Iterator[tuple[slice, slice]]:
+    """Yield the shortest runs of dimensions that hold the same elements in both shapes."""
     ends = [{math.prod(shape[:n]): n for n in range(len(shape) + 1)} for shape in (old, new)]
     for low, high in itertools.pairwise(sorted(ends[0].keys() & ends[1].keys())):
         yield slice(ends[0][low], ends[0][high]), slice(ends[1][low], ends[1][high])
 
 
-def _digits(address: Affine, shape: Shape) -> list[Affine] | _Split | None:
+def _unflatten(address: Affine, shape: Shape) -> list[Affine] | _Split | None:
+    """Return a flat address as an affine index for each dimension of `shape`.
+
+    If that fails, return the split of an axis that would help, or else None.
+    """
     digits: list[Affine] = []
     for size in shape[:0:-1]:
-        rest = Affine(tuple(term for term in address.terms if term[1] % size), address.offset)
-        rest -= rest.low // size * size
-        if rest.high >= size:
-            for axis, step in rest.terms:
-                inner = size // abs(step)
-                if size % step == 0 and inner < axis.size and axis.size % inner == 0:
-                    return _Split(axis, inner)
-            return None
-        whole = address - rest
-        address = Affine(tuple((a, step // size) for a, step in whole.terms), whole.offset // size)
-        digits.insert(0, rest)
+        address, digit = divmod(address, size)
+        if digit.high >= size:
+            straddling = straddling_axis(digit, size)
+            return straddling and _Split(*straddling)
+        digits.insert(0, digit)
     return [address, *digits]
 
 
 def visits_once(read: Load, axes: Sequence[Axis]) -> bool:
-    """Whether a load reads a different element, and no padding, at each point of `axes`."""
+    """Return whether a load reads a different element, and no padding, at each point of `axes`."""
     if not read.is_affine or read.overhangs or set(read.address.axes) != set(axes):
         return False
     span = 0
@@ -114,37 +118,35 @@ def visits_once(read: Load, axes: Sequence[Axis]) -> bool:
     return True
 
 
-def is_whole(read: Load, axes: Sequence[Axis]) -> bool:
-    """Whether a load reads all of its source, in the order of `axes`."""
-    shape = tuple(axis.size for axis in axes)
-    in_order = sum((Affine.of(a) * s for a, s in zip(axes, strides(shape), strict=True)), Affine())
-    same_size = math.prod(read.view) == math.prod(shape)
-    return same_size and read.is_affine and not read.overhangs and read.address == in_order
+def is_plain_copy(read: Load, axes: Sequence[Axis]) -> bool:
+    """Return whether a load reads all of its source, in the row-major order of `axes`."""
+    same_size = math.prod(read.view) == extent(axes)
+    return same_size and read.is_affine and not read.overhangs and read.address == row_major(axes)
 
 
 def element_of(producer: Stage, read: Load) -> Expr:
-    """The producer's value where an affine load in its own shape reads it, padding aside."""
+    """Return the producer's expression at the indices of `read`, ignoring any padding.
+
+    The load must be affine, and view the producer in its own shape.
+    """
     index = [i for i in read.index if isinstance(i, Affine)]
     binding = {a: i for a, i in zip(producer.axes, index, strict=True) if i != Affine.of(a)}
     return substitute(producer.value, binding) if binding else producer.value
 
 
 def padding_passes_through(read: Load, producer: Stage, inner: Load) -> bool:
-    """Whether `inner`, a load in the producer, is outside its source wherever `read` is."""
+    """Return whether `inner`, a load in the producer, reads padding wherever `read` does."""
     for d in read.overhangs:
         axis, index = producer.axes[d], read.index[d]
-        beyond = [-1] * (index.low < 0) + [axis.size] * (index.high >= axis.size)
-        for position in beyond:
-            if not any(
-                _leaves(i, size, axis, position)
-                for i, size in zip(inner.index, inner.view, strict=True)
-            ):
+        for position, is_reached in ((-1, index.low < 0), (axis.size, index.high >= axis.size)):
+            pairs = zip(inner.index, inner.view, strict=True)
+            if is_reached and not any(_is_outside(i, size, axis, position) for i, size in pairs):
                 return False
     return True
 
 
-def _leaves(index: Index, size: int, axis: Axis, position: int) -> bool:
-    """Whether an index is outside `range(size)` once `axis` is at `position`, or further out."""
+def _is_outside(index: Index, size: int, axis: Axis, position: int) -> bool:
+    """Return whether an index is outside `range(size)` when `axis` is at or beyond `position`."""
     if not isinstance(index, Affine) or index.axes != (axis,):
         return False
     there = index.offset + index.step(axis) * position
@@ -152,12 +154,11 @@ def _leaves(index: Index, size: int, axis: Axis, position: int) -> bool:
 
 
 def padding_is_unused(root: Expr, node: Expr) -> bool:
-    """Whether choices by position, as in a concatenation, hide all of a load's padding."""
+    """Return whether selects by position, as in a concatenation, hide all the padding of `node`."""
     stack: list[tuple[Expr, dict[Axis, tuple[int, int]]]] = [(root, {})]
     while stack:
         here, bounds = stack.pop()
-        test = here.args[0] if here.op is Op.SELECT else None
-        if test and test.op is Op.LT and [arg.op for arg in test.args] == [Op.INDEX, Op.CONST]:
+        if here.op is Op.SELECT and is_position_test(test := here.args[0]):
             axis, edge = test.args[0].affine.axes[0], int(test.args[1].number)
             if test.args[0].affine == Affine.of(axis):
                 low, high = bounds.get(axis, (0, axis.size))

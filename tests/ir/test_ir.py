@@ -16,6 +16,7 @@ from fpgaexpr.ir import (
     Table,
     Type,
 )
+from fpgaexpr.ir.arithmetic import operate
 from fpgaexpr.ir.check import IllegalProgram, check, check_lowered
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.expr import apply, const, element, load, lookup, select
@@ -143,3 +144,12 @@ def test_a_large_float_sum_keeps_its_order():
     for term in range(1003):
         expected += x[:, term, None] * weights[:, term]
     np.testing.assert_array_equal(evaluate(dense_program(weights, Type.FLOAT32), [x])[0], expected)
+
+
+def test_an_emulation_computes_every_real_operation_in_order():
+    def in_float16(op, *args):
+        return operate(op, Type.REAL, *args).astype("f2").astype(float)
+
+    program, x = dense_program(np.array([[1.0, 1, 1]]), Type.REAL), np.array([[2048.0, 1, 1]])
+    assert evaluate(program, [x], emulation=in_float16)[0].item() == 2048
+    assert evaluate(program, [x])[0].item() == 2050

@@ -6,22 +6,20 @@ operation that computes a NaN gives the one positive quiet NaN.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...ir import Expr, Op, Type
 from ...ir.expr import COMPARISONS
 from . import arithmetic, conversions
 from .encoding import BitFields, Float
 
-_ARITHMETIC = {
+_OPERATIONS: dict[Op, Callable[..., Expr]] = {
     Op.ADD: arithmetic.add,
     Op.SUB: arithmetic.subtract,
     Op.MUL: arithmetic.multiply,
     Op.DIV: arithmetic.divide,
     Op.MIN: arithmetic.minimum,
     Op.MAX: arithmetic.maximum,
-}
-_UNARY = {
     Op.SQRT: arithmetic.square_root,
     Op.FLOOR: conversions.floor,
     Op.ROUND: conversions.nearest,
@@ -29,9 +27,10 @@ _UNARY = {
 
 
 def on_encodings(node: Expr, operands: Sequence[Expr], integer_bits: int = 0) -> Expr:
-    """What `node` computes, with each float among its operands and its result as an integer.
+    """Return an integer expression for the float operation `node`, applied to `operands`.
 
-    `integer_bits` bounds the magnitude of an integer operand.
+    Each float among the operands and the result is held as its IEEE encoding. `integer_bits` bounds
+    the magnitude of an integer operand.
     """
     if node.args[0].type is Type.INT:
         return conversions.from_integer(BitFields.of(node.type), operands[0], integer_bits)
@@ -42,4 +41,4 @@ def on_encodings(node: Expr, operands: Sequence[Expr], integer_bits: int = 0) ->
         return conversions.to_integer(values[0], *node.limits)
     if node.op is Op.TO_FLOAT:
         return conversions.convert(BitFields.of(node.type), values[0])
-    return _UNARY[node.op](values[0]) if node.op in _UNARY else _ARITHMETIC[node.op](*values)
+    return _OPERATIONS[node.op](*values)

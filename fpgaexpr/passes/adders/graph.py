@@ -18,9 +18,11 @@ from ...ir.types import bit_width
 
 Range = tuple[int, int]
 
+_INVERTER_SHARING = 8  # roughly how many adders use one operand's inverters
+
 
 class AdderTerm(NamedTuple):
-    """`sign * (node << shift)`."""
+    """The value `sign * (node << shift)`, where `node` is a position in an adder graph."""
 
     node: int
     shift: int = 0
@@ -29,31 +31,39 @@ class AdderTerm(NamedTuple):
 
 @dataclass(frozen=True)
 class AdderNode:
-    """`offset + sum(weight * operand)`, computed as `op` of `args`. A LOAD is an operand."""
+    """The value `offset + sum(weight * operand)`, in `low..high`, computed as `op` of `args`.
+
+    A LOAD is an operand, an XOR inverts every bit, and an AND makes a signed operand unsigned.
+    """
 
     op: Op
     args: tuple[AdderTerm, ...]
-    weights: Mapping[int, int]
+    weights: Mapping[int, int]  # by the position of the operand
     offset: int
     low: int
     high: int
-    depth: int = 0
+    depth: int = 0  # in levels of adders
 
     @property
     def bits(self) -> int:
         return bit_width(self.low, self.high)
 
 
-def signed_digits(value: int) -> Iterator[tuple[int, int]]:
-    """The shift and the sign of each of the fewest powers of two that add up to `value`."""
+def canonical_signed_digits(value: int) -> Iterator[tuple[int, int]]:
+    """Yield the shift and the sign of each of the fewest powers of two that add up to `value`."""
     while value:
         shift = (value & -value).bit_length() - 1
-        sign = 2 - (value >> shift & 3)
+        sign = 1 if value >> shift & 3 == 1 else -1  # a run of ones starts with a subtraction
         yield shift, sign
         value -= sign << shift
 
 
 class Graph:
+    """A growing graph of adders, whose first nodes are operands in `ranges`.
+
+    Equal nodes are built once.
+    """
+
     def __init__(self, ranges: Sequence[Range]) -> None:
         self.ranges = [(int(low), int(high)) for low, high in ranges]
         self.nodes = [
@@ -62,25 +72,28 @@ class Graph:
         self._known: dict[tuple[Op, tuple[AdderTerm, ...], int], int] = {}
 
     def is_fixed(self, operand: int) -> bool:
+        """Return whether an operand's range holds only one value."""
         return self.nodes[operand].low == self.nodes[operand].high
 
     def fixed_part(self, weights: Mapping[int, int]) -> int:
+        """Return the constant that the operands with only one value add to a weighted sum."""
         return sum(weight * self.ranges[i][0] for i, weight in weights.items() if self.is_fixed(i))
 
     def digits(self, weights: Mapping[int, int]) -> list[AdderTerm]:
-        """One term for each signed digit of each weight whose operand varies."""
+        """Return a term for each canonical signed digit of each weight whose operand varies."""
         return [
             AdderTerm(self._unsigned(operand), shift, sign)
             for operand, weight in weights.items()
             if not self.is_fixed(operand)
-            for shift, sign in signed_digits(weight)
+            for shift, sign in canonical_signed_digits(weight)
         ]
 
     def constant(self, value: int) -> int:
+        """Return the position of a node that holds this constant."""
         return self._add_node(Op.CONST, (), value)
 
     def join(self, a: AdderTerm, b: AdderTerm) -> AdderTerm:
-        """An unsigned node that gives `a + b`, up to a constant."""
+        """Return a term of an unsigned node that equals `a + b`, up to a constant."""
         if a.sign != b.sign:
             if self._inverters(a, b) < self._inverters(b, a):
                 a, b = b, a
@@ -90,34 +103,33 @@ class Graph:
         return self.adder(Op.ADD, a, b)
 
     def adder(self, op: Op, a: AdderTerm, b: AdderTerm) -> AdderTerm:
-        """The sum or the difference of the two terms' magnitudes, with the sign of `a`."""
+        """Return the sum or the difference of the two terms' magnitudes, with the sign of `a`."""
         shift = min(a.shift, b.shift)
-        args = (
-            AdderTerm(a.node, a.shift - shift),
-            AdderTerm(b.node, b.shift - shift, -1 if op is Op.SUB else 1),
-        )
+        sign = -1 if op is Op.SUB else 1
+        args = AdderTerm(a.node, a.shift - shift), AdderTerm(b.node, b.shift - shift, sign)
         return AdderTerm(self._add_node(op, args), shift, a.sign)
 
     def complement(self, term: AdderTerm) -> AdderTerm:
-        """The same term up to a constant, with its bits inverted and the other sign."""
+        """Return the same term up to a constant, with its bits inverted and the other sign."""
         mask = (1 << self.nodes[term.node].bits) - 1
-        return AdderTerm(
-            self._add_node(Op.XOR, (AdderTerm(term.node, 0, -1),), mask), term.shift, -term.sign
-        )
+        inverted = self._add_node(Op.XOR, (AdderTerm(term.node, 0, -1),), mask)
+        return AdderTerm(inverted, term.shift, -term.sign)
 
     def negation(self, node: int) -> int:
+        """Return the position of a node that is the negative of this one."""
         return self._add_node(Op.NEG, (AdderTerm(node, 0, -1),))
 
     def offset(self, term: AdderTerm) -> int:
+        """Return the constant by which a term differs from its weighted sum of operands."""
         return term.sign * self.nodes[term.node].offset << term.shift
 
     def top(self, term: AdderTerm) -> int:
-        """The place above the term's highest bit."""
+        """Return the bit position just above the term's highest bit."""
         return self.nodes[term.node].bits + term.shift
 
     @property
     def adders(self) -> int:
-        """How many adders have two varying sides."""
+        """Return how many adders have two sides that vary."""
         return sum(
             len(node.args) == 2 and all(self.nodes[arg.node].weights for arg in node.args)
             for node in self.nodes
@@ -125,7 +137,7 @@ class Graph:
 
     @property
     def luts(self) -> int:
-        """An estimate: one for each place of an adder where two bits meet or one is inverted."""
+        """Estimate the LUTs: one for each place where two bits are added or one is inverted."""
         total = 0
         inverted: set[tuple[int, int]] = set()
         for node in self.nodes:
@@ -143,7 +155,10 @@ class Graph:
     def expressions(
         self, roots: Sequence[AdderTerm], operands: Sequence[Expr]
     ) -> tuple[list[Expr], dict[Expr, Range]]:
-        """The roots, which are positive terms, in the IR, and the range of each node."""
+        """Convert the graph to the IR, and return the roots' expressions and every node's range.
+
+        The roots must be positive terms.
+        """
         built = list(operands)
         ranges: dict[Expr, Range] = {}
 
@@ -160,9 +175,8 @@ class Graph:
                 return expr
             if node.op is Op.CONST:
                 return number(node.offset << term.shift)
-            return ranged(
-                expr << number(term.shift), node.low << term.shift, node.high << term.shift
-            )
+            low, high = node.low << term.shift, node.high << term.shift
+            return ranged(expr << number(term.shift), low, high)
 
         for node in self.nodes[len(operands) :]:
             args = [shifted(arg) for arg in node.args]
@@ -180,18 +194,19 @@ class Graph:
         return [shifted(root) for root in roots], ranges
 
     def _unsigned(self, operand: int) -> int:
+        """Return the operand, or if it is signed, a node for it in offset binary."""
         node = self.nodes[operand]
         if node.low >= 0:
             return operand
         return self._add_node(Op.AND, (AdderTerm(operand),), 1 << node.bits - 1)
 
     def _inverters(self, inverted: AdderTerm, other: AdderTerm) -> float:
-        """What it costs to complement one side. An operand's inverters serve many adders."""
+        """Return the LUTs needed to complement `inverted` where `other` does not overlap it."""
         alone = max(self.top(inverted) - self.top(other), 0) + max(other.shift - inverted.shift, 0)
-        return alone if self.nodes[inverted.node].depth else alone / 8
+        return alone if self.nodes[inverted.node].depth else alone / _INVERTER_SHARING
 
     def _add_node(self, op: Op, args: tuple[AdderTerm, ...], constant: int = 0) -> int:
-        """The node whose value is `constant` plus the terms."""
+        """Return the position of the node for `constant` plus the terms, adding it if it is new."""
         key = op, args, constant
         if key not in self._known:
             weights: dict[int, int] = {}
@@ -200,10 +215,11 @@ class Graph:
                     weights[operand] = weights.get(operand, 0) + (arg.sign * weight << arg.shift)
             low = high = offset = constant + sum(map(self.offset, args))
             for operand, weight in weights.items():
-                low += weight * self.ranges[operand][weight < 0]
-                high += weight * self.ranges[operand][weight > 0]
+                a, b = self.ranges[operand]
+                low, high = low + min(weight * a, weight * b), high + max(weight * a, weight * b)
             depth = max((self.nodes[arg.node].depth for arg in args), default=0)
-            depth += op in (Op.ADD, Op.SUB, Op.NEG)
+            if op in (Op.ADD, Op.SUB, Op.NEG):
+                depth += 1
             self._known[key] = len(self.nodes)
             self.nodes.append(AdderNode(op, args, weights, offset, low, high, depth))
         return self._known[key]
