@@ -1,5 +1,117 @@
-"""The processors that C is tuned for."""
+"""The processors that C is tuned for, each described by one record.
+
+Other code asks a record about a property, and never about its name. A new processor is therefore a
+record here, and any new kernels that it names. `--help` loads this module, so it imports little.
+"""
 
 from __future__ import annotations
 
-CPUS = ("host", "cortex-m4", "cortex-m0", "rv32imc", "avr")
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Cpu:
+    """Everything that differs between processors. The defaults suit a 32-bit microcontroller."""
+
+    name: str  # as `--cpu` takes it
+    instruction_set: Literal["native", "thumb", "riscv32", "avr8"]
+
+    # What its C compilers offer. Sizes are in bytes.
+    word_bytes: int = 4  # the narrowest integer type worth computing in
+    widest_integer: int = 8
+    widest_float: int = 8
+    hardware_floats: tuple[str, ...] = ()  # the formats that its floating-point unit computes in
+    alignment: int = 4  # of packed weights, and of the arrays in the arena
+    stack_bytes: int = 352  # allowed for an optimised build; `verify` measures the real use
+    tables_in_program_memory: bool = False  # whether constants have a 16-bit space of their own
+
+    # How loops are scheduled.
+    kernels: tuple[str, ...] = ()  # keys of `KERNELS` in targets/c/plan/kernels.py, the best first
+    vectorises: bool = False  # whether its compilers turn lanes into SIMD, or else unroll them
+    lanes: int = 1  # output elements that a plain loop computes together
+    epilogue_lanes: int = 1  # output elements that are finished together after a dot product
+
+    # How its code is built.
+    gcc_names: tuple[str, ...] = ()  # of its cross compilers, the usual one first
+    gcc_options: str = ""
+    zig_options: str | None = None  # None if `zig cc` cannot build for it
+
+    # How its code is run and timed.
+    emulator: Literal["unicorn", "simavr"] | None = None
+    core_model: str | None = None  # the name of Unicorn's constant, or None for its default core
+    # A key of `CYCLE_MODELS` in targets/c/run/cycles.py. Without one, Unicorn counts no cycles.
+    cycle_model: str | None = None
+    branch_cycles: int = 0  # to refill the pipeline after a taken branch
+
+    @property
+    def is_host(self) -> bool:
+        """Return whether this is the machine that runs fpgaexpr, which needs no emulator."""
+        return self.instruction_set == "native"
+
+
+HOST = Cpu(
+    "host",
+    "native",
+    widest_integer=16,
+    widest_float=16,
+    hardware_floats=("float32", "float64"),
+    alignment=64,
+    stack_bytes=2048,
+    kernels=("vector_float32", "vector_float64", "portable_wide"),
+    vectorises=True,
+    lanes=64,
+)
+_MICROCONTROLLERS = (
+    Cpu(
+        "cortex-m4",
+        "thumb",
+        hardware_floats=("float32",),
+        kernels=("vfp", "smlad_paired", "smlad", "smlald", "portable"),
+        lanes=5,
+        epilogue_lanes=16,
+        gcc_names=("arm-none-eabi-gcc",),
+        gcc_options="-mcpu=cortex-m4 -mthumb -mfpu=fpv4-sp-d16 -mfloat-abi=hard",
+        zig_options="-target thumb-freestanding-eabihf -mcpu=cortex_m4+vfp4d16sp",
+        emulator="unicorn",
+        core_model="UC_CPU_ARM_CORTEX_M4",
+        cycle_model="armv7m",
+        branch_cycles=2,
+    ),
+    Cpu(
+        "cortex-m0",
+        "thumb",
+        kernels=("thumb1", "portable"),
+        lanes=3,
+        epilogue_lanes=8,
+        gcc_names=("arm-none-eabi-gcc",),
+        gcc_options="-mcpu=cortex-m0plus -mthumb",
+        zig_options="-target thumb-freestanding-eabi -mcpu=cortex_m0plus",
+        emulator="unicorn",
+        core_model="UC_CPU_ARM_CORTEX_M0",
+        cycle_model="armv6m",
+        branch_cycles=1,
+    ),
+    Cpu(
+        "rv32imc",
+        "riscv32",
+        kernels=("rv32", "portable"),
+        lanes=8,
+        epilogue_lanes=8,
+        gcc_names=("riscv64-unknown-elf-gcc", "riscv32-unknown-elf-gcc", "riscv-none-elf-gcc"),
+        gcc_options="-march=rv32imc -mabi=ilp32",
+        zig_options="-target riscv32-freestanding-none -mcpu=generic_rv32+m+c",
+        emulator="unicorn",
+    ),
+    Cpu(
+        "avr",
+        "avr8",
+        word_bytes=2,
+        widest_float=4,
+        stack_bytes=128,
+        tables_in_program_memory=True,
+        gcc_names=("avr-gcc",),
+        emulator="simavr",
+    ),
+)
+CPUS = {cpu.name: cpu for cpu in (HOST, *_MICROCONTROLLERS)}
