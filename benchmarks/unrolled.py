@@ -25,7 +25,11 @@ from . import _alkaid
 
 # alkaid 0.8.2, its widths tuned per layer to 99% agreement on the test rows: LUTs and latency.
 QUOTED = {"jet70": (30_535, 9), "digits": (17_505, 7), "fashion49": (33_715, 8)}
-TRAINED_FOR_HARDWARE = 5_889  # LUTs of a jet tagger that alkaid's authors trained with HGQ
+# Jet taggers that were trained for hardware, with HGQ and HGQ-LUT, on about 600,000 rows: the
+# validation accuracy that their authors give, in percent, and LUTs by the same counter as ours.
+# Only those about as accurate as our float model are listed, since LUTs rise steeply with accuracy.
+TRAINED_FOR_HARDWARE = [(75.3, 521), (76.1, 1_043), (76.5, 1_896), (75.8, 2_360)]
+HEADER = ["model", "weights", "LUTs", "alkaid", "ratio", "goal met", "latency", "alkaid", "CPU s"]
 
 
 @dataclass(frozen=True)
@@ -56,36 +60,46 @@ class Case:
 
 
 def main(models: Path | None) -> None:
-    header = ["model", "LUTs", "alkaid", "ratio", "goal met", "latency", "alkaid", "CPU s"]
-    header += ["LUTs, keep_weights"]
-    print(table(header, [row(case) for case in [*stored_cases(models), *trained_cases()]]))
+    cases = [*stored_cases(models), *trained_cases()]
+    print(table(HEADER, [line for case in cases for line in compare(case)]))
     if models and (models / "jet70").is_dir():
         print(accuracy_goal(models / "jet70"))
 
 
-def row(case: Case) -> list[str]:
+def compare(case: Case) -> list[list[str]]:
+    """Return the table's rows for one model: with retuned weights, and with the trained ones."""
+    peer = measure_alkaid(case)
+    return [measure(case, peer, keep_weights) for keep_weights in (False, True)]
+
+
+def measure_alkaid(case: Case) -> tuple[int, int] | None:
+    """Return alkaid's LUTs and latency, or None if they are neither quoted nor measurable."""
+    if case.name in QUOTED or not importlib.util.find_spec("alkaid"):
+        return QUOTED.get(case.name)
     with tempfile.TemporaryDirectory() as scratch:
-        ours, theirs = Path(scratch, "ours"), Path(scratch, "theirs")
+        folder = Path(scratch, "theirs")
+        latency = _alkaid.write(case.program.ir, case.test, case.misses, folder)
+        return count_luts(folder)["lut"], latency
+
+
+def measure(case: Case, peer: tuple[int, int] | None, keep_weights: bool) -> list[str]:
+    """Compile and synthesise one design, and return its row beside the peer's LUTs and latency."""
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch, "ours")
         start = time.process_time()
-        design = case.compile(ours)
+        design = case.compile(folder, keep_weights=keep_weights)
         seconds = time.process_time() - start
-        case.compile(Path(scratch, "kept"), keep_weights=True)
-        kept = count_luts(Path(scratch, "kept"))["lut"]
-        luts, peer = count_luts(ours)["lut"], QUOTED.get(case.name)
-        if peer is None and importlib.util.find_spec("alkaid"):
-            latency = _alkaid.write(case.program.ir, case.test, case.misses, theirs)
-            peer = count_luts(theirs)["lut"], latency
-    beside = [f"{peer[0]:,}", f"{peer[0] / luts:.2f}"] if peer else ["-", "-"]
-    latencies = [str(design.manifest["latency"]), str(peer[1]) if peer else "-"]
-    met = 1 - case.misses(design(case.test))
+        luts = count_luts(folder)["lut"]
     return [
         case.name,
+        "kept" if keep_weights else "retuned",
         f"{luts:,}",
-        *beside,
-        f"{met:.2%}",
-        *latencies,
+        f"{peer[0]:,}" if peer else "-",
+        f"{peer[0] / luts:.2f}" if peer else "-",
+        f"{1 - case.misses(design(case.test)):.2%}",
+        str(design.manifest["latency"]),
+        str(peer[1]) if peer else "-",
         f"{seconds:.0f}",
-        f"{kept:,}",
     ]
 
 
@@ -100,12 +114,15 @@ def accuracy_goal(folder: Path) -> str:
         design = case.compile(Path(scratch, "ours"), labels=labels, max_drop=1.5)
         luts = count_luts(Path(scratch, "ours"))["lut"]
     ours, floats = (model(rows).argmax(1) == truth for model in (design, case.program))
-    doubts = [1.96 * x.std() / len(x) ** 0.5 for x in (ours, floats, 1.0 * floats - ours)]
+    half_widths = [1.96 * x.std() / len(x) ** 0.5 for x in (ours, floats, 1.0 * floats - ours)]
+    rivals = ", ".join(f"{count:,} at {accuracy}%" for accuracy, count in TRAINED_FOR_HARDWARE)
     return (
-        f"\n{case.name} with max_drop=1.5: {luts:,} LUTs, against {TRAINED_FOR_HARDWARE:,} when "
-        f"trained for hardware.\nOn {len(rows)} test rows, with 95% intervals: accuracy "
-        f"{ours.mean():.1%} ± {doubts[0]:.1%}, float {floats.mean():.1%} ± {doubts[1]:.1%}, "
-        f"drop {floats.mean() - ours.mean():.1%} ± {doubts[2]:.1%}"
+        f"\n{case.name} with max_drop=1.5: {luts:,} LUTs.\n"
+        f"On {len(rows)} test rows, with 95% intervals: accuracy "
+        f"{ours.mean():.1%} ± {half_widths[0]:.1%}, "
+        f"float {floats.mean():.1%} ± {half_widths[1]:.1%}, "
+        f"drop {floats.mean() - ours.mean():.1%} ± {half_widths[2]:.1%}.\n"
+        f"LUTs of networks that were trained for hardware: {rivals}."
     )
 
 
