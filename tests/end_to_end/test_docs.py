@@ -1,4 +1,10 @@
-"""The manual's examples run, in order, each page in a folder of its own."""
+"""Check that the manual's examples run, and that its links lead somewhere.
+
+The examples of one page run in order, in a folder that starts with net.onnx, x.npy and samples.npy.
+A block marked `python` is executed, and one marked `c` is compiled. In a block marked `sh`, the
+lines that call fpgaexpr are run; each must succeed, or exit with 1 if it starts with `!`. Other
+blocks are not run, so commands that need a board or a vendor's tool are marked `text`.
+"""
 
 import re
 import shlex
@@ -10,30 +16,36 @@ import pytest
 from product import X, cli
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 WITH_EXAMPLES = [page for page in PAGES if re.search("```(python|sh|c)\n", page.read_text())]
 
 
-def shell(block):
-    for line in block.splitlines():
+def page_id(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+def run_commands(block):
+    for line in block.replace("\\\n", " ").splitlines():
         command = line.removeprefix("! ")
         if command.startswith("fpgaexpr "):
             result = cli(*shlex.split(command, comments=True)[1:])
-            assert result.status == (line != command), f"{line}\n{result.err}"
+            expected = 1 if line.startswith("! ") else 0
+            assert result.status == expected, f"{line}\n{result.err}"
 
 
-@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=lambda page: page.name)
-def test_the_examples_run(page, workspace, need):
-    if "verilog" in page.read_text():
+def run_examples(page, need):
+    """Run a page's examples in the working folder, which must be a `workspace`."""
+    text = page.read_text()
+    if "verilog" in text:
         need("verilator")
     np.save("samples.npy", X)
-    blocks, scope = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", page.read_text()), {}
+    blocks, scope = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", text), {}
     assert blocks
     for language, block in blocks:
         if language == "python":
             exec(compile(block, page.name, "exec"), scope)
         elif language == "sh":
-            shell(block)
+            run_commands(block)
         elif language == "c":
             Path("example.c").write_text(block)
             includes = [f"-I{manifest.parent}" for manifest in Path().glob("*/manifest.json")]
@@ -42,7 +54,12 @@ def test_the_examples_run(page, workspace, need):
             )
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", WITH_EXAMPLES, ids=page_id)
+def test_the_examples_run(page, workspace, need):
+    run_examples(page, need)
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=page_id)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())
     for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
@@ -50,4 +67,10 @@ def test_links_lead_somewhere(page):
         assert linked.exists(), target
         if anchor:
             headings = re.findall(r"(?m)^#+ (.*)", linked.read_text().lower())
-            assert anchor in [re.sub(r"[^\w -]", "", h).replace(" ", "-") for h in headings]
+            anchors = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+            assert anchor in anchors, f"{target}#{anchor}"
+
+
+def test_the_readme_lists_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page for page in map(page_id, PAGES[1:]) if f"]({page}" not in readme] == []
