@@ -1,0 +1,69 @@
+"""Writes the stored design folders that every later version must still open.
+
+Run it once for each new format of `design.npz`, with that version of fpgaexpr on the path:
+`python tests/formats/write_designs.py tests/formats/designs3.tar.xz`. Never write an old one again.
+"""
+
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+import fpgaexpr as fx
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cell, self.head = nn.GRU(2, 3, batch_first=True), nn.Linear(3, 2)
+
+    def forward(self, x):
+        return self.head(self.cell(x)[0])
+
+
+def dense():
+    return nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 3)), (6,)
+
+
+def convolution():
+    return nn.Sequential(nn.Conv1d(2, 3, 3), nn.Tanh(), nn.Flatten(), nn.Linear(12, 2)), (2, 6)
+
+
+def recurrent():
+    return Recurrent(), (5, 2)
+
+
+DESIGNS = {
+    "retuned": (dense, "verilog", {"interval": 1}),
+    "folded": (convolution, "verilog", {"number": "int8", "interval": 20}),
+    "fpga_board": (convolution, "verilog", {"number": "int8", "board": "icebreaker"}),
+    "mcu_board": (dense, "c", {"number": "int8", "board": "microbit"}),
+    "stateful": (recurrent, "c", {"number": "int16", "stateful": True}),
+    "hls": (convolution, "hls", {"number": "int16", "interval": 40}),
+    "float": (convolution, "c", {"number": "float32"}),
+    "formula": (dense, "formula", {}),
+}
+
+
+def write(name, folder):
+    """Write one design, and beside it some inputs with the outputs that it gave for them."""
+    torch.manual_seed(0)
+    build, target, options = DESIGNS[name]
+    model, shape = build()
+    samples = torch.randn(400, *shape)
+    program = fx.trace(model.eval(), samples[:1])
+    design = fx.compile(program, target, samples=samples.numpy(), **options)
+    design.write(folder / name)
+    inputs = torch.randn(40, *shape[options.get("stateful", 0) :]).numpy()
+    np.savez(folder / f"{name}.npz", inputs=inputs, outputs=design(inputs))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch, tarfile.open(sys.argv[1], "w:xz") as archive:
+        for name in DESIGNS:
+            write(name, Path(scratch))
+        archive.add(scratch, ".")
