@@ -1,4 +1,4 @@
-"""What is to be compiled: a model, and the checked data that goes with it."""
+"""A job is what gets compiled: a model, and the validated data that goes with it."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from . import ir
 from .accuracy.screening import Calibration
 from .errors import Error
 from .frontend.traced import Traced
+from .passes.pipeline import record
 from .passes.simplify import simplify
 from .passes.stateful import one_step
 from .progress import step
@@ -53,6 +54,8 @@ class Data:
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """A model ready to compile. One job can serve many requests, as it does for `explore`."""
+
     model: ir.Program  # with `stateful`, one step of the traced model
     data: Calibration
     typical: tuple[ir.Array, ...]  # a few inputs of the model
@@ -60,29 +63,32 @@ class Job:
 
     @staticmethod
     def of(traced: Traced, simplified: ir.Program, requirements: Requirements, given: Data) -> Job:
+        """Read and validate the data, and hold the trace to its source model."""
         wide = requirements.number in ("float80", "float128")  # folding would round constants
-        whole = model = simplify(traced.program, exact=True) if wide else simplified
-        samples, labels = given.read(whole)
+        record("traced", traced.program)
+        full = model = simplify(traced.program, exact=True) if wide else simplified
+        samples, labels = given.read(full)
         if requirements.stateful:
-            model, samples = _stepwise(whole, samples)
+            model, samples = _stepwise(full, samples)
         data = calibration(model, requirements, samples, given.input_range, labels)
         typical = typical_rows(model, data, None if requirements.stateful else traced.example)
         is_guessed = data.samples is None and data.input_range is None
         data = replace(data, stand_ins=typical if is_guessed else None, epsilon=traced.epsilon)
         if traced.reference is None:
             return Job(model, data, typical)
-        rows = typical if model is whole else typical_rows(whole, Calibration(), traced.example)
+        rows = typical if model is full else typical_rows(full, Calibration(), traced.example)
         with step("Checking the trace against the source model"):
-            return Job(model, data, typical, check_trace(whole, traced.reference, rows))
+            return Job(model, data, typical, check_trace(full, traced.reference, rows))
 
 
-def _stepwise(whole: ir.Program, samples: Any) -> tuple[ir.Program, Any]:
-    """Samples may be sequences as the model was traced on, or else steps in order."""
-    found = one_step(whole)
+def _stepwise(full: ir.Program, samples: Any) -> tuple[ir.Program, Any]:
+    """Return one step of a recurrent model, and the samples as consecutive steps. They may be given
+    as sequences, as the model was traced, or as steps already."""
+    found = one_step(full)
     if samples is not None:
         try:
-            samples = found.rows(checked_samples(whole, samples))
+            samples = found.rows(checked_samples(full, samples))
         except Error:
             given = samples if isinstance(samples, tuple) else [samples]
             samples = as_steps(found.program.inputs, given, several_sequences=True)
-    return simplify(found.program), samples
+    return simplify(record("one_step", found.program)), samples

@@ -8,6 +8,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 import pytest
 
 from fpgaexpr.errors import Error
+from fpgaexpr.passes.pipeline import observing
 from fpgaexpr.toolchain import tools
 
 
@@ -18,6 +19,13 @@ def _locate(name):
         return str(tools.find(name).path)
     except Error:
         return None
+
+
+@pytest.fixture(scope="session", autouse=True)
+def checked_passes():
+    """Every test runs the IR's legality check after each pass."""
+    with observing(check=True):
+        yield
 
 
 @pytest.fixture(scope="session")

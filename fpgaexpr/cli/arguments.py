@@ -1,4 +1,4 @@
-"""What each command takes. This imports nothing slow, so `--help` answers at once."""
+"""The arguments of each command. This imports nothing slow, so that `--help` answers at once."""
 
 from __future__ import annotations
 
@@ -44,6 +44,9 @@ def parser() -> ArgumentParser:
     _model(compile)
     _compile_options(compile)
     compile.add_argument("--force", action="store_true", help="replace files edited in DIR")
+    compile.add_argument(
+        "--dump", type=Path, metavar="DIR", help="write the program after each phase there"
+    )
 
     run = command("run", "run a model, or a folder's generated code, on a file of inputs")
     _model(run, "MODEL|DIR", _EITHER)
@@ -95,6 +98,7 @@ def _model(command: ArgumentParser, title: str = "MODEL", help: str = _MODEL) ->
 
 
 def _inputs(command: ArgumentParser, required: bool, flag: str = "--inputs") -> None:
+    """Add the flag for a file of inputs, and those that say how to read it."""
     command.add_argument(flag, required=required, type=Path, metavar="FILE", help=_SAMPLES)
     command.add_argument(
         "--columns",
@@ -164,6 +168,7 @@ def _parsing(name: str) -> dict[str, Any]:
 
 
 def _lanes(text: str) -> tuple[str, dict[str, int]]:
+    """Parse `LAYER:AXIS=N,AXIS=N`."""
     layer, _, axes = text.rpartition(":")
     if not layer or not re.fullmatch(r"\w+=\d+(,\w+=\d+)*", axes):
         raise ArgumentTypeError(f"{text!r} is not of the form LAYER:AXIS=N,AXIS=N")
