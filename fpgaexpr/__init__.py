@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from .api.program import Program, load, trace
     from .api.recording import formula, recorded
     from .frontend.tensor import Tensor
-    from .verify.bits import Verification
+    from .verify.verification import Verification
 
 __all__ = [
     "Design",
@@ -39,7 +39,7 @@ _HOMES = {
     "Design": "api.design",
     "Program": "api.program",
     "Tensor": "frontend.tensor",
-    "Verification": "verify.bits",
+    "Verification": "verify.verification",
     "compile": "api.compile",
     "explore": "api.explore",
     "formula": "api.recording",

@@ -84,6 +84,7 @@ def emit(compiled: Compiled) -> Emitted:
 
 
 def _quantise(job: Job, request: Request, mode: Mode) -> Compiled:
+    """Choose the arithmetic, and join it to all else that a design stores."""
     model = job.model
     if mode.is_hardware and request.number == "fixed":
         import scipy.linalg  # noqa: F401  (its own BLAS must be loaded for the limit to reach it)
@@ -117,6 +118,7 @@ def _emit_fitted(compiled: Compiled, fitted: fit.Fit[Any]) -> Generated:
 
 
 def _emit_plan(compiled: Compiled, plan: object, resources: Mapping[str, int] | None) -> Emitted:
+    """Print a plan, and add the bus interfaces and the board's files around it."""
     request = compiled.request
     target = find_target(request.target)
     with step(f"Generating the {request.target} code"):

@@ -19,7 +19,8 @@ _ENCODED_ELEMENTS = 1 << 23  # at once, so that a batch of images is never held 
 
 @dataclass(frozen=True, eq=False)
 class Encoding:
-    """`real = scale * (stored - zero_point)`, with arrays that broadcast to the value's shape."""
+    """How a value is stored: `real = scale * (stored - zero_point)`, with arrays that broadcast to
+    the value's shape."""
 
     dtype: str  # NumPy's name for the C element type
     scale: Array = field(default_factory=lambda: np.array(1.0))

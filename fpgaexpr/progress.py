@@ -18,6 +18,7 @@ def step(description: str) -> AbstractContextManager[object]:
 
 @contextmanager
 def shown_by(display: Display) -> Iterator[None]:
+    """Have `display` show every step inside this context."""
     token = _display.set(display)
     try:
         yield

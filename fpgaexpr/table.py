@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
-    """Aligned columns, with numbers to the right and a dash for None."""
+    """Return aligned columns, with numbers to the right and a dash for None."""
     columns = []
     for title, *values in zip(header, *rows, strict=True):
         cells = [title, *map(cell, values)]
@@ -17,6 +17,8 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def cell(value: object) -> str:
+    """Return one value as text. Control characters are escaped, since names come from
+    model files."""
     if isinstance(value, float):
         return f"{value:.4g}"
     if type(value) is int:

@@ -20,6 +20,8 @@ _CLEAR_CHANGES = 0.02  # the share of decisions on extreme rows that may change 
 
 
 class Clause(Enum):
+    """One part of the promise: a limit on errors, on changed decisions, or on lost accuracy."""
+
     TOLERANCE = "tolerance"
     DEFAULT = "default"
     FLOOR = "floor"
@@ -59,7 +61,10 @@ class Check:
         return int(self.measured.argmax())
 
     def utilisation(self, standard_errors: float = 0.0) -> float:
-        """Return the share of its allowance that the worst entry uses, which may be up to 1."""
+        """Return the share of its allowance that the worst entry uses. The clause holds up to 1.
+
+        Each entry is first moved by that many of its `standard_errors`, to allow for chance.
+        """
         measured = self.measured + standard_errors * self.standard_error
         return max(float(measured.max()), 0.0) / max(self.allowed, _LEAST_ALLOWED)
 
@@ -72,8 +77,8 @@ class Check:
             chances = binomial_tail(self.measured * self.trials, self.trials, allowed)
         else:
             # A few rows say little about their own deviation, so each may be off by all of it.
-            doubt = self.standard_error + self.allowed / np.maximum(self.trials, 1)
-            chances = normal_tail(self.measured - self.allowed, doubt)
+            half_width = self.standard_error + self.allowed / np.maximum(self.trials, 1)
+            chances = normal_tail(self.measured - self.allowed, half_width)
         chances = np.where(self.measured > self.allowed, chances, 1)
         return int(chances.argmin()) if chances.min() * len(chances) < SIGNIFICANCE else None
 
@@ -99,16 +104,19 @@ def check(goal: Goal, metrics: Metrics, every_class: bool = False) -> list[Check
 
 
 def _share(clause: Clause, count: float, total: float, allowed: float, trials: float) -> Check:
+    """Return a check with one entry, which allows `count` to be a given share of `total`."""
     one = np.ones(1)
     return Check(clause, lambda _: "", one * count / total, allowed, one * total, one * trials)
 
 
 def _independent(goal: Goal, rows: ArrayLike) -> Array:
-    """Steps within one memory of each other tell the same story, so they count as one."""
+    """Return how many independent trials some rows are. In a stateful model, steps within one
+    memory of each other tell the same story, so they count as one."""
     return np.asarray(rows, np.float64) / goal.memory
 
 
 def _tolerances(goal: Goal, metrics: Metrics) -> Iterator[Check]:
+    """Yield the checks that few enough rows miss the stated tolerance, or the default one."""
     trials = float(_independent(goal, metrics.rows))
     for clause, misses in (
         (Clause.TOLERANCE, metrics.tolerance),
@@ -119,6 +127,7 @@ def _tolerances(goal: Goal, metrics: Metrics) -> Iterator[Check]:
 
 
 def _floors(goal: Goal, metrics: Metrics) -> Iterator[Check]:
+    """Yield, for each output that the floor applies to, the check of its columns' RMS errors."""
     for index, errors in enumerate(metrics.outputs):
         # A tolerance speaks of typical rows only, so on others the floor takes its place.
         takes_over = not metrics.is_typical and goal.tolerance is not None
@@ -147,6 +156,7 @@ class _Classes:
         self._decisions = counts.given.sum() / rule.groups  # that each group makes
 
     def checks(self) -> Iterator[Check]:
+        """Yield the clauses of `agreement` and of `max_drop`, for whichever were given."""
         goal, counts = self._goal, self._counts
         if goal.agreement is not None:
             yield self._by_group(Clause.AGREEMENT, counts.lost, 1 - goal.agreement)
@@ -167,11 +177,13 @@ class _Classes:
             yield from self._changes(CLASS_FACTOR * allowed, np.isin(names, goal.rare_classes))
 
     def _changes(self, allowed: float, among: Array) -> Iterator[Check]:
+        """Yield the checks on what each class loses and gains, for those marked in `among`."""
         counts = self._counts
         for clause, moved in ((Clause.CLASS_LOSS, counts.lost), (Clause.CLASS_GAIN, counts.gained)):
             yield self._by_class(clause, moved, counts.given, allowed, among)
 
     def _labelled(self, labels: LabelCounts, allowed: float) -> Iterator[Check]:
+        """Yield the checks on the fall in accuracy, and in each class's recall and precision."""
         counts, most = self._counts, CLASS_FACTOR * allowed
         changes = counts.lost + counts.gained
         fewer = labels.model_correct - labels.design_correct
@@ -185,6 +197,11 @@ class _Classes:
     def _by_group(
         self, clause: Clause, counts: Array, allowed: float, changes: Array | None = None
     ) -> Check:
+        """Return a check on counts by class, summed over each independent decision.
+
+        A net count, such as a fall in accuracy, varies with all the `changes` behind it, and not
+        with itself.
+        """
         groups = self._rule.groups
 
         def shares(by_class: Array) -> Array:
@@ -209,6 +226,8 @@ class _Classes:
         among: Array | bool = True,
         changes: Array | None = None,
     ) -> Check:
+        """Return a check on each class's `counts` over its `totals`, without the classes that have
+        too few rows to show anything. `changes` is as in `_by_group`."""
         drawn = (
             np.minimum(self._counts.drawn, totals) if changes is not None else self._counts.drawn
         )

@@ -51,6 +51,7 @@ class ColumnLayout:
         return np.broadcast_to(figures.reshape(shape), self.shape)
 
     def column_name(self, column: int) -> str:
+        """Return a column's name for messages, such as `y[3]` or `map[2, :, :]`."""
         index = iter(np.unravel_index(column, [self.shape[d] for d in self.axes] or 1))
         long = [d for d, size in enumerate(self.shape) if size > 1]
         places = [str(next(index)) if d in self.axes else ":" for d in long]
@@ -109,7 +110,8 @@ class Columns:
         return np.asarray(np.where(self.layout.is_probability, for_probabilities, share))
 
     def at_least_as_wide_as(self, other: Columns) -> Columns:
-        """Errors grow with the values, so rows that vary more than the samples get more room."""
+        """Return these columns with the larger of the two deviations. Errors grow with the values,
+        so rows that vary more than the samples are allowed more."""
         return replace(self, deviation=np.maximum(self.deviation, other.deviation))
 
 

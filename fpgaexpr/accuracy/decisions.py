@@ -83,6 +83,7 @@ class Decision:
         return np.arange(self.width * (1 if self.threshold is None else 2))
 
     def class_name(self, number: int) -> str:
+        """Return a class's name for messages, such as "class 3" or "score above 0.5"."""
         if self.threshold is None:
             return f"class {number}"
         group, is_on = divmod(number, 2)

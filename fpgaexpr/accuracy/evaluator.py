@@ -28,11 +28,15 @@ from .streams import LONGEST_MEMORY, memory_length, pick_rows, run_streams, stre
 FEWEST_SAMPLES = 300  # that a design is judged on, however large the model
 SAFETY_FACTOR = 0.6  # the share of each allowance that a search may use up
 CLASS_SAFETY_FACTOR = 0.5  # a class has fewer samples than the whole, so its figure is less sure
-_AGREEMENT_SAFETY_FACTORS = 0.4, 0.75
+_AGREEMENT_SAFETY_FACTORS = 0.4, 0.75  # the least and the most, by how much the samples show
 _CLOSE = 0.05  # the share of noisy copies that count as close to a decision
 _USUAL_CLOSENESS = 0.75  # how often fresh samples are close to a decision, against their copies
-_FEW_ROWS = 2000  # a search can pass on so few by luck
-_WORK = 8e9  # for one verdict, in the units of `work`
+_COUNT_STANDARD_ERRORS = 2.5  # by which a count of close samples may understate the true share
+_FEW_ROWS = 2000  # a search can pass on so few by chance
+_WORK = 8e9  # the multiply-accumulates that one evaluation may take
+# How much less work an evaluation gets where no search repeats it, and where floats are emulated.
+_UNSEARCHED_DIVISOR, _FLOAT_DIVISOR = 2, 40
+# The limits on each kind of rows. Goals on decisions need more, since few rows are close calls.
 _MOST_ROWS, _MOST_DECIDING_ROWS, _MOST_DECIDING_SAMPLES = 5000, 15_000, 50_000
 _FEWEST_COPIES, _FEWEST_STREAMS = 16, 6
 _FEWEST_EXTREMES, _MOST_EXTREMES = 16, 1500
@@ -42,6 +46,8 @@ _POOL = 10  # copies that are drawn for each one that is kept, where a class is 
 
 @dataclass(frozen=True, eq=False)
 class _Rows:
+    """Inputs, the model's outputs for them, and how many rows each one stands for."""
+
     inputs: Batches
     expected: Batches
     weights: Array
@@ -86,7 +92,9 @@ class Evaluator:
             requirements.number == "fixed" or decides or requirements.tolerance is not None
         )
         self._is_float = is_float = requirements.number.startswith("float")
-        affordable = _WORK / work / (40 if is_float else 1 if is_searched else 2)
+        affordable = _WORK / work  # in rows: a third for samples, a sixth for each extreme kind
+        if is_float or not is_searched:
+            affordable /= _FLOAT_DIVISOR if is_float else _UNSEARCHED_DIVISOR
         most = _MOST_DECIDING_SAMPLES if decides else _MOST_ROWS
         fewest = 1 if self.made_up else FEWEST_SAMPLES
         wanted = min(self.sample_count, int(np.clip(affordable / 3, fewest, most)))
@@ -108,13 +116,14 @@ class Evaluator:
             self._sets |= self._copies(int(max(copies, _FEWEST_STREAMS * self.steps)), affordable)
         count = int(max(np.clip(affordable / 6, _FEWEST_EXTREMES, _MOST_EXTREMES), 2 * self.steps))
         for kind, rows in self.population.extremes(count, self.steps, 1).items():
-            if not (self.made_up and kind is Kind.RANGE):  # the made-up samples are such rows
+            if not (self.made_up and kind is Kind.RANGE):  # the synthetic samples are such rows
                 self._sets[kind] = self._rows(rows)
         self._join()
 
     def _rows(
         self, inputs: Batches, origins: Array | None = None, is_sample: bool = False
     ) -> _Rows:
+        """Run the model on the inputs, and give a weight of 0 to rows that should not count."""
         expected = run_streams(self.program, inputs, self.steps)
         weights = np.ones(len(inputs[0]))
         if self._masks.program is not None and not (is_sample and not self.made_up):
@@ -131,13 +140,14 @@ class Evaluator:
         outputs: int,
         memory: int,
     ) -> Goal:
+        """Return the goal, from the user's requirements and the model's outputs on the samples."""
         assert samples.origins is not None
         labels = None if data.labels is None else data.labels[samples.origins]
         known = requirements.threshold, labels, self._masks.levels, data.epsilon
         goal = describe(self.program, samples.inputs, samples.expected, *known)
         uniform = samples.take(samples.origins < self.sample_count // 2)
         if self.made_up and len(uniform.weights) > 1:
-            # The first half of made-up rows is uniform, and gives the narrowest spreads.
+            # The first half of synthetic rows is uniform, and gives the narrowest spreads.
             narrow = describe(self.program, uniform.inputs, uniform.expected, *known).columns
             pairs = zip(narrow, goal.columns, strict=True)
             goal = replace(goal, columns=tuple(a.at_least_as_wide_as(b) for a, b in pairs))
@@ -148,12 +158,13 @@ class Evaluator:
             samples.expected,
             labels,
             has_scores=has_scores,
-            made_up=self.made_up,
+            is_synthetic=self.made_up,
             memory=memory,
         )
 
     def _may_be_anomaly_score(self, outputs: int) -> bool:
-        """A lone probability is one too if the samples keep to one side of it."""
+        """Return whether an output is a lone score that may have been calibrated on healthy data
+        only. A lone probability counts if the samples keep to one side of 0.5."""
         for columns in self.goal.columns[:outputs]:
             layout = columns.layout
             is_lone = math.prod(layout.shape) == 1 and not layout.is_integer and not self.made_up
@@ -163,11 +174,14 @@ class Evaluator:
         return False
 
     def _copies(self, count: int, affordable: float) -> dict[Kind, _Rows]:
+        """Return about `count` noisy copies of the samples, on their grid and off it. Where a class
+        is scarce, more are drawn and then thinned by importance sampling."""
         population, scarce = self.population, self._scarce_classes()
         drawn = max(int(min(_POOL * count, 2 * affordable)), count) if scarce else count
         origins = pick_rows(self.sample_count, drawn, self.steps, 1)
         inputs = population.copies(origins, 1)
-        is_off = np.arange(len(origins)) // self.steps % 2 * population.has_undeclared_grid > 0
+        # Every other stream leaves the samples' grid, unless an integer type declares it.
+        is_off = (np.arange(len(origins)) // self.steps % 2 == 1) & population.has_undeclared_grid
         for x, moved in zip(inputs, population.off_grid(inputs, 1), strict=True):
             x[is_off] = moved[is_off]
         rows = self._rows(inputs, origins)
@@ -228,7 +242,7 @@ class Evaluator:
         return fewer
 
     def judge(self, outputs: Sequence[Array]) -> Result:
-        """Return the verdict on a design's real outputs for `self.inputs`."""
+        """Measure a design's real outputs for `self.inputs`, and hold them to every clause."""
         metrics = {
             kind: reference.measure([y[self.parts[kind]] for y in outputs])
             for kind, reference in self._references.items()
@@ -241,6 +255,9 @@ class Evaluator:
         return Result(metrics, tuple(findings))
 
     def _finding(self, kind: Kind, each: Check, metrics: Metrics, output: Array) -> Finding:
+        """Return how much of one clause's allowance is used, as measured and with the margin that
+        unseen inputs need. The margin is a safety factor, on a more cautious figure where rows are
+        few."""
         # Beside their copies the samples are few, so they count only by what chance cannot explain.
         is_excused = kind is Kind.SAMPLES and Kind.COPIES in self.parts
         slack = -1.0 if is_excused and each.clause is not Clause.FLOOR else 0.0
@@ -279,7 +296,7 @@ class Evaluator:
         weights = np.broadcast_to(self._weights[self.typical, None], margins.shape)
         limit = np.quantile(margins, _CLOSE, weights=weights, method="inverted_cdf")
         close = (margins[self.parts[Kind.SAMPLES]] <= limit).mean(1)
-        by_count = 1 / (1 + 2.5 / np.sqrt(close.sum() + 1))
+        by_count = 1 / (1 + _COUNT_STANDARD_ERRORS / np.sqrt(close.sum() + 1))
         by_kind = min(np.sqrt(close.mean() / _CLOSE / _USUAL_CLOSENESS), 1)
         return float(max(min(by_count, most) * by_kind, least))
 
@@ -293,13 +310,13 @@ class Evaluator:
         ours, theirs = (y.reshape(-1, rule.width) for y in pair)
         best = np.argsort(theirs)[:, -2:]
         with np.errstate(invalid="ignore"):
-            lead, margin = (np.diff(np.take_along_axis(y, best, 1)).ravel() for y in (ours, theirs))
+            got, margin = (np.diff(np.take_along_axis(y, best, 1)).ravel() for y in (ours, theirs))
         closest = np.argsort(margin)[: max(len(margin) // 20, 8)]
         closest = closest[np.isfinite(margin[closest])]
         if not len(closest):
             return 0.0
         density = len(closest) / len(margin) / max(margin[closest].max(), 1e-300)
-        return float(density * np.abs(lead - margin)[closest].mean() / 2)
+        return float(density * np.abs(got - margin)[closest].mean() / 2)
 
     def doubts(self) -> Iterator[str]:
         """Yield the reasons why the figures might not carry over to unseen inputs."""
@@ -326,6 +343,7 @@ class Evaluator:
 
 
 def _joined(parts: Sequence[Array]) -> Array:
+    """Concatenate the parts, with no copy if there is only one."""
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -147,6 +147,7 @@ class Reference:
         )
 
     def _misses(self, shares: Sequence[Array]) -> Misses | None:
+        """Count the rows beyond or near a tolerance, from each output's errors over it."""
         if not shares:
             return None
         worst = np.max(shares, 0)
@@ -162,6 +163,8 @@ def finite_rows(columns: Sequence[Columns], outputs: Sequence[Array]) -> Array:
 
 
 class _Output:
+    """The model's values for one output, arranged by column, against which errors are taken."""
+
     def __init__(
         self, columns: Columns, expected: Array, weights: Array, are_samples: bool
     ) -> None:
@@ -180,6 +183,7 @@ class _Output:
         self._shares = weights[self._usual] / weights.sum()
 
     def errors(self, got: Array) -> Array:
+        """Return a design's absolute errors, as `(rows, positions, columns)`."""
         got = self.columns.layout.arrange(got)
         errors = absolute_errors(got, self._expected)
         if self._masked is None:
@@ -189,6 +193,7 @@ class _Output:
         return np.asarray(np.where(self._masked, (got >= lowest) * self.columns.spread, errors))
 
     def summarise(self, errors: Array, worst: Array) -> ColumnErrors:
+        """Reduce errors to figures by column. `worst` has each row's largest in each column."""
         with np.errstate(over="ignore", invalid="ignore"):
             squares = np.square(errors[self._usual] / self.floor).mean(1)
             squares = np.minimum(squares, 1e100)  # so that an infinite error leaves no NaN
@@ -207,6 +212,8 @@ class _Output:
 
 
 class _Rule:
+    """The model's decisions under one rule, against which a design's are counted."""
+
     def __init__(
         self, rule: Decision, expected: Array, floor: Array, labels: Array | None, weights: Array
     ) -> None:
@@ -223,6 +230,7 @@ class _Rule:
             self._model_correct = self._tally(self._truth, self._truth == self._model)
 
     def count(self, got: Array) -> ClassCounts:
+        """Count, for each class, the decisions that a design's outputs lose and gain."""
         design = self._rule.classes(got)
         changed, labels = design != self._model, None
         if self._truth is not None:
@@ -239,6 +247,7 @@ class _Rule:
         )
 
     def _tally(self, classes: Array, where: object) -> Array:
+        """Return the total weight of each class among the decisions that `where` selects."""
         places, weights = self._places(classes[where].ravel()), self._weights[where].ravel()  # type: ignore[call-overload]
         return np.bincount(places, weights, len(self._classes) + 1)[:-1].astype(np.float64)
 

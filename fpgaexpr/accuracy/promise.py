@@ -19,7 +19,7 @@ from .outputs import argmax_scores, class_axis, column_axes, sigmoid_elements
 from .rows import outlying_samples
 from .statistics import samples_needed
 
-_SUM_TOLERANCE = 0.02  # of scores that add up to 1, with room for a quantiser after the softmax
+_SUM_TOLERANCE = 0.02  # of scores that add up to 1, allowing for a quantiser after the softmax
 _LEAST_KAPPA, _CLEAR_KAPPA = 0.1, 0.5  # Cohen's kappa is 0 for chance and 1 for no mistake
 
 
@@ -60,6 +60,7 @@ def describe(
 
 
 def _sums_to_one(rule: Decision, batch: Array) -> np.bool:
+    """Return whether a batch of scores looks like the result of a softmax."""
     scores = rule.scores(batch).astype(np.float64)
     scores = scores[np.isfinite(scores).all((1, 2))]
     is_close = np.abs(scores.sum(2) - 1) <= _SUM_TOLERANCE * max(math.log2(rule.width), 1)
@@ -81,7 +82,7 @@ def settle(
     labels: Array | None,
     *,
     has_scores: bool,
-    made_up: bool,
+    is_synthetic: bool,
     memory: int,
 ) -> Goal:
     """Add the demands to a goal that `describe` gave for the model's `outputs` on the samples.
@@ -109,7 +110,7 @@ def settle(
         # A lone score may well be a measurement that crosses its threshold, and no mere logit.
         is_lone = math.prod(first.shape) == 1 and not (first.is_integer or first.is_probability[0])
         has_default[0], has_floor[0] = False, has_floor[0] and is_lone
-        if not made_up:
+        if not is_synthetic:
             _require_two_classes(goal.decisions[0], counts[0])
     elif has_scores and (is_fixed or is_stated):
         # Equal integers on 99% of the inputs is agreement by another name, so classes count too.
@@ -127,6 +128,7 @@ def settle(
 
 
 def _require_two_classes(rule: Decision, counts: ClassCounts) -> None:
+    """Refuse a goal on decisions if the model decides every sample the same way."""
     (seen,) = np.nonzero(counts.given)
     if len(seen) > rule.groups:
         return
@@ -155,8 +157,10 @@ def _model_accuracy(goal: Goal, labels: Array, counts: Sequence[ClassCounts]) ->
     chance = (found.given @ found.labels.labelled) * rule.groups / total**2
     kappa = (correct / total - chance) / max(1 - chance, 1e-12)
     # The standard error of kappa, where the labels have nothing to do with the samples.
-    doubt = math.sqrt(chance / max(1 - chance, 1e-12) / total)
-    if goal.max_drop is not None and kappa <= min(max(_LEAST_KAPPA, 2 * doubt), _CLEAR_KAPPA):
+    standard_error = math.sqrt(chance / max(1 - chance, 1e-12) / total)
+    if goal.max_drop is not None and kappa <= min(
+        max(_LEAST_KAPPA, 2 * standard_error), _CLEAR_KAPPA
+    ):
         raise Error(
             f"the model itself is right on only {correct:,.0f} of the {total:,.0f} labels, and "
             f"chance would be right on about {chance * total:,.0f}",
@@ -169,6 +173,7 @@ def _model_accuracy(goal: Goal, labels: Array, counts: Sequence[ClassCounts]) ->
 def _rare_classes(
     goal: Goal, counts: Sequence[ClassCounts], scores: Columns | None
 ) -> tuple[str, ...]:
+    """Name the classes with too few samples to show that their own limit is kept."""
     needed = samples_needed(CLASS_FACTOR * goal.allowed_share)
     names: list[str] = []
     if CLASS_FACTOR * goal.allowed_share >= 1:  # the user gave away whole classes

@@ -16,6 +16,8 @@ from .rows import Kind
 
 @dataclass(frozen=True, eq=False)
 class Accuracy:
+    """The goal of a design, and its metrics on each kind of rows."""
+
     goal: Goal
     samples: int  # how many of the user's were judged; 0 where the rows were made up
     metrics: Mapping[str, Metrics]  # by the value of each `Kind` of rows
@@ -72,6 +74,7 @@ def figures(goal: Goal, metrics: Metrics, outputs: int) -> dict[str, Any]:
 
 
 def _totals(metrics: Metrics) -> dict[str, Any]:
+    """Return the figures of one kind of rows that are not by column or by class."""
     found = {"max_error": metrics.largest_error, "agreement": metrics.agreement}
     for key, misses in (
         ("within_tolerance", metrics.tolerance),

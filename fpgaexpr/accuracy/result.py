@@ -1,4 +1,4 @@
-"""The verdict on one design, over every kind of row that it was judged on."""
+"""The result of evaluating one design, over every kind of row."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from .rows import Kind
 
 @dataclass(frozen=True, eq=False)
 class Finding:
-    """One clause on one kind of rows. Either figure is a pass up to 1."""
+    """One clause on one kind of rows. Each of the two figures passes if it is at most 1."""
 
     kind: Kind
     check: Check
@@ -22,11 +22,14 @@ class Finding:
 
 @dataclass(frozen=True, eq=False)
 class Result:
+    """The metrics of one design on each kind of rows, and a finding for each clause."""
+
     metrics: Mapping[Kind, Metrics]
     findings: tuple[Finding, ...]
 
     def utilisation(self, *clauses: Clause) -> float:
-        """Return the highest among these clauses, or among all."""
+        """Return the highest share of its allowance that any of these clauses uses, or any at all
+        if none is named."""
         chosen = (f for f in self.findings if not clauses or f.check.clause in clauses)
         return max((finding.utilisation for finding in chosen), default=0.0)
 

@@ -41,10 +41,10 @@ class Kind(Enum):
 
 @dataclass(frozen=True, eq=False)
 class RowSource:
-    """What is known about one input. Arrays but `samples` broadcast to its shape."""
+    """What is known about one input. Every array but `samples` broadcasts to its shape."""
 
     samples: Array
-    low: Array  # with `high`, the limits of typical values, with room for unseen rows
+    low: Array  # with `high`, the limits of typical values, with a margin for unseen rows
     high: Array
     is_bounded: bool = False  # whether no value can lie beyond those limits
     has_range: bool = False  # whether the user stated them
@@ -59,7 +59,7 @@ class RowSource:
         return self.samples.shape[1:]
 
     def admissible(self, rows: Array) -> Array:
-        """Round whatever can only be whole, and clip to the limits if they are certain."""
+        """Round the values that can only be integers, and clip to any limits that are certain."""
         if self.is_declared:
             rows = np.rint(rows)
         if self.flags.any():
@@ -99,15 +99,15 @@ class Population:
                 parts.append(np.tensordot(mixture / len(mixed) ** 0.5, samples[mixed], 1))
         rows = []
         for source, parts, levels in zip(self.sources, noises, self._levels, strict=True):
-            shake = noise * np.concatenate(parts)
+            change = noise * np.concatenate(parts)
             if levels is not None:
-                shake = _at_other_levels(source.samples[picked], shake, levels, picked, rng)
+                change = _at_other_levels(source.samples[picked], change, levels, picked, rng)
             if self.count < FEW_SAMPLES:
                 deviation = noise * (source.high - source.low) / (4 + self.count) ** 0.5 / 2
-                shake += deviation * rng.standard_normal(shake.shape)
+                change += deviation * rng.standard_normal(change.shape)
             if source.grid is not None:
-                shake = _whole_steps(shake / source.grid, rng) * source.grid
-            rows.append(_moved_within(source, source.samples[picked], shake))
+                change = _round_to_grid(change / source.grid, rng) * source.grid
+            rows.append(_moved_within(source, source.samples[picked], change))
         return tuple(rows)
 
     @property
@@ -119,8 +119,8 @@ class Population:
         rng, moved = np.random.default_rng(seed), list(rows)
         for index, source in enumerate(self.sources):
             if source.grid is not None and not source.is_declared:
-                shake = source.grid * (rng.random(rows[index].shape) - 0.5)
-                moved[index] = _moved_within(source, rows[index], shake)
+                change = source.grid * (rng.random(rows[index].shape) - 0.5)
+                moved[index] = _moved_within(source, rows[index], change)
         return tuple(moved)
 
     def extremes(
@@ -157,12 +157,14 @@ class Population:
 
     def moved(self, rows: Batches, steps: int, rng: np.random.Generator) -> Batches:
         """Set one still channel in each stream, each in its turn, to a value within its limits."""
-        turns = np.resize(self.still_channels, (len(rows[0]) // steps, 2)).repeat(steps, 0)
-        shares = rng.random(len(turns) // steps).repeat(steps)
+        channels = np.resize(self.still_channels, (len(rows[0]) // steps, 2)).repeat(steps, 0)
+        shares = rng.random(len(channels) // steps).repeat(steps)
         moved = []
         for index, (source, x) in enumerate(zip(self.sources, rows, strict=True)):
             shape = (-1,) + (1,) * len(source.shape)
-            chosen = source.still == np.where(turns[:, 0] == index, turns[:, 1], -2).reshape(shape)
+            chosen = source.still == np.where(channels[:, 0] == index, channels[:, 1], -2).reshape(
+                shape
+            )
             values = source.low + shares.reshape(shape) * (source.high - source.low)
             moved.append(np.where(chosen, source.admissible(values), x))
         return tuple(moved)
@@ -203,6 +205,7 @@ class Population:
         return source.admissible((middle + factors * (flat - middle)).reshape(rows.shape))
 
     def _stretched(self, index: int, rows: Array) -> Array:
+        """Move one input's rows `STRETCH` times as far from the samples' mean."""
         source = self.sources[index]
         mean = source.samples[self._usual].mean(0)
         return source.admissible(mean + STRETCH * (rows - mean))
@@ -234,16 +237,17 @@ def _at_other_levels(
     return np.asarray((gain - 1).reshape(shape) * rows + (own * ~is_moved).reshape(shape) * noise)
 
 
-def _moved_within(source: RowSource, start: Array, shake: Array) -> Array:
-    """Turn back at a limit, where clipping would pile rows up on it. Flags stay as they are."""
-    shake = np.where(source.flags, 0, shake) if source.flags.any() else shake
-    moved = start + shake
+def _moved_within(source: RowSource, start: Array, change: Array) -> Array:
+    """Add a change to rows, reflecting it at a limit, where clipping would pile rows up. Flags stay
+    as they are."""
+    change = np.where(source.flags, 0, change) if source.flags.any() else change
+    moved = start + change
     crossed = (moved < source.low) & (start > source.low)
     crossed |= (moved > source.high) & (start < source.high)
-    return np.asarray(np.clip(np.where(crossed, start - shake, moved), source.low, source.high))
+    return np.asarray(np.clip(np.where(crossed, start - change, moved), source.low, source.high))
 
 
-def _whole_steps(steps: Array, rng: np.random.Generator) -> Array:
+def _round_to_grid(steps: Array, rng: np.random.Generator) -> Array:
     """Round the noise to the grid. On a grid as coarse as that of flags, this would leave mere
     duplicates of the samples, so there each value moves with a chance in proportion to it."""
     nearest = np.rint(steps)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 
@@ -32,7 +33,14 @@ class Calibration:
     stand_ins: Batches | None = None  # guessed rows, for when neither samples nor a range is given
     epsilon: float = 0.0  # the relative rounding error of the source model's own arithmetic
 
+    @cached_property
+    def outlying(self) -> Array:
+        """A mark on each sample in which an input holds a gross outlier."""
+        assert self.samples is not None
+        return outlying_samples(self.samples)
+
     def take(self, rows: Array) -> Calibration:
+        """Return the data with only these samples, which keep their original row numbers."""
         assert self.samples is not None
         numbers = np.arange(len(self.samples[0])) if self.row_numbers is None else self.row_numbers
         return replace(
@@ -76,7 +84,7 @@ def without_outliers(
     """
     if data.samples is None:
         return data, []
-    outlying = outlying_samples(data.samples)
+    outlying = data.outlying
     if not 0 < outlying.sum() <= isolated_rows(len(outlying)):
         return data, []
     may_stay = requirements.decides and not program.states
@@ -93,13 +101,16 @@ def common_outliers(data: Calibration) -> str:
     """Name the samples that hold a gross outlier, where they are too many to set aside."""
     if data.samples is None:
         return ""
-    outlying = outlying_samples(data.samples)
+    outlying = data.outlying
     return _listed(data, outlying) if outlying.sum() > isolated_rows(len(outlying)) else ""
 
 
 def _listed(data: Calibration, rows: Array) -> str:
+    """Say which samples are marked in `rows`, by the user's own row numbers."""
     numbers = np.flatnonzero(rows) if data.row_numbers is None else data.row_numbers[rows]
-    listed = ", ".join(map(str, numbers[:_LISTED_ROWS])) + ", ..." * (len(numbers) > _LISTED_ROWS)
+    listed = ", ".join(map(str, numbers[:_LISTED_ROWS]))
+    if len(numbers) > _LISTED_ROWS:
+        listed += ", ..."
     return f"{len(numbers):,} of the {len(rows):,} samples (row {listed}, counted from 0)"
 
 
@@ -111,8 +122,8 @@ def _carry_a_class(
     others = np.random.default_rng(0).permutation(usual)[: _compared_rows(program)]
     inputs = [x[np.r_[others, np.flatnonzero(outlying)]] for x in samples]
     outputs = run_streams(program, inputs, 1)
-    usual_rows = ([x[: len(others)] for x in batches] for batches in (inputs, outputs))
-    described = describe(program, next(usual_rows), next(usual_rows), requirements.threshold)
+    usual_inputs, usual_outputs = ([x[: len(others)] for x in xs] for xs in (inputs, outputs))
+    described = describe(program, usual_inputs, usual_outputs, requirements.threshold)
     theirs, own = np.split(described.decisions[0].classes(outputs[0]), [len(others)])
     scale = len(usual) / len(others)
     return any(10 * np.sum(own == c) > scale * np.sum(theirs == c) for c in np.unique(own))

@@ -109,6 +109,11 @@ def signal_levels(values: Array, usual: Array) -> Array | None:
 
 
 def _beyond_a_gap(values: Array) -> Array:
+    """Mark the values that a wide gap separates from the rest of their feature.
+
+    Distances from the median are sorted, and each cut within the outer tenth is tried: it is a gap
+    if the jump there is several times the range of all the values inside it.
+    """
     rows = len(values)
     middle = np.sort(values, 0)  # which puts NaN last
     middle = np.take_along_axis(middle, (~np.isnan(values)).sum(0, keepdims=True) // 2 % rows, 0)

@@ -68,6 +68,7 @@ def stream_length(program: Program, memory: int) -> int:
 
 
 def _reset(program: Program, streams: int) -> Sequence[Array]:
+    """Return the initial value of each state, for a batch of streams."""
     return [
         np.broadcast_to(
             0 if state.initial is None else state.initial, (streams, *state.input.shape)

@@ -26,5 +26,5 @@ def synthetic_rows(samples: Array, count: int, seed: int) -> Array:
         mixed = rng.standard_normal((count, len(flat))) @ (flat - mean) / len(flat) ** 0.5
         noise = _CORRELATED**0.5 * mixed + (1 - _CORRELATED) ** 0.5 * noise
     rows = np.clip(mean + noise, flat.min(axis), flat.max(axis))
-    is_whole = np.all(flat == np.rint(flat), axis)  # such as flags, categories and tokens
-    return np.asarray(np.where(is_whole, np.rint(rows), rows)).reshape(count, *shape)
+    is_integer = np.all(flat == np.rint(flat), axis)  # such as flags, categories and tokens
+    return np.asarray(np.where(is_integer, np.rint(rows), rows)).reshape(count, *shape)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -95,12 +95,16 @@ def method(accuracy: Accuracy) -> Iterator[str]:
     if goal.memory > 1:
         yield f"The model remembers about {goal.memory:,} steps, and ran in closed loop for longer."
     if goal.rare_classes:
-        listed = ", ".join(goal.rare_classes[:_LISTED_CLASSES])
-        others = len(goal.rare_classes) - _LISTED_CLASSES
         yield (
-            f"There are too few samples to judge {listed}{f' and {others:,} more' * (others > 0)}, "
+            f"There are too few samples to judge {_listed(goal.rare_classes, _LISTED_CLASSES)}, "
             "so the scores are held to the default goal as well."
         )
+
+
+def _listed(names: Sequence[str], most: int) -> str:
+    """Return the first `most` names, and how many more there are."""
+    listed = ", ".join(names[:most])
+    return f"{listed} and {len(names) - most:,} more" if len(names) > most else listed
 
 
 def _percent(allowed: float) -> str:
@@ -108,6 +112,7 @@ def _percent(allowed: float) -> str:
 
 
 def _with_copies(title: str, counts: list[tuple[float, float]], goal: str) -> Iterator[Row]:
+    """Yield a row for the samples' count, and one for the worst kind of noisy copies."""
     yield title, share(*counts[0]), goal
     if counts[1:]:
         yield "  on noisy copies", share(*min(counts[1:], key=lambda c: c[0] / max(c[1], 1))), ""
@@ -126,6 +131,7 @@ def _classifies(goal: Goal, metrics: Metrics) -> bool:
 
 
 def _decision_rows(goal: Goal, own: Metrics, copies: list[Metrics]) -> Iterator[Row]:
+    """Yield the rows on agreement, accuracy and the class that suffers most."""
     rule, counts = goal.decisions[0], own.classes[0]
     totals = [m.classes[0].given.sum() for m in (own, *copies)]
     kept = [(m.agreement * total, total) for m, total in zip((own, *copies), totals, strict=True)]
@@ -154,12 +160,12 @@ def _decision_rows(goal: Goal, own: Metrics, copies: list[Metrics]) -> Iterator[
     clause, moved, of = candidates[which]
     title = f"Worst class: {rule.class_name(counts.classes[entry]).removeprefix('class ')}"
     yield title, f"{_CLASS_VERBS[clause]} {share(max(moved[entry], 0), of[entry])}", limit
-    if rare := goal.rare_classes:
-        listed = rare[0] + f" and {len(rare) - 1:,} more" * (len(rare) > 1)
-        yield "Too few samples to judge", listed, "the scores stay within 1%"
+    if goal.rare_classes:
+        yield "Too few samples to judge", _listed(goal.rare_classes, 1), "the scores stay within 1%"
 
 
 def _worst_column(title: str, goal: Goal, metrics: Metrics, outputs: int) -> Row:
+    """Return the row for the column whose RMS error is closest to its floor."""
     measured = metrics.outputs[:outputs]
     # Where some outputs are held to the floor, it is those that matter.
     index = max(

@@ -1,1 +1,1 @@
-"""What `import fpgaexpr` offers: programs, designs, and the checks between them."""
+"""The functions and classes that `import fpgaexpr` offers."""

@@ -1,4 +1,4 @@
-"""From a traced model to a design."""
+"""The function `compile`, which turns a traced model into a design."""
 
 from __future__ import annotations
 
@@ -53,6 +53,7 @@ def prepare_job(program: Program, request: Request, data: Data) -> Job:
 
 
 def design_of(job: Job, request: Request) -> Design:
+    """Compile a job, and return the result as the user sees it."""
     typical = None if job.data.samples is None else job.typical
     return Design(*compile_job(job, request), typical=typical)
 

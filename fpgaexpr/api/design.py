@@ -1,4 +1,4 @@
-"""A compiled model."""
+"""The class `Design`, which is a compiled model as the user sees it."""
 
 from __future__ import annotations
 
@@ -27,8 +27,9 @@ from ..samples.batch import Batch, as_steps
 from ..samples.calibration import checked_labels
 from ..targets.manifest import Manifest
 from ..targets.target import Emitted
-from ..verify.bits import Port, Verification, checked_manifest, run_on_board, verify, verify_on_port
+from ..verify.bits import Port, read_verified_manifest, run_on_board, verify, verify_on_port
 from ..verify.execution import run_folder
+from ..verify.verification import Verification
 from .settings import DATA, REQUIREMENTS, carry_over, make_request
 
 if TYPE_CHECKING:
@@ -76,17 +77,18 @@ class Design:
         return batch.result(self.compiled.decode(self.run_stored(batch.arrays)))
 
     def run(self, *inputs: object, port: Port) -> Any:
-        """As `simulate`, on the board behind a serial port."""
+        """Compute real outputs on the board that is behind a serial port, from a reset."""
         batch = self._batch(inputs)
         return batch.result(self.compiled.decode(self.run_stored(batch.arrays, port)))
 
     def run_stored(self, inputs: Sequence[Array], port: Port | None = None) -> tuple[Array, ...]:
-        """As `simulate`, on arrays of shape `(rows, *shape)`, with the outputs left as stored."""
+        """Run the generated code, or the board at `port`, on real inputs of shape `(rows, *shape)`.
+        Return the outputs as stored, before any scale is applied."""
         stored = self.compiled.encode(inputs)
         with self.on_disk() as folder:
             if port is not None:
                 return run_on_board(folder, self.compiled, port, stored)
-            return run_folder(folder, checked_manifest(folder, self.compiled), stored).outputs
+            return run_folder(folder, read_verified_manifest(folder, self.compiled), stored).outputs
 
     def verify(
         self, *inputs: object, labels: object = None, port: Port | None = None
@@ -138,7 +140,7 @@ class Design:
         return self._folder
 
     def retarget(self, target: str, **options: Any) -> Design:
-        """The same arithmetic for another target, with that target's options."""
+        """Return the same arithmetic for another target, with that target's options."""
         for key in options.keys() & {*REQUIREMENTS, *DATA}:
             raise Error(
                 f"retarget keeps the arithmetic, so it takes no {key}", help="compile again instead"
@@ -163,7 +165,7 @@ class Design:
             write_folder(Path(folder), files, force)
 
     def report(self) -> str:
-        """The text of `report.html`."""
+        """Return the text of `report.html`."""
         from ..report.measure import measure
         from ..report.pages import design_page
 
@@ -204,17 +206,20 @@ class Design:
         return str(self.summary)
 
     def _batch(self, inputs: Sequence[object], several_sequences: bool = False) -> Batch:
+        """Check the user's arrays, and return them as rows. For a stateful design, rows
+        are steps."""
         model = self.compiled.model
         if model.states:
             inputs = as_steps(model.inputs, inputs, several_sequences)
         return Batch.for_program(model, inputs)
 
     def _code(self) -> dict[str, str | bytes]:
+        """Return the generated files and the manifest, which is all that running them takes."""
         return {**self.emitted.files, MANIFEST: manifest_text(self.emitted.manifest)}
 
     @contextmanager
     def on_disk(self) -> Iterator[Path]:
-        """The folder that the design was read from, or else a temporary one."""
+        """Yield the folder that the design was read from, or else a temporary one with its code."""
         if self._folder is not None:
             yield self._folder
             return

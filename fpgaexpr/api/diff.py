@@ -31,6 +31,8 @@ _PROBED_ROWS = 8
 
 @dataclass(frozen=True)
 class Difference:
+    """How far two subjects' outputs are apart, and where they first part."""
+
     rows: int
     max_error: float
     tolerance: float
@@ -62,7 +64,10 @@ def model_of(subject: Subject) -> ir.Program:
 def compare(
     a: Subject, b: Subject, inputs: Sequence[Array], tolerance: float | None = None
 ) -> Difference:
-    """`inputs` are `(rows, *shape)` in the shapes of either. A design runs its generated code."""
+    """Run two models or designs on the same inputs, and return how they differ.
+
+    The inputs are `(rows, *shape)` in the shapes of either one. A design runs its generated code.
+    """
     if tolerance is not None and not tolerance >= 0:
         raise Error("the tolerance must be 0 or more")
     model = max(model_of(a), model_of(b), key=_detail)
@@ -102,6 +107,7 @@ def _decision_rule(
 
 
 def _detail(model: ir.Program) -> tuple[int, int]:
+    """Rank a model by how much its outputs' shapes say. A paceval folder has one flat output."""
     return len(model.outputs), sum(len(output.shape) for output in model.outputs)
 
 
@@ -114,7 +120,8 @@ def _magnitude(values: Array) -> float:
 
 
 def _regrouped(arrays: Sequence[Array], shapes: Sequence[Shape], what: str) -> list[Array]:
-    """paceval joins its ports into one flat vector, so only the number of values must agree."""
+    """Reshape batches to other ports of the same total size. paceval joins all ports into one flat
+    vector, so only the number of values must agree."""
     given, sizes = [x[0].size for x in arrays], list(map(math.prod, shapes))
     if given != sizes:
         if sum(given) != sum(sizes) or min(len(given), len(sizes)) > 1:
@@ -124,6 +131,7 @@ def _regrouped(arrays: Sequence[Array], shapes: Sequence[Shape], what: str) -> l
 
 
 def _fitted(subject: Subject, inputs: Sequence[Array]) -> list[Array]:
+    """Return the inputs in the shapes that the subject takes."""
     return _regrouped(inputs, [source.shape for source in model_of(subject).inputs], "inputs")
 
 
@@ -134,7 +142,7 @@ def _outputs(subject: Subject, inputs: Sequence[Array]) -> Sequence[Array]:
 
 
 def _inner_values(subject: Subject, inputs: Sequence[Array]) -> Mapping[str, tuple[Layer, Array]]:
-    """The real values that can be seen, by name and in order, each `(rows, size)`."""
+    """Return the real values that can be observed, by name and in order, each `(rows, size)`."""
     manifest = subject.manifest_record if isinstance(subject, Design) else None
     if isinstance(manifest, FormulaManifest) and not manifest.keeps_stages:
         assert isinstance(subject, Design)
@@ -163,6 +171,7 @@ def _inner_values(subject: Subject, inputs: Sequence[Array]) -> Mapping[str, tup
 
 
 def _first_layer(a: Subject, b: Subject, inputs: Sequence[Array], share: float) -> str:
+    """Name the first layer whose values differ by more than `share` of their size."""
     ours, theirs = (_inner_values(subject, inputs) for subject in (a, b))
 
     def agree(x: Array, y: Array) -> bool:

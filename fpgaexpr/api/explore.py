@@ -10,7 +10,7 @@ import shlex
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -75,10 +75,10 @@ def explore(
     command: str = "fpgaexpr compile MODEL",
     **options: Any,
 ) -> list[Point]:
-    """Takes the options of `compile`, and tries every combination of those given as lists.
+    """Compile every combination of the options that are given as lists, and return the points.
 
-    Each result goes into `folder` at once, beside a report, and is not computed again. `command`
-    is how each point's command line starts.
+    The options are those of `compile`. Each result goes into `folder` at once, beside a report, and
+    is not computed again. `command` is how each point's command line starts.
     """
     folder, (data, options) = Path(folder), split_data(options)
     given = {
@@ -94,7 +94,13 @@ def explore(
     for chosen in sweep:
         make_request(target, chosen)
 
-    subject = job.model, vars(job.data), target, first.board, __version__
+    subject = (
+        job.model,
+        [getattr(job.data, f.name) for f in fields(job.data)],
+        target,
+        first.board,
+        __version__,
+    )
     identity = hashlib.sha256(dumps(subject, SCHEMA)).hexdigest()
     results = _earlier_results(folder, identity)
     waiting = {_key(chosen): chosen for chosen in sweep if _key(chosen) not in results}
@@ -119,7 +125,7 @@ def explore(
 
 
 def figures(points: Sequence[Point], target: str = "") -> dict[str, tuple[str, str]]:
-    """Those of `FIGURES` that every design has, and that are not always 0."""
+    """Return those of `FIGURES` that every design has, and that are not always 0."""
     met = [point.figures for point in points if point.refusal is None]
     shared = [key for key in FIGURES if all(key in found for found in met)]
     shown = {key: FIGURES[key] for key in shared if any(found[key] for found in met)}
@@ -129,6 +135,8 @@ def figures(points: Sequence[Point], target: str = "") -> dict[str, tuple[str, s
 
 
 def _combinations(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """Yield each choice of one value for every option that is swept."""
+
     def choices(key: str, value: Any) -> list[Any]:
         several = (
             key in OPTIONS
@@ -144,6 +152,7 @@ def _combinations(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _default_sweep(job: Job, options: Request, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the values to try for options that the user did not give."""
     if not options.is_hardware:
         return {"number": _NUMBERS[options.target]}
     sweep: dict[str, Any] = {}
@@ -154,7 +163,8 @@ def _default_sweep(job: Job, options: Request, given: Mapping[str, Any]) -> dict
         sweep["tolerance"] = [float(f"{share * spread:.2g}") for share in _TOLERANCES]
     folded = {work // lanes for lanes in _LANES} - {0, 1}
     small = not options.lanes and is_small(job.model, options.number)
-    return sweep | {"interval": [1] * small + sorted(folded) or [1]}
+    unrolled = [1] if small or not folded else []
+    return sweep | {"interval": unrolled + sorted(folded)}
 
 
 def _key(options: Mapping[str, Any]) -> str:
@@ -162,6 +172,7 @@ def _key(options: Mapping[str, Any]) -> str:
 
 
 def _flags(options: Mapping[str, Any]) -> str:
+    """Return the options as flags of the command line."""
     words = []
     for key, value in options.items():
         flag = f"--{key.replace('_', '-')}"
@@ -169,13 +180,14 @@ def _flags(options: Mapping[str, Any]) -> str:
             for layer, axes in value.items():
                 words += [flag, f"{layer}:{','.join(f'{axis}={n}' for axis, n in axes.items())}"]
         elif isinstance(value, bool):
-            words += [flag] * value
+            words += [flag] if value else []
         else:
             words += [flag, *map(str, np.atleast_1d(value))]
     return shlex.join(words)
 
 
 def _earlier_results(folder: Path, identity: str) -> dict[str, Any]:
+    """Return the results that the folder holds for this same model and data."""
     if _RESULTS not in untouched_files(folder):
         return {}
     saved = json.loads((folder / _RESULTS).read_bytes())
@@ -185,6 +197,7 @@ def _earlier_results(folder: Path, identity: str) -> dict[str, Any]:
 def _evaluations(
     executor: Executor | None, task: Job, target: str, waiting: Mapping[str, Mapping[str, Any]]
 ) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Yield the key and the result of each waiting point, as soon as it is finished."""
     if executor is None:
         for count, (key, options) in enumerate(waiting.items(), 1):
             with step(f"Point {count} of {len(waiting)}: {_flags(options)}"):
@@ -200,6 +213,7 @@ def _evaluations(
 
 
 def _evaluate(job: Job, target: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Compile one point, and return its figures or the reason for its refusal."""
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):
             design = design_of(job, make_request(target, options))
@@ -216,7 +230,8 @@ def _evaluate(job: Job, target: str, options: Mapping[str, Any]) -> dict[str, An
 
 
 def _emulated_speed(design: Design) -> dict[str, int]:
-    """Of one inference on a microcontroller. On the host, it would only measure the load."""
+    """Return the instructions and cycles of one inference on a microcontroller. Return nothing for
+    the host, where a timing would mostly measure other programs."""
     from ..targets.c.run import emulator
 
     compiled, manifest = design.compiled, design.manifest_record
@@ -231,6 +246,7 @@ def _emulated_speed(design: Design) -> dict[str, int]:
 
 
 def _ranked(points: Sequence[Point]) -> list[Point]:
+    """Mark the points on the Pareto front, which no other beats in every figure."""
     keys = figures(points)
     scores = [np.array([p.figures[key] for key in keys]) for p in points if p.refusal is None]
 

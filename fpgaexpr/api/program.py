@@ -1,4 +1,4 @@
-"""A traced model."""
+"""The class `Program`, and the two ways to get one: `trace` and `load`."""
 
 from __future__ import annotations
 
@@ -37,18 +37,18 @@ class Program:
         return batch.result(evaluate(self.ir, batch.arrays))
 
     def graph(self) -> nx.DiGraph[str]:
-        """The stages, with an edge wherever one reads another."""
+        """Return the graph of the stages, with an edge wherever one reads another."""
         return self.ir.graph()
 
     def scalar_graph(self) -> nx.DiGraph[Any]:
-        """Every scalar operation."""
+        """Return the graph of every scalar operation."""
         from ..ir.unroll import scalar_graph
 
         return scalar_graph(self.ir)
 
     def bounds(self, low: Any, high: Any) -> Any:
-        """Guaranteed `(lowest, highest)` outputs for inputs between two arrays, rounded outward.
-        Several inputs take tuples, and several outputs give them."""
+        """Return guaranteed `(lowest, highest)` outputs for inputs between two arrays, rounded
+        outward. Several inputs take tuples, and several outputs give them."""
         from ..floats.bounds import bounds
 
         count = len(self.ir.inputs)
@@ -61,7 +61,7 @@ class Program:
         return tuple(end[0] if len(end) == 1 else end for end in bounds(self.ir, lows, highs))
 
     def sympy(self) -> list[Any]:
-        """One SymPy expression for each element of the outputs."""
+        """Return one SymPy expression for each element of the outputs."""
         from ..targets.formula.symbolic import expressions
 
         return expressions(self.ir)

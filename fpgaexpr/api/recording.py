@@ -1,4 +1,5 @@
-"""What a recording number, `Tensor(3.4, "a")`, has been through."""
+"""Recovers the computation that recording numbers, such as `Tensor(3.4, "a")`, have been
+through."""
 
 from __future__ import annotations
 
@@ -19,14 +20,16 @@ _MOST_OPERATIONS = 1000  # in one closed expression, where each shared part is w
 
 
 def recorded(result: Tensor) -> Program:
-    """The computation behind a result, to call or to compile. Its inputs are in order of making."""
+    """Return the computation behind a result, to call or to compile. Its inputs are in the order in
+    which they were made."""
     if not isinstance(result, Tensor) or result.is_constant:
         raise Error("this result did not come from a recording number", "start from fx.Tensor(3.4)")
     return Program(Traced(result.program))
 
 
 def formula(result: Tensor) -> str:
-    """One closed expression for a result of single numbers, and else one formula for each stage."""
+    """Return one closed expression for a result of single numbers, or else one formula for each
+    stage."""
     program = simplify(recorded(result).traced.program, exact=True)
     namer = Namer(["pi", "inf", "nan"])
     program = renamed(program, {i.name: namer.fresh(identifier(i.label)) for i in program.inputs})
@@ -38,6 +41,7 @@ def formula(result: Tensor) -> str:
 
 
 def _closed(program: ir.Program) -> ir.Stage | None:
+    """Inline every stage into the last, unless one has axes or the result would be too long."""
     values: dict[str, ir.Expr] = {}
     for stage in program.stages():
         if stage.domain:

@@ -66,11 +66,11 @@ class BuildError(GoalError):
 
 
 def build(folder: Path, manifest: Manifest, board: Board) -> Built:
-    """From the files as they are now, into the folder's build/."""
+    """Make the board's image in `build/`, from the folder's files as they are now."""
     _refuse_links(folder, manifest)
     out, digest = folder / BUILD, _digest(folder)
     with _earlier_results_aside(out):
-        built = _judged(_make(folder, manifest, board), board)
+        built = _judge_figures(_make(folder, manifest, board), board)
     if built.faults:
         for path in _results(out):
             path.unlink()
@@ -80,7 +80,7 @@ def build(folder: Path, manifest: Manifest, board: Board) -> Built:
 
 
 def build_part(folder: Path, manifest: Manifest, part: str, clock_mhz: float) -> Built:
-    """The core alone, out of context: figures, and no image."""
+    """Synthesise the core alone for a part, out of context. This gives figures, and no image."""
     _refuse_links(folder, manifest)
     figures = {**vendor.out_of_context(folder, manifest, part, clock_mhz), "clock_mhz": clock_mhz}
     built = Built(None, True, figures, _too_slow(figures))
@@ -90,7 +90,8 @@ def build_part(folder: Path, manifest: Manifest, part: str, clock_mhz: float) ->
 
 
 def _refuse_links(folder: Path, manifest: Manifest) -> None:
-    """The tools replace and delete what is in their working folders, wherever a link leads."""
+    """Refuse links in the tools' working folders, since the tools replace and delete what is there,
+    wherever a link leads."""
     for root in (folder / BUILD, folder / ".pio", vendor.hls_project(folder, manifest)):
         inside = folder.resolve() / root.name
         for path in [root] if root.is_symlink() else filter(Path.is_symlink, root.rglob("*")):
@@ -102,7 +103,7 @@ def _refuse_links(folder: Path, manifest: Manifest) -> None:
 
 
 def verilog_files(folder: Path, manifest: Manifest) -> tuple[list[Path], list[Path]]:
-    """The sources of the board's top level, and their memory files."""
+    """Return the sources of the board's top level, and their memory files."""
     sources = [folder / path for path in manifest.sources]
     sources += [folder / HARDWARE / f"{manifest.name}_{role}.v" for role in ("uart", "top")]
     for path in sources:
@@ -112,7 +113,7 @@ def verilog_files(folder: Path, manifest: Manifest) -> tuple[list[Path], list[Pa
 
 
 def gather(folder: Path, work: Path, manifest: Manifest, board: Board) -> list[str]:
-    """Copies what the open tools read into one folder, and names the sources."""
+    """Copy what the open tools read into one folder, and return the names of the sources."""
     sources, memories = verilog_files(folder, manifest)
     for path in (
         *sources,
@@ -124,7 +125,8 @@ def gather(folder: Path, work: Path, manifest: Manifest, board: Board) -> list[s
 
 
 def _make(folder: Path, manifest: Manifest, board: Board) -> dict[str, Any]:
-    """The figures, with the image and the logs left in build/."""
+    """Run the board's tools and return their figures. The image and the logs are left in
+    `build/`."""
     if board.kind.flow not in ("nextpnr", "firmware"):
         return vendor.make(folder, manifest, board)
     with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as scratch:
@@ -135,7 +137,7 @@ def _make(folder: Path, manifest: Manifest, board: Board) -> dict[str, Any]:
             else:
                 sources = gather(folder, work, manifest, board)
                 figures = bitstream.make(work, sources, f"{manifest.name}_top", board)
-            for image in work.glob("image.*") if _judged(dict(figures), board).image else ():
+            for image in work.glob("image.*") if _judge_figures(dict(figures), board).image else ():
                 shutil.copy(image, folder / BUILD)
         finally:
             for log in work.glob("*.log"):
@@ -143,7 +145,8 @@ def _make(folder: Path, manifest: Manifest, board: Board) -> dict[str, Any]:
     return figures
 
 
-def _judged(figures: dict[str, Any], board: Board) -> Built:
+def _judge_figures(figures: dict[str, Any], board: Board) -> Built:
+    """Hold the tools' figures to the board's resources and clock."""
     image = figures.pop("image", None)
     if "lut" in board.resources:
         figures["clock_mhz"] = board.clock_mhz
@@ -161,12 +164,14 @@ def _judged(figures: dict[str, Any], board: Board) -> Built:
 
 
 def _too_slow(figures: Mapping[str, Any]) -> tuple[str, ...]:
+    """Return the fault to report if the design misses its clock."""
     if "fmax_mhz" not in figures or figures["fmax_mhz"] >= figures["clock_mhz"]:
         return ()
     return ("timing fails: it reaches {fmax_mhz:.1f} MHz of {clock_mhz:g}".format(**figures),)
 
 
 def _digest(folder: Path) -> str:
+    """Hash every file that a build reads."""
     digest = hashlib.sha256()
     for place in ("*", "rtl/*", f"{HARDWARE}/*", f"{firmware.FOLDER}/*"):
         for path in sorted(filter(Path.is_file, folder.glob(place))):
@@ -182,6 +187,7 @@ def _record(out: Path) -> dict[str, Any]:
 
 
 def fresh_image(folder: Path) -> str | None:
+    """Return the last build's image, if it was made from the files as they are now."""
     record = _record(folder / BUILD)
     image = str(record.get("image"))
     # The programmer is handed this name, so it must be one that a build gives.
@@ -197,7 +203,8 @@ def _results(out: Path) -> list[Path]:
 
 @contextmanager
 def _earlier_results_aside(out: Path) -> Iterator[None]:
-    """No earlier image outlives a failed build. If a tool is missing, or on Ctrl-C, it stays."""
+    """Move the last build's results away, so that no old image outlives a failed build. They come
+    back if a tool is missing, or on Ctrl-C."""
     out.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".earlier-", dir=out) as aside:
         moved = [path.rename(Path(aside, path.name)) for path in _results(out)]

@@ -1,5 +1,5 @@
-"""Stand-ins for a board, each a process of ours behind a pseudo-terminal: QEMU or simavr running
-the real image, or cocotb running the real top level."""
+"""Emulates a board in a process of ours behind a pseudo-terminal: QEMU or simavr runs the real
+image, or cocotb runs the real top level."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from . import firmware
 from .build import verilog_files
 from .link import connect, row_clocks
 
-# For each stand-in, the worst-case clocks that its rows may take in all, and how many of those it
+# For each emulator, the worst-case clocks that its rows may take in all, and how many of those it
 # gets through in a second at its slowest.
 _PACE = {"QEMU": (2e11, 1e9), "simavr": (2e9, 1e7), "cocotb": (3e6, 2e4)}
 _MOST_ROWS, _START_SECONDS = 64, 10
@@ -39,31 +39,32 @@ _PORTS = "`verilator_config\n" + "".join(
 def run(
     folder: Path, manifest: Manifest, board: Board, inputs: Sequence[Array]
 ) -> tuple[str, tuple[Array, ...]] | None:
-    """What stood in for the board, and its outputs for as many first rows as there is time for."""
-    if (stand_in := _stand_in(board, manifest)) is None:
+    """Run as many of the first rows as there is time for on an emulated board. Return its name and
+    the outputs, or None if the board cannot be emulated here."""
+    if (emulator := _emulator_name(board, manifest)) is None:
         return None
     if obstacle := _obstacle(board):
-        remark = f"the files for {board.name} were not run in {stand_in}; for that, {obstacle}"
+        remark = f"the files for {board.name} were not run in {emulator}; for that, {obstacle}"
         warnings.warn(remark, Notice, stacklevel=5)
         return None
-    (allowed, pace), clocks = _PACE[stand_in], row_clocks(manifest, board)
-    rows = min(max(int(allowed // clocks), 1 if stand_in == "cocotb" else 2), _MOST_ROWS)
+    (allowed, pace), clocks = _PACE[emulator], row_clocks(manifest, board)
+    rows = min(max(int(allowed // clocks), 1 if emulator == "cocotb" else 2), _MOST_ROWS)
     with (
         running(folder, manifest, board) as port,
         connect(port, manifest, board, _START_SECONDS + clocks / pace) as link,
-        step(f"Running {board.name} in {stand_in}"),
+        step(f"Running {board.name} in {emulator}"),
     ):
-        return f"{board.name} in {stand_in}", link.run([x[:rows] for x in inputs])
+        return f"{board.name} in {emulator}", link.run([x[:rows] for x in inputs])
 
 
-def _stand_in(board: Board, manifest: Manifest) -> str | None:
+def _emulator_name(board: Board, manifest: Manifest) -> str | None:
     if board.kind.flow == "firmware":
         return "QEMU" if board.chip.emulator else "simavr"
     return "cocotb" if isinstance(manifest, VerilogManifest) and board.has_serial else None
 
 
 def _obstacle(board: Board) -> str | None:
-    """What the stand-in needs, if it cannot run here."""
+    """Say what must be installed before the board can be emulated, if anything."""
     if os.name != "posix":
         return "use a system that has pseudo-terminals"
     if board.kind.flow != "firmware":
@@ -77,7 +78,7 @@ def _obstacle(board: Board) -> str | None:
 
 @contextmanager
 def running(folder: Path, manifest: Manifest, board: Board) -> Iterator[str]:
-    """The name of a serial port, behind which the folder's files run as they are now."""
+    """Start an emulator on the folder's files as they are now, and yield its serial port's name."""
     if not isinstance(manifest, CManifest):
         assert isinstance(manifest, HardwareManifest)
         with simulated(*verilog_files(folder, manifest), manifest, board) as port:
@@ -98,7 +99,8 @@ def running(folder: Path, manifest: Manifest, board: Board) -> Iterator[str]:
 def simulated(
     sources: Sequence[Path], memories: Sequence[Path], manifest: HardwareManifest, board: Board
 ) -> Iterator[str]:
-    """A top level with `clk`, `rx` and `tx`, under Verilator and cocotb."""
+    """Start a top level with `clk`, `rx` and `tx` under Verilator and cocotb, and yield its serial
+    port's name."""
     tools.require_libpython()
     files = {f"rtl/{path.name}": path.read_bytes() for path in (*sources, *memories)}
     files["bench/protocol.py"] = (assets.path("sim") / "board.py").read_bytes()
@@ -125,7 +127,7 @@ def attached(
     env: Mapping[str, str] | None = None,
     replies_on_stdout: bool = False,
 ) -> Iterator[str]:
-    """Runs a device whose standard input is the far end of a new pseudo-terminal."""
+    """Start a process on the far end of a new pseudo-terminal, and yield the near end's name."""
     import tty
 
     far, near = os.openpty()
@@ -150,6 +152,8 @@ def attached(
 
 
 def _simavr(work: Path, board: Board) -> list[str]:
+    """Build the harness that connects simavr's UART to its standard input, and return
+    its command."""
     compiler, library = compilers.host("c"), ctypes.util.find_library("simavr")
     harness = str(assets.path("sim") / "avr_board.c")
     command = [*compiler.command, "-O1", harness, f"-l:{library}", "-o", "avr_board"]

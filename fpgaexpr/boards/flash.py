@@ -18,7 +18,8 @@ from .build import BUILD, Built, fresh_image
 def flash(
     folder: Path, board: Board, port: str | None, build: Callable[[], Built], trust: bool
 ) -> str:
-    """Builds first, unless the image is of these very files. Returns the command that was run."""
+    """Call the board's programmer, and return its command. The image is built first, unless it was
+    made from these very files."""
     if not board.programmer:
         way_out = "add `programmer` to its file" if board.has_serial else "see the folder's README"
         raise Error(f"{board.name} has no programmer", help=way_out)

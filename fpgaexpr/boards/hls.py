@@ -1,4 +1,4 @@
-"""The many streams of the IP from Vitis HLS, side by side as the two of a Verilog core."""
+"""Joins the many streams of the IP from Vitis HLS into the two streams of a Verilog core."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ class IpStream:
 
 
 def packing(manifest: HlsManifest, side: Side) -> Packing:
+    """Return where each tensor lies in the joined stream of one side."""
     tensors = []
     for tensor, stream in zip(manifest.tensors(side), manifest.streams[side], strict=True):
         scalar = BY_DTYPE[tensor.dtype]
@@ -34,6 +35,7 @@ def packing(manifest: HlsManifest, side: Side) -> Packing:
 
 
 def streams(manifest: HlsManifest, side: Side) -> Iterator[IpStream]:
+    """Yield each of the IP's ports on one side, with its place in the joined stream."""
     tensors = packing(manifest, side).tensors
     for fields, stream in zip(tensors, manifest.streams[side], strict=True):
         for n, port in enumerate(stream.ports):

@@ -28,7 +28,10 @@ class _Lost(Exception):
 
 
 class Link:
-    """`patience` is added to every wait, in seconds, for devices slower than the real one."""
+    """The host's side of a connection to a board.
+
+    `patience` is added to every wait, in seconds, for emulators that are slower than the board.
+    """
 
     def __init__(
         self, port: serial.Serial, manifest: Manifest, board: Board, patience: float = 0
@@ -40,7 +43,8 @@ class Link:
         self._row_seconds = self._slack + row_clocks(manifest, board) / (board.clock_mhz * 1e6)
 
     def run(self, inputs: Sequence[Array]) -> tuple[Array, ...]:
-        """Stored outputs for rows of stored inputs, after a reset."""
+        """Reset the design, and return its stored outputs for rows of stored inputs. A row whose
+        exchange is damaged is sent again."""
         requests, replies = self._payloads.requests(inputs), list[bytes]()
         furthest = failures = 0
         self.hello()
@@ -62,7 +66,7 @@ class Link:
         return self._payloads.outputs(replies)
 
     def hello(self) -> None:
-        """Resets the design, and makes sure that it is the right one."""
+        """Reset the design, and make sure that it is the right one."""
         self._tag = (self._tag + 1) % 256
         deadline, wait = time.monotonic() + _BOOT_SECONDS + self._patience, self._slack
         while True:
@@ -86,6 +90,7 @@ class Link:
         return reply
 
     def _exchange(self, command: bytes, payload: bytes, seconds: float) -> bytes:
+        """Send one request, and return the payload of its reply."""
         head = command + bytes([self._tag])
         self._port.write(framed(head + payload))
         deadline, fault = time.monotonic() + seconds, "the board is silent"
@@ -114,7 +119,8 @@ class Link:
 
 
 def row_clocks(manifest: Manifest, board: Board) -> int:
-    """At most, from the start of a request to the end of its reply, with every byte escaped."""
+    """Return the most clocks from the start of a request to the end of its reply, with every byte
+    escaped."""
     payloads = Payloads(manifest)
     octets = payloads.size("inputs") + payloads.size("outputs") + OVERHEAD
     if isinstance(manifest, CManifest):
@@ -129,6 +135,7 @@ def row_clocks(manifest: Manifest, board: Board) -> int:
 def connect(
     port: str | os.PathLike[str], manifest: Manifest, board: Board, patience: float = 0
 ) -> Iterator[Link]:
+    """Open a serial port, and yield the link to the board behind it."""
     name = os.fspath(port)
     sending = 10 + patience + 20 * Payloads(manifest).size("inputs") / board.baud
     try:

@@ -23,12 +23,13 @@ OVERHEAD = 20  # bytes of a request and its reply, beside their payloads
 
 
 def framed(content: bytes) -> bytes:
+    """Add the checksum, escape the reserved bytes, and put a flag at each end."""
     body = content + zlib.crc32(content).to_bytes(4, "little")
     return FLAG + body.replace(ESCAPE, b"\x7d\x5d").replace(FLAG, b"\x7d\x5e") + FLAG
 
 
 def unframed(between_flags: bytes) -> bytes | None:
-    """The content, if its checksum holds."""
+    """Return the content of a frame, or None if its checksum is wrong."""
     body = between_flags.replace(b"\x7d\x5e", FLAG).replace(b"\x7d\x5d", ESCAPE)
     content, checksum = body[:-4], body[-4:]
     return content if content and zlib.crc32(content).to_bytes(4, "little") == checksum else None
@@ -41,11 +42,13 @@ class Payloads:
     manifest: Manifest
 
     def size(self, side: Side) -> int:
+        """Return the bytes that one row of the inputs or of the outputs takes."""
         if packing := self._packing(side):
             return packing.beats * packing.bits // 8
         return sum(p.elements * BY_DTYPE[p.dtype].size for p in self.manifest.tensors(side))
 
     def requests(self, inputs: Sequence[Array]) -> list[bytes]:
+        """Return the payload of a request for each row of stored inputs."""
         if packing := self._packing("inputs"):
             raw = b"".join(bytes.fromhex(beat)[::-1] for beat in packing.pack(inputs).split())
         else:
@@ -53,6 +56,7 @@ class Payloads:
         return _pieces(raw, self.size("inputs"))
 
     def outputs(self, replies: Sequence[bytes]) -> tuple[Array, ...]:
+        """Return the stored outputs in the payloads of the replies."""
         raw, ports = b"".join(replies), self.manifest.outputs
         shapes = [port.shape for port in ports]
         if not (packing := self._packing("outputs")):

@@ -42,7 +42,8 @@ _QUARTUS_ROWS: Sequence[tuple[str, str, float]] = (
 
 
 def make(folder: Path, manifest: Manifest, board: Board) -> dict[str, Any]:
-    """The figures, and `image` within build/."""
+    """Run the board's vendor tools, and return their figures with the name of the `image` in
+    `build/`."""
     if board.kind.flow == "platformio":
         _run(folder, [["pio", "run"]], {})
         figures: dict[str, Any] = {"image": _PLATFORMIO_IMAGE}
@@ -56,7 +57,8 @@ def make(folder: Path, manifest: Manifest, board: Board) -> dict[str, Any]:
 
 
 def out_of_context(folder: Path, manifest: Manifest, part: str, clock_mhz: float) -> dict[str, Any]:
-    """AMD's part numbers start with an x; any other goes to Quartus."""
+    """Synthesise the core alone for a part, and return the figures. AMD's part numbers start with
+    an x, and any other goes to Quartus."""
     if not re.fullmatch(PART, part, re.ASCII):
         raise Error(f"{part!r} is no part number", help="such as xc7k325tffg900-2 or 5CEBA4F23C7")
     if not 0 < clock_mhz <= 2000:
@@ -90,7 +92,8 @@ def out_of_context(folder: Path, manifest: Manifest, part: str, clock_mhz: float
 def _implement(
     folder: Path, manifest: Manifest, flow: str, scripts: str, clock_mhz: float
 ) -> dict[str, Any]:
-    """`scripts` is the folder that holds them."""
+    """Run Vivado or Quartus on the scripts in the subfolder `scripts`, and read the resources and
+    the highest clock from their reports."""
     out, on_board = folder / BUILD, scripts == HARDWARE
     script, export = (
         f"../{scripts}/{'build' if on_board else 'part'}.tcl",
@@ -128,6 +131,7 @@ def _implement(
 
 
 def hls_project(folder: Path, manifest: Manifest) -> Path:
+    """Return the folder in which Vitis HLS keeps its project."""
     if not re.fullmatch(r"\w+", f"{manifest.name}{manifest.top}", re.ASCII):
         raise VerificationError(f"the manifest in {folder} gives the design no plain name")
     return folder / f"{manifest.name}_project"
@@ -138,7 +142,8 @@ def _synthesis_report(folder: Path, manifest: Manifest) -> Path:
 
 
 def _require_interval(folder: Path, manifest: HlsManifest) -> None:
-    """Vitis HLS only warns where a loop misses its initiation interval, and exports the IP."""
+    """Refuse a design that Vitis HLS made slower than promised. The tool itself only warns where a
+    loop misses its initiation interval."""
     report = _synthesis_report(folder, manifest)
     try:
         overall = ".//PerformanceEstimates/SummaryOfOverallLatency/Interval-max"
@@ -154,6 +159,7 @@ def _require_interval(folder: Path, manifest: HlsManifest) -> None:
 
 
 def _worst_slack(report: str, kind: str, path: Path) -> float:
+    """Return the least setup or hold slack in a timing report, in nanoseconds."""
     found = re.findall(rf"{kind}(?: '.*'\s+Slack :)? (-?\d+\.?\d*)", report)
     if not found:
         raise VerificationError(f"{path} gives no {kind.lower()} slack")

@@ -1,4 +1,5 @@
-"""The files that go round generated code: interfaces for any Verilog core, and a board's own."""
+"""Adds the files around generated code: bus interfaces for a Verilog core, and a board's
+project."""
 
 from __future__ import annotations
 
@@ -50,7 +51,7 @@ def _templates() -> jinja2.Environment:
 
 
 def _walked(fields: Fields) -> list[tuple[int, int]]:
-    """The size and the stride of each axis as a stream walks them, fastest first."""
+    """Return the size and the stride of each axis as a stream walks them, fastest first."""
     shape = fields.shape
     return [(shape[axis], math.prod(shape[axis + 1 :])) for axis in fields.axes[::-1]] or [(1, 0)]
 
@@ -124,6 +125,7 @@ def _identity(emitted: Emitted) -> str:
 
 
 def _firmware(board: Board) -> dict[str, str]:
+    """Return the template of each file of a microcontroller's program, by its path."""
     own = {"serve.c": "serve.c", "board.h": "board.h"}
     if board.kind.flow == "platformio":
         own["main.cpp"] = "arduino.cpp"
@@ -135,6 +137,7 @@ def _firmware(board: Board) -> dict[str, str]:
 
 
 def _hardware(manifest: Manifest, board: Board) -> dict[str, str]:
+    """Return the template of each file of an FPGA board's project, by its path."""
     name = manifest.name
     own = {f"{name}_uart.v": "uart.v", f"{name}_top.v": "top.v"}
     if not board.has_serial:

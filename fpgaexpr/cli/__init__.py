@@ -19,7 +19,7 @@ _BAD_INPUT, _FAULT, _INTERRUPTED = 2, 3, 128 + signal.SIGINT
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 on success, 1 if a check or a goal failed, and 2 for bad input."""
+    """Run one command. Return 0 on success, 1 if a check or a goal failed, and 2 for bad input."""
     args = parser().parse_args(argv)
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)  # clean up, as on Ctrl-C
     try:

@@ -17,7 +17,8 @@ _open_steps: list[object] = []
 
 @contextmanager
 def show_step(description: str) -> Iterator[None]:
-    """A terminal gets a line that counts the seconds, and a log one line for each slow step."""
+    """Announce a step once it proves slow. A terminal gets a line that counts the seconds, and a
+    log gets one plain line."""
     done, start, terminal = threading.Event(), time.monotonic(), sys.stderr.isatty()
 
     def announce() -> None:

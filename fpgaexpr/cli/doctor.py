@@ -24,7 +24,7 @@ _PACKAGES = {
 
 
 def main(args: Namespace) -> None:
-    """Looks, and fetches nothing."""
+    """List the tools and packages that were found. Nothing is fetched."""
     allowed = tools.downloads_allowed()
     absent = "fetched on first need" if allowed else f"{tools.NO_DOWNLOAD} forbids fetching it"
     rows = [("python", "runs fpgaexpr", f"{platform.python_version()}  {sys.executable}")]

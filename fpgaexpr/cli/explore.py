@@ -32,14 +32,14 @@ def main(args: Namespace) -> None:
 
 
 def _command(args: Namespace) -> str:
-    """What every point's command has in common: the model and the data."""
-    words = ["fpgaexpr", "compile", args.model, *["--trust"] * args.trust]
+    """Return the part that every point's command has in common: the model and the data."""
+    words = ["fpgaexpr", "compile", args.model]
+    if args.trust:
+        words.append("--trust")
     for key in ("samples", "pixel_range", "labels"):
         if (value := getattr(args, key)) is not None:
-            words += [
-                f"--{key.replace('_', '-')}",
-                *(value if isinstance(value, list) else [value]),
-            ]
+            values = value if isinstance(value, list) else [value]
+            words += [f"--{key.replace('_', '-')}", *values]
     for flag, names in (("--columns", args.columns), ("--label-column", args.label_column)):
         if names:
             words += [flag, ",".join(f'"{name}"' if "," in name else name for name in names)]

@@ -45,6 +45,7 @@ def main(args: Namespace) -> None:
 
 
 def _report_saturation(design: Design, inputs: Sequence[Array]) -> None:
+    """Tell the user how many rows met the limits of an integer design's ports."""
     compiled = design.compiled
     if any(encoding.is_integer for encoding in compiled.lowered.inputs):
         expected, _ = run_steps(compiled.model, inputs)
@@ -52,6 +53,6 @@ def _report_saturation(design: Design, inputs: Sequence[Array]) -> None:
 
 
 def _all_digits(encoding: Encoding, stored: Array, real: Array) -> Array:
-    """Text can hold what float64 cannot."""
+    """Return a float80 or float128 output as decimal text, which holds what float64 cannot."""
     type = {"longdouble": Type.FLOAT80, "binary128": Type.FLOAT128}.get(encoding.dtype)
     return real if type is None else np.vectorize(lambda value: wide.digits(value, type))(stored)

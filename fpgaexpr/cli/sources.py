@@ -22,6 +22,7 @@ _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".h5", ".keras",
 
 
 def open_model(name: str, trust: bool) -> Program:
+    """Read a model file, or trace what `FILE.py:FUNCTION` returns."""
     script, _, function = name.rpartition(":")
     if script.endswith(".py"):
         return _from_script(Path(script), function)
@@ -50,7 +51,7 @@ def open_samples(path: Path, program: ir.Program, args: Namespace) -> tuple[ir.A
 
 
 def open_batch(program: ir.Program, args: Namespace) -> Batch:
-    """The file that `--inputs` names."""
+    """Read the file that `--inputs` names as rows of the program's inputs."""
     arrays = open_samples(args.inputs, program, args)
     return Batch.for_program(
         program, as_steps(program.inputs, arrays) if program.states else arrays
@@ -58,6 +59,7 @@ def open_batch(program: ir.Program, args: Namespace) -> Batch:
 
 
 def _from_script(script: Path, function: str) -> Program:
+    """Run a function of the user's script, and trace the model and examples that it returns."""
     if not script.is_file():
         raise Error(f"{script} does not exist")
     sys.path.insert(0, str(script.resolve().parent))
@@ -73,6 +75,7 @@ def _from_script(script: Path, function: str) -> Program:
 
 
 def _from_exported(path: Path, trust: bool) -> Program:
+    """Read a `.pt2` file. That can run code, so the user must have said `--trust`."""
     if not trust:
         raise Error(
             f"{path} can run any code when it is opened",
@@ -89,7 +92,7 @@ def _from_exported(path: Path, trust: bool) -> Program:
 
 @contextmanager
 def _users_code(path: Path) -> Iterator[None]:
-    """What it raises is bad input, and what it prints stays out of our own output."""
+    """Report an exception in the user's code as bad input, and keep its prints off stdout."""
     try:
         with redirect_stdout(sys.stderr):
             yield

@@ -1,4 +1,5 @@
-"""Board files: the facts of one board, checked before any of them reaches a script."""
+"""Board files, which hold the facts of one board. Each is validated before it reaches
+any script."""
 
 from __future__ import annotations
 
@@ -112,6 +113,7 @@ class Board:
         return 1000 * self.relative_speed / self.clock_mhz / self.device.level_ns - _CLOCK_LEVELS
 
     def mhz_at(self, levels: float) -> float:
+        """Return the fastest clock that has time for so many levels of logic."""
         return 1000 * self.relative_speed / self.device.level_ns / (levels + _CLOCK_LEVELS)
 
     @property
@@ -130,7 +132,7 @@ def shipped_boards() -> list[Board]:
 
 
 def find_board(wanted: object) -> Board:
-    """By the name of a board that fpgaexpr ships, or by the path of a file."""
+    """Return a board that fpgaexpr ships, by its name, or read one from the path of a file."""
     if not isinstance(wanted, str | os.PathLike):
         raise Error(f"board is {wanted!r}, and must be a name or the path of a .toml file")
     files = {path.stem: path for path in assets.path("boards").glob("*.toml")}
@@ -149,6 +151,7 @@ def find_board(wanted: object) -> Board:
 
 
 def read(path: Path) -> Board:
+    """Read and validate a board file. The board takes the file's name unless it states its own."""
     try:
         table = tomllib.loads(path.read_text("utf-8-sig"))
     except OSError as error:
@@ -186,6 +189,7 @@ def validate_board(table: Mapping[str, Any], place: str) -> Board:
 
 
 def _reaches_baud(board: Board) -> bool:
+    """Return whether the board's UART can divide its clock closely enough to its baud rate."""
     if board.family == "nrf51":
         return board.baud in _NRF51_BAUDS
     error = board.clocks_per_bit * board.baud / (board.clock_mhz * 1e6) - 1

@@ -13,7 +13,8 @@ from .board import NOUNS, Board, shipped_boards
 from .families import Chip
 
 _WEIGHT_BITS = {"int8": 8, "int16": 16, "float32": 32, "float64": 64}
-_FIRMWARE_FLASH = 1024
+_FIRMWARE_FLASH = 1024  # bytes for the start-up code and the serial loop
+_MOST_PACKED_VALUES = 256  # a table with no more distinct values than this may be stored narrower
 
 
 def utilisation(used: Mapping[str, int], board: Board) -> float:
@@ -22,10 +23,12 @@ def utilisation(used: Mapping[str, int], board: Board) -> float:
 
 
 def describe_usage(used: Mapping[str, int], board: Board) -> str:
+    """Say how much of each of the board's resources a design takes."""
     return ", ".join(f"{n:,} of {board.resources[key]:,} {NOUNS[key]}" for key, n in used.items())
 
 
 def describe_shortage(used: Mapping[str, int], board: Board, when: str = "") -> str:
+    """Say which resources a design exceeds, and by how much. `when` qualifies the design."""
     short = [
         f"{used[key] - allowed:,} {NOUNS[key]} short (it takes about {used[key]:,}, and may take "
         f"{allowed:,} of the {board.resources[key]:,})"
@@ -36,45 +39,53 @@ def describe_shortage(used: Mapping[str, int], board: Board, when: str = "") -> 
 
 
 class CapacityError(GoalError):
-    """A design is too large for its board. `candidates` are the boards that it may fit by a rough
-    estimate: first the tightest, and then from the roomiest down."""
+    """A design is too large for its board.
+
+    `candidates` are the boards that it may fit by a rough estimate: first the tightest, and then
+    from the largest down.
+    """
 
     def __init__(
         self, message: str, help: str, board: Board, utilisation_on: Callable[[Board], float]
     ) -> None:
         super().__init__(message, help=help)
         alike = (b for b in shipped_boards() if type(b.kind) is type(board.kind) and b != board)
-        roomy = sorted((b for b in alike if utilisation_on(b) <= 1), key=utilisation_on)
-        self.candidates = [*roomy[-1:], *roomy[:-1]]
+        fitting = sorted((b for b in alike if utilisation_on(b) <= 1), key=utilisation_on)
+        self.candidates = [*fitting[-1:], *fitting[:-1]]
 
 
 def nonzero_weights(model: Program) -> dict[Table, int]:
+    """Count the non-zero entries of each table that a weighted sum reads."""
     layers = tuple(stage for stage in model.stages() if stage.multiply_accumulates)
     return {t: int(np.count_nonzero(t.data)) for t in Program((), layers, ()).tables()}
 
 
 def require_weights_fit(model: Program, number: str, board: Board) -> None:
-    """Refuses, before any search for widths, weights that could not fit at their narrowest."""
+    """Refuse, before any search for widths, weights that could not fit at their narrowest."""
     counts = nonzero_weights(model)
     width = _WEIGHT_BITS.get(number, 1)  # weights with few distinct values may be packed
-    bits = sum(n * (width if np.unique(t.data).size > 256 else 1) for t, n in counts.items())
+    bits = sum(
+        n * (width if np.unique(t.data).size > _MOST_PACKED_VALUES else 1)
+        for t, n in counts.items()
+    )
     weights = sum(counts.values())
 
-    def room(other: Board) -> int:
+    def capacity_bits(other: Board) -> int:
         allowed = other.budget
         if isinstance(other.kind, Chip):
             return 8 * allowed["flash_bytes"]
         block = max(width * depth for width, depth in other.kind.block_depths.items())
         return allowed["ram_blocks"] * block + (allowed["lut"] << other.kind.lut_inputs)
 
-    if bits > room(board):
+    capacity = capacity_bits(board)
+    if bits > capacity:
         raise CapacityError(
             f"the design does not fit {board.name}: its memory is short by at least "
-            f"{bits - room(board):,} bits, since {weights:,} weights in {number} must go in "
-            f"{room(board):,} bits",
-            f"about {room(board) // 8:,} weights would fit as int8",
+            f"{bits - capacity:,} bits, since {weights:,} weights in {number} must go in "
+            f"{capacity:,} bits",
+            f"about {capacity // 8:,} weights would fit as int8",
             board,
-            lambda other: max(bits, 8 * weights) / room(other),
+            lambda other: max(bits, 8 * weights) / capacity_bits(other),
         )
 
 

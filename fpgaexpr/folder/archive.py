@@ -77,7 +77,8 @@ def load(path: Path, schema: Schema) -> Any:
 
 
 class _Writer:
-    """Everything but a plain value becomes a list that starts with its kind."""
+    """Encodes values as JSON. Everything but a plain value becomes a list that starts with its
+    kind."""
 
     def __init__(self, schema: Schema) -> None:
         self._records = {r.kind: (name, r.attributes) for name, r in schema.records.items()}
@@ -86,6 +87,7 @@ class _Writer:
         self._places: dict[Expr | Table, int] = {}
 
     def encode(self, value: Any) -> Any:
+        """Return the JSON form of a value. Arrays, tables and expressions become references."""
         match value:
             case np.generic():
                 return value.item()
@@ -126,6 +128,8 @@ class _Writer:
 
 
 class _Reader:
+    """Decodes what `_Writer` encoded."""
+
     def __init__(
         self, archive: Mapping[str, Array], build: Callable[[str, dict[str, Any]], object]
     ) -> None:
@@ -134,6 +138,7 @@ class _Reader:
         self._build = build
 
     def decode(self, entry: Any) -> Any:
+        """Return the value that a JSON entry stands for."""
         if not isinstance(entry, list):
             return entry
         match entry[0], [self.decode(part) for part in entry[1:]]:

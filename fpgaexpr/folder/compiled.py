@@ -23,6 +23,8 @@ STORED = "design.npz"
 
 @dataclass(frozen=True, eq=False)
 class Compiled:
+    """A model, its arithmetic and what was asked for. Any target's files can be made from this."""
+
     model: Program  # over the real numbers
     lowered: Lowered
     request: Request
@@ -39,6 +41,7 @@ class Compiled:
         return describe(self.model, self.samples, run_steps(self.model, self.samples)[0])
 
     def require_board(self, action: str) -> Board:
+        """Return the design's board, or refuse the named action for want of one."""
         if self.request.board is None:
             raise Error(
                 f"{action} needs a design that was compiled for a board",
@@ -47,7 +50,7 @@ class Compiled:
         return self.request.board
 
     def encode(self, real: Sequence[Array]) -> tuple[Array, ...]:
-        """The stored form of a batch of real inputs."""
+        """Return the stored form of a batch of real inputs."""
         for source, encoding, rows in zip(
             self.model.inputs, self.lowered.inputs, real, strict=True
         ):
@@ -57,9 +60,11 @@ class Compiled:
         return self.lowered.encode(real)
 
     def decode(self, stored: Sequence[Array]) -> tuple[Array, ...]:
-        """The real form of a batch of stored outputs. What the model gives as integers stays so."""
-        whole = [self.model.values[o.source].type is Type.INT for o in self.model.outputs]
+        """Return the real form of a batch of stored outputs. Integers of the model stay
+        integers."""
+        are_integers = [self.model.values[o.source].type is Type.INT for o in self.model.outputs]
         real = map(Encoding.decode, self.lowered.outputs, stored)
         return tuple(
-            np.rint(y).astype(np.int64) if w else y for y, w in zip(real, whole, strict=True)
+            np.rint(y).astype(np.int64) if is_integer else y
+            for y, is_integer in zip(real, are_integers, strict=True)
         )

@@ -34,6 +34,7 @@ def manifest_text(manifest: Manifest) -> str:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    """Return a folder's manifest as the record of its target."""
     path = folder / MANIFEST
     if is_half_written(folder):
         raise Error(

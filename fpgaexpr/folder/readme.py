@@ -9,6 +9,7 @@ from ..targets.target import Emitted
 
 
 def readme(emitted: Emitted, summary: str, holds_samples: bool) -> str:
+    """Return the README: the summary, the scale of each port, and how to use and check the code."""
     manifest = emitted.manifest
     rows = [
         f"| {side} | `{comment(port.name)}` | {port.shape} | {port.dtype} | "

@@ -25,6 +25,7 @@ FORMAT = 3
 
 
 def _stored(kind: type, names: str, build: Callable[..., Any] | None = None) -> StoredRecord:
+    """Declare a record's stored fields. This fails at import if the class has other fields."""
     attributes = {name.split(":")[0]: name.split(":")[-1] for name in names.split()}
     assert {*attributes.values()} == {field.name for field in fields(kind)}, f"{kind} has changed"
     return StoredRecord(kind, attributes, build or kind)
@@ -106,6 +107,7 @@ SCHEMA = Schema(FORMAT, _RECORDS, _MIGRATIONS)
 
 
 def read_compiled(folder: Path) -> Compiled:
+    """Return the design in a folder's `design.npz`, migrated to the current format."""
     path = folder / STORED
     if not path.is_file():
         raise Error(f"{path} is missing", help="name a folder that `fpgaexpr compile` wrote")

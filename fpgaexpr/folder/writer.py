@@ -37,7 +37,8 @@ def write_folder(folder: Path, files: Mapping[str, str | bytes], force: bool = F
 
 
 def untouched_files(folder: Path) -> set[str]:
-    """The files of an earlier output that are as it left them. Anybody else's folder is refused."""
+    """Return the files of an earlier output that are as it left them. Refuse a folder that fpgaexpr
+    did not write."""
     if not folder.exists():
         return set()
     if not folder.is_dir():
@@ -86,7 +87,7 @@ def _stored_digest(entry: os.DirEntry[str]) -> str | None:
 
 
 def _entries(folder: Path | str, prefix: str = "") -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Everything below a folder, by relative name. Links are not followed."""
+    """Yield everything below a folder, with its relative name. Links are not followed."""
     for entry in list(os.scandir(folder)) if os.path.isdir(folder) else ():
         yield prefix + entry.name, entry
         if entry.is_dir(follow_symlinks=False):
@@ -94,7 +95,7 @@ def _entries(folder: Path | str, prefix: str = "") -> Iterator[tuple[str, os.Dir
 
 
 def _in_the_way(folder: Path, files: Mapping[str, str | bytes], ours: set[str]) -> Iterator[str]:
-    """What is the user's, and stands where a different file or a folder is to go."""
+    """Yield the user's files that stand where a different file or a folder is to go."""
     parents = {parent.as_posix() for name in _parents(files) for parent in Path(name, "_").parents}
     for name, entry in _entries(folder):
         if name in files and name not in ours:
@@ -110,7 +111,8 @@ def _parents(names: Iterable[str]) -> set[str]:
 
 
 def _write_all(folder: Path, files: Mapping[str, str | bytes]) -> None:
-    """Without pathlib in the loop: a paceval folder has a file for every neuron."""
+    """Write the files and their checksums. The loop avoids pathlib, which is slow for a paceval
+    folder with a file for every neuron."""
     for parent in _parents(files):
         (folder / parent).mkdir(parents=True, exist_ok=True)
     listing = []
@@ -152,7 +154,7 @@ def _replace(folder: Path, files: Mapping[str, str | bytes], stale: set[str]) ->
 
 
 def _arrivals(new: Path, folder: Path) -> Iterator[tuple[Path, Path]]:
-    """The fewest renames that merge one tree into another."""
+    """Yield the fewest renames that merge one tree into another."""
     for entry in new.iterdir():
         target = folder / entry.name
         if entry.is_dir() and target.is_dir() and not target.is_symlink():

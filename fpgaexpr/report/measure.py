@@ -16,6 +16,7 @@ from ..lowered import Encoding, Lowered
 from ..passes.stateful import run_steps
 
 _WORK = 100_000_000  # multiply-accumulates of one run over the rows that are measured
+_WIDE_FLOAT_SLOWDOWN = 5000  # float80 and float128 are emulated with Python's integers
 _MOST_SHARES = 64  # stages: each share takes a run of its own
 
 
@@ -33,6 +34,8 @@ class ValueReport:
 
 @dataclass(frozen=True, eq=False)
 class Measurements:
+    """What running a design beside its model has shown, for the report."""
+
     rows: int
     values: Mapping[str, ValueReport]
     shares: Mapping[str, float]  # of the outputs' squared error, by node
@@ -43,9 +46,12 @@ class Measurements:
 def measure(
     model: Program, lowered: Lowered, real: Sequence[Array], stored: Sequence[Array]
 ) -> Measurements:
-    """`real` and `stored` are the same rows of inputs."""
+    """Run the model on `real` inputs and the design on the same rows as `stored`, and compare every
+    value that both have."""
     wide = any(value.type.is_wide for value in lowered.program.values.values())
-    affordable = _WORK // (5000 if wide else 1) // max(model.multiply_accumulates, 1)
+    affordable = (
+        _WORK // (_WIDE_FLOAT_SLOWDOWN if wide else 1) // max(model.multiply_accumulates, 1)
+    )
     rows = min(len(real[0]), max(affordable, 1))
     exact, theirs = _observed(model, [x[:rows] for x in real])
     outputs, ours = _observed(lowered.program, [x[:rows] for x in stored])
@@ -66,6 +72,7 @@ def measure(
 def _observed(
     program: Program, inputs: Sequence[Array]
 ) -> tuple[tuple[Array, ...], dict[str, Array]]:
+    """Run a program, and return its outputs and all of its inner values by name."""
     parts = defaultdict(list)
     outputs, _ = run_steps(program, inputs, observe=lambda name, part: parts[name].append(part))
     return outputs, {name: np.concatenate(found) for name, found in parts.items()}
@@ -74,6 +81,7 @@ def _observed(
 def _value(
     exact: Array, compiled: Array, encoding: Encoding, proved: Interval | None
 ) -> ValueReport:
+    """Describe one value: its format, the range that was seen, and its error."""
     finite = exact[np.isfinite(exact)]
     seen = (float(finite.min()), float(finite.max())) if finite.size else (0.0, 0.0)
     error = float(np.sqrt(_squared_error(compiled, exact) / exact.size))
@@ -102,8 +110,8 @@ def _squared_error(compiled: Array, exact: Array) -> float:
 def _shares(
     model: Program, exact: Mapping[str, Array], compiled: Mapping[str, Array]
 ) -> dict[str, float]:
-    """Take the design up to each node and the float model from there. A node's share is how much
-    the outputs' error grows by including it."""
+    """Attribute the outputs' squared error to the nodes. The design is run up to each node and the
+    float model from there, and the node's share is how much the error grows by including it."""
     if len(model.nodes) > _MOST_SHARES or model.multiply_accumulates > _WORK:
         return {}
     written = [[source.name] for source in model.inputs] + [list(n.writes) for n in model.nodes]

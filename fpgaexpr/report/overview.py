@@ -7,7 +7,8 @@ from ..table import table
 
 
 def levels(program: Program) -> dict[str, int]:
-    """For each node, the longest chain that ends in it. Nodes of one level can run in parallel."""
+    """Return, for each node, the length of the longest chain that ends in it. Nodes of one level
+    can run in parallel."""
     found: dict[str, int] = {}
     of_value = dict.fromkeys((source.name for source in program.sources), 0)
     for node in program.nodes:
@@ -21,6 +22,7 @@ def dimensions(shape: Shape) -> str:
 
 
 def overview(program: Program) -> str:
+    """Return the text that `inspect` prints: the ports, and a row for each stage."""
     level = levels(program)
     rows = [
         (

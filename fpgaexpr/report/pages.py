@@ -44,6 +44,8 @@ def design_page(
     measured: Measurements,
     rows_kind: str,
 ) -> str:
+    """Return `report.html`. `rows_kind` says whether the measured rows were typical or
+    synthetic."""
     names, shapes = table_names(model), {name: v.shape for name, v in model.values.items()}
 
     def formula(node: Node) -> str:
@@ -72,11 +74,13 @@ def design_page(
 
 
 def fit_page(manifest: Manifest, built: Mapping[str, Any]) -> str:
+    """Return the page that sets a build's figures beside the estimates."""
     return render("fit.html", manifest=manifest, built=built)
 
 
 def _pairs(exact: Array, compiled: Array) -> list[list[float]]:
-    """An even share of the points, and the worst one."""
+    """Return a sample of `(model, design)` output values to plot, with the worst pair
+    among them."""
     points = np.stack([exact.ravel(), compiled.ravel()], axis=1).astype(np.float64)
     points = points[(np.abs(points) < 1e300).all(axis=1)]
     worst = np.argsort(np.abs(points[:, 0] - points[:, 1]))[-1:]

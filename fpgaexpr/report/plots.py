@@ -1,4 +1,4 @@
-"""Where things go in the SVG figures. The templates draw them."""
+"""Lays out the SVG figures, which the templates then draw."""
 
 from __future__ import annotations
 
@@ -23,6 +23,8 @@ class Scale:
 
     @staticmethod
     def around(values: Sequence[float], logarithmic: bool = False) -> Scale:
+        """Return a scale with a margin around the values. It is logarithmic only if they span a
+        decade."""
         logarithmic = logarithmic and min(values) > 0 and max(values) >= 10 * min(values)
         low, high = (math.log10(v) if logarithmic else v for v in (min(values), max(values)))
         margin = 0.06 * (high - low) or 0.1 * abs(high) or 1
@@ -47,6 +49,8 @@ class Scale:
 
 @dataclass(frozen=True)
 class Box:
+    """One input or stage in the drawing, with the position of its centre."""
+
     name: str
     title: str
     detail: str
@@ -57,6 +61,8 @@ class Box:
 
 @dataclass(frozen=True)
 class Drawing:
+    """The boxes and the arrows of a program's graph."""
+
     width: float
     height: float
     boxes: list[Box]
@@ -64,7 +70,7 @@ class Drawing:
 
 
 def stage_graph(program: Program) -> Drawing:
-    """One row a level, so stages side by side can run in parallel."""
+    """Lay out the stages with one row for each level, so those side by side can run in parallel."""
     level, rows = levels(program), defaultdict(list)
     for source in program.sources:
         rows[0].append((source.name, source.label or source.name, dimensions(source.shape)))

@@ -18,6 +18,8 @@ _MOST_WIDENED = 12
 
 @dataclass(frozen=True)
 class Summary:
+    """What `compile` prints. It is meant to be read in five seconds."""
+
     verdict: str
     accuracy: tuple[Row, ...]
     cost: tuple[tuple[str, str], ...]
@@ -58,6 +60,7 @@ class Summary:
 
 
 def _verdict(lowered: Lowered) -> str:
+    """Return the sentence that says whether the goal is met, and on what evidence."""
     accuracy = lowered.accuracy
     if accuracy is None:
         return "an earlier release compiled this design, and stored no goal with it."
@@ -66,10 +69,11 @@ def _verdict(lowered: Lowered) -> str:
         return f"judged on {rows:,} made-up rows only. Give `samples` for figures on real inputs."
     goal = accuracy.goal
     outcome = "the goal is met" if goal.decides or goal.holds_values else "the accuracy floor holds"
-    return f"{outcome} on {accuracy.samples:,} sample{'s' * (accuracy.samples != 1)}."
+    return f"{outcome} on {accuracy.samples:,} {'sample' if accuracy.samples == 1 else 'samples'}."
 
 
 def _ceilings(lowered: Lowered) -> Iterator[Row]:
+    """Yield a row for each integer output, with the real values at which it saturates."""
     for index, output in enumerate(lowered.program.outputs[:_MOST_OUTPUTS]):
         if lowered.ceilings[index] is not None and not lowered.number.startswith("float"):
             low, high = lowered.real_limits(index)
@@ -78,6 +82,7 @@ def _ceilings(lowered: Lowered) -> Iterator[Row]:
 
 
 def _arithmetic(lowered: Lowered) -> Sequence[tuple[str, str]]:
+    """Return the rows that say whether weights were retuned, and which layers were widened."""
     rows = []
     if lowered.is_retuned:
         rows.append(("Weights", "pruned and retuned to save LUTs; `keep_weights` only rounds them"))

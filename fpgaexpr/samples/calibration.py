@@ -36,6 +36,8 @@ _CHECKED_ELEMENTS = 1 << 24  # at a time
 def calibration(
     program: Program, requirements: Requirements, samples: Any, input_range: Any, labels: Any
 ) -> Calibration:
+    """Validate the samples, the range and the labels, and keep only as many samples as
+    are of use."""
     if requirements.max_drop is not None and labels is None:
         raise Error("max_drop needs the samples' labels", help="give labels as well")
     if labels is not None and samples is None:
@@ -108,7 +110,7 @@ def shipped_rows(
 def typical_rows(
     program: Program, given: Calibration, example: Sequence[Array] | None
 ) -> tuple[Array, ...]:
-    """A few inputs to check with: samples from all over the set, or else random ones."""
+    """Return a few inputs to check with: samples from all over the set, or else random ones."""
     rows = affordable_rows(program, 256, _TYPICAL_ELEMENTS)
     if given.samples is not None:
         stride = 1 if program.states else max(len(given.samples[0]) // rows, 1)
@@ -132,7 +134,7 @@ def typical_rows(
 
 
 def _ranges(inputs: Sequence[Input], given: Any) -> tuple[tuple[Array, Array], ...]:
-    """`(low, high)` for all inputs, or one such pair for each."""
+    """Return the range of each input, from one `(low, high)` for all or one such pair for each."""
     try:
         nested = all(isinstance(part, tuple | list) and len(part) == 2 for part in given)
         each = nested and len(given) == len(inputs)
@@ -143,6 +145,7 @@ def _ranges(inputs: Sequence[Input], given: Any) -> tuple[tuple[Array, Array], .
 
 
 def _range(source: Input, *bounds: object) -> tuple[Array, Array]:
+    """Validate the two ends of one input's range."""
     what = f"the range of {label(source)!r}"
     low, high = (as_array(bound, what).astype(np.float64) for bound in bounds)
     try:

@@ -84,6 +84,8 @@ class Manifest(Entry, kw_only=True):
 
 
 class FormulaManifest(Manifest, kw_only=True):
+    """The manifest of the target `formula`."""
+
     syntax: str
     characters: int
     views: Mapping[str, str]  # the digest of each LaTeX or SymPy file, which is not read back
@@ -118,6 +120,8 @@ class CStageEntry(Entry, kw_only=True):
 
 
 class CManifest(Manifest, kw_only=True):
+    """The manifest of the target `c`. Sizes are in bytes, and the flash is an estimate."""
+
     cpu: str
     ram_bytes: int
     flash_bytes: int
@@ -132,6 +136,8 @@ class CManifest(Manifest, kw_only=True):
 
 
 class HardwareManifest(Manifest, kw_only=True):
+    """What both hardware targets say of their speed, in clocks, and of their size."""
+
     interval: int
     latency: int
     multipliers: int  # in the lanes of weighted sums
@@ -150,6 +156,8 @@ class StreamEntry(Entry, kw_only=True):
 
 
 class HlsManifest(HardwareManifest, kw_only=True):
+    """The manifest of the target `hls`."""
+
     figures_are_exact: ClassVar[bool] = False
 
     longest_task: int
@@ -162,6 +170,8 @@ class HlsManifest(HardwareManifest, kw_only=True):
 
 
 class VerilogStageEntry(Entry, kw_only=True):
+    """The size of one stage."""
+
     multipliers: int
     other_multipliers: int
     estimated_dsp: int
@@ -174,6 +184,8 @@ class VerilogStageEntry(Entry, kw_only=True):
 
 
 class ModulePort(Entry, kw_only=True):
+    """One port of the top module."""
+
     name: str
     direction: str
     bits: int
@@ -188,6 +200,8 @@ class SignalProbe(Entry, kw_only=True):
 
 
 class VerilogManifest(HardwareManifest, kw_only=True):
+    """The manifest of the target `verilog`."""
+
     estimated_dsp: int
     rom_bits: int
     estimated_lut: int
@@ -229,6 +243,7 @@ def common_fields(lowered: Lowered, request: Request) -> dict[str, Any]:
 
 
 def port_entries(lowered: Lowered, side: Side) -> tuple[PortEntry, ...]:
+    """Return the entries of a design's inputs, or of its outputs."""
     program = lowered.program
     if side == "outputs":
         return tuple(map(_port_entry, program.outputs, lowered.outputs, lowered.ceilings))
@@ -251,6 +266,7 @@ def _port_entry(port: Input | Output, encoding: Encoding, limits: Any) -> PortEn
 
 
 def _numbers(values: Array) -> Numbers:
+    """Return one number if all the values are the same, or else nested lists."""
     values = np.asarray(values)
     numbers: Numbers = values.item(0) if np.all(values == values.flat[0]) else values.tolist()
     return numbers

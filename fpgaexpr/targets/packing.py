@@ -20,8 +20,11 @@ _DIGITS = np.frombuffer(b"0123456789abcdef", np.uint8)
 
 @dataclass(frozen=True)
 class Fields:
-    """One tensor. Its elements go in the row-major order of `reshape(shape).transpose(axes)`, one
-    in each field, in the first `beats` beats of a frame."""
+    """Where one tensor lies in a stream.
+
+    Its elements go in the row-major order of `reshape(shape).transpose(axes)`, one in each field,
+    in the first `beats` beats of a frame.
+    """
 
     shape: tuple[int, ...]
     axes: tuple[int, ...]
@@ -38,13 +41,16 @@ class Fields:
 
 @dataclass(frozen=True)
 class Packing:
+    """The layout of an AXI4-Stream port, whose beats carry some tensors side by side."""
+
     bits: int  # of tdata, in whole bytes
     beats: int  # of a frame
     tensors: tuple[Fields, ...]
 
     @staticmethod
     def of(tensors: Sequence[tuple[Order, Sequence[Range], Type]]) -> Packing:
-        """From each tensor's order, the range of each of its fields, and its type."""
+        """Pack tensors side by side, given each one's order, the range of each field,
+        and its type."""
         found, used = [], 0
         for order, ranges, type in tensors:
             ranges = ranges if type is Type.INT else [encodings(type)] * len(ranges)
@@ -69,9 +75,10 @@ class Packing:
         return self.bits - sum(sum(fields.bits) for fields in self.tensors)
 
     def pack(self, batches: Sequence[Array], one_nan: bool = False) -> str:
-        """One beat a line, in hexadecimal. A value that its field cannot hold is clamped.
+        """Return batches as lines of hexadecimal, one for each beat.
 
-        With `one_nan`, any NaN becomes the one that the hardware sends.
+        A value that its field cannot hold is clamped. With `one_nan`, any NaN becomes the one that
+        the hardware sends.
         """
         rows = len(batches[0])
         frames = np.zeros((rows, self.beats, self.bits), np.uint8)
@@ -89,7 +96,7 @@ class Packing:
         return hex_lines(frames.reshape(-1, self.bits))
 
     def unpack(self, lines: str) -> tuple[Array, ...]:
-        """Each tensor as `(rows, size)`."""
+        """Return each tensor in lines of hexadecimal beats, as `(rows, size)`."""
         octets = np.frombuffer(bytes.fromhex(lines), np.uint8).reshape(
             -1, self.beats, self.bits // 8
         )
@@ -109,12 +116,13 @@ class Packing:
 
 
 def packed_bits(columns: Sequence[Array], widths: Sequence[int]) -> Array:
-    """A row of bits for each row of the columns, least significant first."""
+    """Return a row of bits for each row of the columns, least significant first."""
     pairs = zip(columns, widths, strict=True)
     return np.hstack([(c[:, None] >> np.arange(width) & 1).astype(np.uint8) for c, width in pairs])
 
 
 def hex_lines(bits: Array) -> str:
+    """Return each row of bits as a line of hexadecimal, most significant digit first."""
     padded = np.pad(bits, [(0, 0), (0, -bits.shape[1] % 4)])
     nibbles = padded.reshape(len(bits), padded.shape[1] // 4, 4) @ np.array([1, 2, 4, 8], np.uint8)
     lines = np.pad(_DIGITS[nibbles[:, ::-1]], [(0, 0), (0, 1)], constant_values=ord("\n"))

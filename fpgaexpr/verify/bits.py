@@ -1,20 +1,18 @@
-"""Holds the files in a folder to the design's exact bits, and measures them against the model."""
+"""Holds the files in a folder to the design's exact bits, wherever they can be run."""
 
 from __future__ import annotations
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import astuple
 
-from ..accuracy.record import figures
-from ..accuracy.wording import table_rows
 from ..errors import Error, Notice, VerificationError
 from ..folder.compiled import STORED, Compiled
 from ..folder.manifest_file import MANIFEST, read_manifest
@@ -22,12 +20,11 @@ from ..ir import Array, Program
 from ..passes.stateful import run_steps
 from ..progress import step
 from ..samples.batch import affordable_rows
-from ..table import table
 from ..targets.manifest import SIDES, CManifest, Manifest, PortEntry, port_entries
 from ..targets.target import Vectors, find_target
 from .execution import expected_outputs, run_folder
-from .promise import Saturation, measure, require_promise
 from .vectors import hard_inputs, joined
+from .verification import Verification, verify_accuracy
 
 if TYPE_CHECKING:
     from ..targets.c.run.emulator import Emulation
@@ -41,109 +38,16 @@ _SERIAL_ROWS, _SERIAL_ELEMENTS = 32, 16_384  # of each kind, that a board replay
 _HARD_WORK = 20_000_000  # multiply-accumulates that the hard inputs may take in all
 
 
-@dataclass(frozen=True)
-class Verification:
-    """What a check that passed has measured. The errors are against the float64 model."""
-
-    exact: bool
-    samples: int
-    max_error: float
-    agreement: float  # on the first output
-    hard_inputs: int  # extreme and out-of-range rows, which were exact too
-    measured: Mapping[str, int]  # by the simulator or the emulator
-    clamped_inputs: int  # rows in which an input lay beyond the design's limits
-    saturated_outputs: int  # rows in which the model's output lay beyond the design's ceiling
-    accuracy: Mapping[str, Any] = field(repr=False)  # by column and by class, as in the manifest
-    findings: str = field(repr=False)  # the same in words
-    emulation: Emulation | None = None  # of a microcontroller
-    device: str | None = None  # the serial port, or what stood in for the board
-    device_rows: int = 0
-
-    @property
-    def interval(self) -> int | None:
-        return self.measured.get("interval")
-
-    @property
-    def latency(self) -> int | None:
-        return self.measured.get("latency")
-
-    def as_dict(self) -> dict[str, Any]:
-        """What `verify --json` prints."""
-        keys: tuple[str, ...] = ("exact", "samples", "max_error", "agreement", "hard_inputs")
-        keys += ("clamped_inputs", "saturated_outputs", "accuracy")
-        entries = {key: getattr(self, key) for key in keys} | dict(self.measured)
-        if self.emulation is not None:
-            entries["layers"] = list(map(asdict, self.emulation.layers))
-        if self.device is not None:
-            entries |= {"device": self.device, "device_rows": self.device_rows}
-        return entries
-
-    def __str__(self) -> str:
-        lines = []
-        if self.emulation is not None:
-            lines.append(
-                f"It is exact in the emulator too, on {len(self.emulation.outputs[0])} rows:"
-            )
-            lines.append(str(self.emulation))
-        elif self.measured:
-            counts = (f"{k.replace('_', ' ')} {v:,}" for k, v in self.measured.items())
-            lines.append(f"Measured: {', '.join(counts)}.")
-        if self.device is not None:
-            lines.append(
-                f"It is exact over the serial link to {self.device}, on {self.device_rows} rows."
-            )
-        return "\n\n".join([self.findings, *(["\n".join(lines)] if lines else [])])
-
-
-def _judged(
-    compiled: Compiled,
-    inputs: Sequence[Array],
-    stored: Sequence[Array],
-    labels: Array | None,
-    is_given: bool,
-    hard: int,
-) -> Verification:
-    """Measure the exact outputs against the model. On given inputs, they must keep the promise."""
-    rows, goal = len(inputs[0]), compiled.goal
-    with step("Running the model"):
-        expected, _ = run_steps(compiled.model, inputs)
-    got = compiled.decode([y[:rows] for y in stored])
-    metrics, saturation = (
-        measure(compiled, got, expected, labels),
-        Saturation.of(compiled, inputs, expected),
-    )
-    if labels is not None and not any(counts.labels for counts in metrics.classes):
-        raise Error("the labels do not fit the model's decisions", "give a class for each decision")
-    kind = "given" if is_given else "stored" if compiled.request.keep_samples else "synthetic"
-    parts = [f"The code is exact on {rows:,} {kind} inputs and {hard:,} extreme ones."]
-    if is_given:
-        require_promise(compiled, metrics, saturation)
-        if compiled.lowered.accuracy is not None:
-            parts[0] += " They show no miss of the goal."
-        found = table_rows(goal, {kind: metrics}, len(got))
-        parts.append(table(("Accuracy", "Measured", "Goal"), found))
-        if any(encoding.is_integer for encoding in compiled.lowered.inputs):
-            parts.append(str(saturation))
-    else:
-        parts[0] += " Give inputs of your own to check the goal too."
-    return Verification(
-        True,
-        rows,
-        metrics.largest_error,
-        metrics.agreement,
-        hard,
-        {},
-        saturation.clamped_inputs,
-        saturation.saturated_outputs,
-        figures(goal, metrics, len(got)),
-        "\n\n".join(parts),
-    )
-
-
 def verify(
     folder: Path, compiled: Compiled, given: Sequence[Array] | None, labels: Array | None
 ) -> Verification:
-    manifest, lowered = checked_manifest(folder, compiled), compiled.lowered
+    """Build and run a folder's code on the `given` or the stored inputs and on extreme ones, and
+    demand the evaluator's bits.
+
+    Then test the handshakes, the processor's own code and the board's files, where the design has
+    them, and measure its accuracy.
+    """
+    manifest, lowered = read_verified_manifest(folder, compiled), compiled.lowered
     samples = given or compiled.samples
     rows = len(samples[0])
     hard = min(_HARD_ROWS, max(4, _HARD_WORK // max(compiled.model.multiply_accumulates, 1)))
@@ -169,12 +73,12 @@ def verify(
     if compiled.request.board is not None:
         from ..boards import emulators
 
-        mixed = [x[_turns(rows, hard)] for x in inputs]
+        mixed = [x[_interleave(rows, hard)] for x in inputs]
         if emulated := emulators.run(folder, manifest, compiled.request.board, mixed):
             device, outputs = emulated
-            device_rows = _exact_on(device, outputs, compiled, mixed)
+            device_rows = _require_exact_on(device, outputs, compiled, mixed)
     return replace(
-        _judged(compiled, samples, run.outputs, labels, given is not None, hard),
+        verify_accuracy(compiled, samples, run.outputs, labels, given is not None, hard),
         measured=run.measured if emulation is None else emulation.measured,
         emulation=emulation,
         device=device,
@@ -189,17 +93,17 @@ def verify_on_port(
     labels: Array | None,
     port: Port,
 ) -> Verification:
-    """Of the board alone: nothing is built or simulated."""
+    """Demand the design's bits of the board at a serial port. Nothing is built or simulated."""
     hard = affordable_rows(compiled.model, _SERIAL_ROWS, _SERIAL_ELEMENTS)
     samples = given or [x[:hard] for x in compiled.samples]
     inputs = joined(compiled.encode(samples), hard_inputs(compiled, hard))
     got = run_on_board(folder, compiled, port, inputs)
-    device_rows = _exact_on(str(port), got, compiled, inputs)
-    verified = _judged(compiled, samples, got, labels, given is not None, hard)
+    device_rows = _require_exact_on(str(port), got, compiled, inputs)
+    verified = verify_accuracy(compiled, samples, got, labels, given is not None, hard)
     return replace(verified, device=str(port), device_rows=device_rows)
 
 
-def _exact_on(
+def _require_exact_on(
     device: str, outputs: Sequence[Array], compiled: Compiled, inputs: Sequence[Array]
 ) -> int:
     """Demand the design's bits of a device, and return the number of rows that it ran."""
@@ -217,8 +121,9 @@ def _exact_on(
     return rows
 
 
-def _turns(typical: int, hard: int) -> Array:
-    """Where there is time for the first few rows only, samples and extreme inputs take turns."""
+def _interleave(typical: int, hard: int) -> Array:
+    """Return an order in which samples and extreme inputs take turns, for runs that have time for
+    the first few rows only."""
     return np.argsort(np.r_[:typical, :hard], kind="stable")
 
 
@@ -229,7 +134,8 @@ def _emulate(
     inputs: Sequence[Array],
     typical: int,
 ) -> Emulation | None:
-    """The host runs the portable C. Only this runs what was written for the processor."""
+    """Run the code as built for its microcontroller, and demand its bits and its RAM budget. The
+    host runs only the portable C, and never the processor's own kernels."""
     from ..targets.c.run import emulator
 
     cpu, budget = compiled.request.cpu, compiled.request.ram
@@ -237,9 +143,9 @@ def _emulate(
         remark = f"the code was run on this machine, but not as {cpu} code; for that, {obstacle}"
         warnings.warn(remark, Notice, stacklevel=4)
         return None
-    turns = _turns(typical, len(inputs[0]) - typical)
-    emulation = emulator.run(folder, manifest, [x[turns] for x in inputs])
-    ran = turns[: len(emulation.outputs[0])]
+    order = _interleave(typical, len(inputs[0]) - typical)
+    emulation = emulator.run(folder, manifest, [x[order] for x in inputs])
+    ran = order[: len(emulation.outputs[0])]
     expected = expected_outputs(compiled.lowered, [x[ran] for x in inputs])
     if any(differing(*pair).any() for pair in zip(emulation.outputs, expected, strict=True)):
         raise VerificationError(f"the code is exact on this machine, but not as {cpu} code")
@@ -254,11 +160,11 @@ def run_on_board(
     """Return the stored outputs of the board that is behind a serial port."""
     from ..boards.link import run_on_port
 
-    manifest = checked_manifest(folder, compiled)
+    manifest = read_verified_manifest(folder, compiled)
     return run_on_port(port, manifest, compiled.require_board("a serial port"), inputs)
 
 
-def checked_manifest(folder: Path, compiled: Compiled) -> Manifest:
+def read_verified_manifest(folder: Path, compiled: Compiled) -> Manifest:
     """Read the manifest, and hold it to the design. Callers scale their values by it."""
     manifest = read_manifest(folder)
     wrong = ["target"] if manifest.target != compiled.request.target else []
@@ -278,7 +184,7 @@ def _is_same_port(found: PortEntry, expected: PortEntry) -> bool:
 
 
 def differing(got: Array, expected: Array) -> Array:
-    """Where the bits differ. The sign of a zero counts, and the payload of a NaN does not."""
+    """Mark where the bits differ. The sign of a zero counts, and the payload of a NaN does not."""
     got = got.reshape(expected.shape)
     with np.errstate(invalid="ignore"):  # a signalling NaN
         signs = np.signbit(got.astype(float)) == np.signbit(expected.astype(float))
@@ -295,6 +201,7 @@ def _mismatch(
     expected: Sequence[Array],
     typical: int,
 ) -> VerificationError:
+    """Return the error that names the first wrong element, and the layer where it arises."""
     rows = len(inputs[0])
     faults = [differing(*pair).reshape(rows, -1) for pair in zip(outputs, expected, strict=True)]
     wrong = np.flatnonzero(np.concatenate(faults, axis=1).any(axis=1))
@@ -316,6 +223,7 @@ def _mismatch(
 def _first_divergence(
     folder: Path, manifest: Manifest, program: Program, inputs: Sequence[Array]
 ) -> str:
+    """Run the code with its debug probes, and name the first layer that differs."""
     probes = run_folder(folder, manifest, inputs, probe=True).probes
     values: dict[str, Array] = {}
     run_steps(program, inputs, observe=values.__setitem__)

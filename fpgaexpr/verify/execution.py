@@ -13,7 +13,7 @@ from ..targets.target import Run, find_target
 
 
 def expected_outputs(lowered: Lowered, inputs: Sequence[Array]) -> tuple[Array, ...]:
-    """The stored outputs that every target must give, after a reset."""
+    """Return the stored outputs that every target must give, after a reset."""
     outputs, _ = run_steps(lowered.program, inputs)
     pairs = zip(outputs, lowered.outputs, strict=True)
     return tuple(y.astype(encoding.dtype) if encoding.is_integer else y for y, encoding in pairs)

@@ -8,14 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..accuracy.checks import check
-from ..accuracy.metrics import Metrics, Reference
+from ..accuracy.metrics import Metrics
 from ..accuracy.wording import miss, share
 from ..errors import GoalError
 from ..folder.compiled import Compiled
 from ..ir import Array
 from ..quantise.calibrate.inputs import clamps_itself
 
-_FAINT = 0.01  # of an input's range; pixels from 0 to 1 use less of one from 0 to 255
+# Inputs that span less than this share of their range were probably scaled wrongly, as when pixels
+# from 0 to 1 meet a design for 0 to 255. A few rows cannot show that.
+_FAINT = 0.01
 _FEWEST_ROWS = 20
 
 
@@ -30,6 +32,8 @@ class Saturation:
 
     @staticmethod
     def of(compiled: Compiled, inputs: Sequence[Array], expected: Sequence[Array]) -> Saturation:
+        """Count the rows of real `inputs`, and of the model's `expected` outputs, that lie beyond
+        what the design's ports can hold."""
         lowered, rows = compiled.lowered, len(inputs[0])
         clamped, saturated = np.zeros(rows, bool), np.zeros(rows, bool)
         is_faint = False
@@ -47,24 +51,20 @@ class Saturation:
         return Saturation(rows, int(clamped.sum()), int(saturated.sum()), is_faint)
 
     def __str__(self) -> str:
-        return (
+        text = (
             f"Inputs were clamped in {share(self.clamped_inputs, self.rows)} rows, and outputs "
             f"saturated in {share(self.saturated_outputs, self.rows)}."
-        ) + self.is_faint * (
-            "\nThese inputs use very little of the design's range; check that they are scaled as "
-            "its samples were."
         )
+        if self.is_faint:
+            text += (
+                "\nThese inputs use very little of the design's range; check that they are scaled "
+                "as its samples were."
+            )
+        return text
 
 
 def _any_in_row(marks: Array) -> Array:
     return np.asarray(marks.reshape(len(marks), -1).any(1))
-
-
-def measure(
-    compiled: Compiled, got: Sequence[Array], expected: Sequence[Array], labels: Array | None = None
-) -> Metrics:
-    """Return the metrics of a design's real outputs against the model's."""
-    return Reference(compiled.goal, expected, labels).measure(got)
 
 
 def require_promise(compiled: Compiled, metrics: Metrics, saturation: Saturation) -> None:

@@ -16,11 +16,16 @@ from ..ir.expr import COMPARISONS, rewrite, walk
 from ..samples.batch import integer_limits
 
 _ROWS = 8
-_SURVEY_WORK = 2e9  # multiply-accumulates, to find the rows whose outputs differ the most
+_SEARCH_WORK = 2e9  # multiply-accumulates, to find the rows whose outputs differ the most
 _ROUNDINGS = {Op.FLOOR, Op.ROUND, Op.TO_INT}
 _FLOAT32_NOISE = 2.0**-23
 # Runtimes compute these to a few units of float32's last place at 1, however small the result is.
 _SATURATING = {Op.SIGMOID, Op.TANH, Op.ERF}
+# The source may differ by these shares of an output's spread, and of its size. A quantiser can turn
+# float32's rounding into a whole level, so a program that rounds is allowed more.
+_SPREAD_SHARE, _ROUNDED_SPREAD_SHARE, _SIZE_SHARE = 0.001, 0.02, 1e-5
+# One random perturbation understates the worst case, so its effect is multiplied by these.
+_INPUT_NOISE_FACTOR, _FUNCTION_NOISE_FACTOR = 16, 8
 _MASKED = 1e7  # an output this large may be a masked score, which says nothing of the spread
 
 
@@ -38,15 +43,12 @@ def check_trace(program: Program, reference: Reference, samples: Sequence[Array]
     The source runs in float32, so it is allowed what such rounding does to this very program. Next
     to a threshold, that can be a whole step: a program that has any may differ on a few rows.
     """
-    surveyed = int(max(_SURVEY_WORK / max(program.multiply_accumulates, 1), _ROWS))
-    inputs = [_as_given(program, i, x[:surveyed]) for i, x in enumerate(samples)]
+    searched = int(max(_SEARCH_WORK / max(program.multiply_accumulates, 1), _ROWS))
+    inputs = [_representable(program, i, x[:searched]) for i, x in enumerate(samples)]
     traced, is_defined = _outputs(program, inputs)
     chosen = _varied_rows(traced, is_defined)
-    inputs, traced, rows = (
-        [x[chosen] for x in inputs],
-        tuple(y[chosen] for y in traced),
-        len(chosen),
-    )
+    inputs, traced = [x[chosen] for x in inputs], tuple(y[chosen] for y in traced)
+    rows = len(chosen)
     try:
         answers = [reference([x[row, ...] for x in inputs]) for row in range(rows)]
     except ReferenceUnavailable as reason:
@@ -55,7 +57,7 @@ def check_trace(program: Program, reference: Reference, samples: Sequence[Array]
         )
 
     ops = {node.op for node in walk(*(stage.value for stage in program.stages()))}
-    share = 0.02 if ops & _ROUNDINGS else 0.001
+    share = _ROUNDED_SPREAD_SHARE if ops & _ROUNDINGS else _SPREAD_SHARE
     excused = (rows + 2) // 4 if ops & (_ROUNDINGS | COMPARISONS) else 0
     largest = 0.0
     for index, (output, ours) in enumerate(zip(program.outputs, traced, strict=True)):
@@ -66,11 +68,10 @@ def check_trace(program: Program, reference: Reference, samples: Sequence[Array]
         theirs = theirs.reshape(ours.shape)
         finite = theirs[np.isfinite(theirs)]
         usual = finite[finite > -_MASKED] if np.any(finite > -_MASKED) else finite
-        allowed = share * np.ptp(usual) + 1e-5 * np.abs(usual).max() if usual.size else 0
+        allowed = share * np.ptp(usual) + _SIZE_SHARE * np.abs(usual).max() if usual.size else 0
         errors = absolute_errors(ours, theirs)
-        errors = np.where(
-            errors <= 1e-5 * np.abs(np.nan_to_num(theirs, posinf=0, neginf=0)), 0, errors
-        )
+        sizes = np.abs(np.nan_to_num(theirs, posinf=0, neginf=0))
+        errors = np.where(errors <= _SIZE_SHARE * sizes, 0, errors)
         error = errors.reshape(rows, -1).max(axis=1)
         if error.max() > allowed and ours.dtype.kind == "f":
             allowed += _rounding_noise(program, inputs, index, ours, bool(ops & _ROUNDINGS))
@@ -103,7 +104,7 @@ def _varied_rows(outputs: Sequence[Array], is_defined: Array) -> Array:
     return rows[list(dict.fromkeys([*extreme, *range(len(flat))]))[:_ROWS]]
 
 
-def _as_given(program: Program, index: int, values: Array) -> Array:
+def _representable(program: Program, index: int, values: Array) -> Array:
     """Return values that both sides can hold exactly."""
     source = program.inputs[index]
     if (limits := integer_limits(program, source)) is not None:
@@ -114,7 +115,7 @@ def _as_given(program: Program, index: int, values: Array) -> Array:
 def _rounding_noise(
     program: Program, inputs: Sequence[Array], index: int, output: Array, rounds: bool
 ) -> float:
-    """Estimate what float32 may do to an output, by shaking the inputs and the functions."""
+    """Estimate what float32 may do to an output, by perturbing the inputs and the functions."""
 
     def moved(each: Program, rows: Sequence[Array]) -> float:
         errors = absolute_errors(evaluate(each, rows)[index], output)
@@ -126,17 +127,19 @@ def _rounding_noise(
     def with_raised(stage: Stage) -> Stage:
         return replace(stage, value=rewrite(stage.value, raised))
 
-    of_inputs = 0 if rounds else 16 * moved(program, list(map(_shaken, inputs)))
-    return of_inputs + 8 * moved(program.map_stages(with_raised), inputs)
+    of_inputs = 0 if rounds else _INPUT_NOISE_FACTOR * moved(program, list(map(_perturb, inputs)))
+    return of_inputs + _FUNCTION_NOISE_FACTOR * moved(program.map_stages(with_raised), inputs)
 
 
-def _shaken(values: Array) -> Array:
+def _perturb(values: Array) -> Array:
+    """Move each float by about one unit in the last place of a float32."""
     if values.dtype.kind != "f":
         return values
     return values * (1 + np.random.default_rng(0).uniform(-1, 1, values.shape) * _FLOAT32_NOISE)
 
 
 def _differs(how: str) -> VerificationError:
+    """Return the error for a trace that is not its source model."""
     return VerificationError(
         f"the traced program differs from the source model: {how}",
         help="if the model gives the same result on every call, this is a fault in fpgaexpr",

@@ -1,4 +1,4 @@
-"""Inputs that test generated code where typical samples do not reach."""
+"""Inputs that test generated code where typical samples do not far."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _EXTREMES = 6  # the rows of `_hard_rows` that are not drawn from inside the ran
 
 
 def stored_vectors(compiled: Compiled) -> Vectors:
-    """The few that a folder's own bench replays. They must fit beside the code in flash."""
+    """Return the few vectors that a folder's own bench replays. They must fit in flash too."""
     rows = affordable_rows(compiled.model, 24, 4096)
     typical = compiled.encode([x[: (rows + 1) // 2] for x in compiled.samples])
     inputs = joined(typical, hard_inputs(compiled, rows // 2))
@@ -26,19 +26,21 @@ def stored_vectors(compiled: Compiled) -> Vectors:
 
 
 def hard_inputs(compiled: Compiled, rows: int) -> tuple[Array, ...]:
-    """Stored inputs: far out of range, at the limits, and spread over everything between."""
+    """Return stored inputs that are far out of range, at the limits, and spread between them."""
     rng, lowered = np.random.default_rng(0), compiled.lowered
     ports = zip(lowered.program.inputs, lowered.inputs, compiled.samples, strict=True)
     return tuple(_hard_rows(*port, rows, rng) for port in ports)
 
 
 def joined(*batches: Sequence[Array]) -> tuple[Array, ...]:
+    """Concatenate several sets of batches, input by input."""
     return tuple(np.concatenate(parts) for parts in zip(*batches, strict=True))
 
 
 def _hard_rows(
     source: Input, encoding: Encoding, samples: Array, rows: int, rng: np.random.Generator
 ) -> Array:
+    """Return one input's rows for `hard_inputs`, with the most extreme first."""
     shape, count = source.shape, max(rows - _EXTREMES, 0)
     inside: Array
     if source.low is not None and source.high is not None:
@@ -47,8 +49,8 @@ def _hard_rows(
         inside = rng.integers(low, high, (count, *shape), endpoint=True)
     else:
         dtype, low, high = source.type.dtype, samples.min(axis=0), samples.max(axis=0)
-        reach = min(_FAR * (float(np.abs(samples).max()) or 1), float(np.finfo(dtype).max))
-        below, above = np.array(-reach), np.array(reach)
+        far = min(_FAR * (float(np.abs(samples).max()) or 1), float(np.finfo(dtype).max))
+        below, above = np.array(-far), np.array(far)
         inside = rng.uniform(low, high, (count, *shape))
 
     def mixed(a: Array, b: Array) -> Array:
