@@ -14,37 +14,42 @@ from numpy.typing import DTypeLike
 from ..errors import Error
 from ..ir import Array, Layer, Program
 from .layers.pointwise import cast, rint
-from .tensor import Tensor
 from .traced import Reference, ReferenceUnavailable
-from .values import Sink, assemble, inside
+from .tracer import Tracer
+from .values import Sink, assemble, in_layer
 
 STATE_HELP = "take any state or noise as an input and return the new state, or use a GRU or LSTM"
 
+# The paths of stack frames that are not the user's own code.
 _LIBRARIES = re.compile(
     r"-packages/(torch|numpy|scipy)/|/fpgaexpr/(frontend|ir)/|/(contextlib|inspect).py$|^<(eval|string)"
 )
 
 
-def typed_input(name: str, shape: Iterable[int], dtype: DTypeLike) -> tuple[Tensor, Tensor]:
-    """An input, which is always real, and the same as the model sees it."""
-    given = Tensor.input(name, shape)
-    with inside(Layer(name, "Input")):
+def typed_input(name: str, shape: Iterable[int], dtype: DTypeLike) -> tuple[Tracer, Tracer]:
+    """Declare an input, and return it both as the program takes it and as the model sees it.
+
+    A program's inputs are always real. The model sees them rounded and cast to `dtype`.
+    """
+    given = Tracer.input(name, shape)
+    with in_layer(Layer(name, "Input")):
         return given, cast(rint(given) if np.dtype(dtype).kind in "iu" else given, dtype)
 
 
-def program_of(
-    inputs: Sequence[Tensor], outputs: Sequence[Tensor], labels: Sequence[str] = ()
+def build_program(
+    inputs: Sequence[Tracer], outputs: Sequence[Tracer], labels: Sequence[str] = ()
 ) -> Program:
+    """Return the program from traced inputs to outputs, which by default are labelled y0, y1..."""
     if not outputs:
         raise Error("the model returns no tensor", "return a tensor, or a tuple of them")
-    labels = labels or numbered("y", len(outputs))
+    labels = labels or default_names("y", len(outputs))
     sinks = []
     for label, output in zip(labels, outputs, strict=True):
         if not output.size:
             raise Error(f"output {label!r} has no elements: its shape is {output.shape}")
-        with inside(Layer(label, "Output")):
-            sinks.append(Sink(output.stored(), output.shape, label))
-    return assemble([x.stored() for x in inputs], sinks)
+        with in_layer(Layer(label, "Output")):
+            sinks.append(Sink(output.as_value(), output.shape, label))
+    return assemble([x.as_value() for x in inputs], sinks)
 
 
 def require_repeatable(reference: Reference, example: Sequence[Array]) -> None:
@@ -58,21 +63,29 @@ def require_repeatable(reference: Reference, example: Sequence[Array]) -> None:
         raise Error("the model changes from one call to the next", STATE_HELP)
 
 
-def numbered(stem: str, count: int) -> list[str]:
+def cast_input(x: Array, dtype: DTypeLike) -> Array:
+    """Convert real samples to a source model's input type, rounding as `typed_input` does."""
+    return np.array(np.rint(x) if np.dtype(dtype).kind in "iu" else x, dtype)
+
+
+def default_names(stem: str, count: int) -> list[str]:
+    """Return `count` names: the stem alone for one, and else the stem numbered from 0."""
     return [stem] if count == 1 else [f"{stem}{position}" for position in range(count)]
 
 
-def is_the_users(path: PurePath) -> bool:
+def is_user_code(path: PurePath) -> bool:
+    """Return whether a source file is the user's, and not a library's or the tracer's."""
     return not _LIBRARIES.search(path.as_posix())
 
 
 def source_line(stack_trace: str) -> str:
-    """The innermost line of a printed Python stack that is the user's, as `model.py:41`."""
+    """Return the user's innermost line in a printed Python stack, as `model.py:41`, or ""."""
     frames = re.findall(r'File "([^"]+)", line (\d+)', stack_trace)
     paths = [(PurePath(path.replace("\\", "/")), line) for path, line in frames]
-    return next((f"{path.name}:{line}" for path, line in paths[::-1] if is_the_users(path)), "")
+    return next((f"{path.name}:{line}" for path, line in paths[::-1] if is_user_code(path)), "")
 
 
-def failing_place(what: str, error: BaseException) -> str:
+def with_failing_line(what: str, error: BaseException) -> str:
+    """Return `what`, followed by the user's source line that raised an error, if there is one."""
     line = source_line("".join(traceback.format_tb(error.__traceback__)))
     return f"{what} ({line})" if line else what

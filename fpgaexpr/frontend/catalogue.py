@@ -41,24 +41,27 @@ of the same names. `erf`, `erfc` and `expit` are SciPy's.
 """
 
 
-def _listed(names: Iterable[str]) -> str:
+def _format_names(names: Iterable[str]) -> str:
+    """Return operators' names as a sorted Markdown list, without ATen's overload suffixes."""
     operators = {
         re.sub(r"\.(default|dim|input|padding|self|src|value|vec|Tensor)$", "", n) for n in names
     }
     return ", ".join(f"`{name}`" for name in sorted(operators, key=lambda n: (n.lower(), n)))
 
 
-def _table(families: Iterable[tuple[str, Iterable[str]]]) -> str:
-    rows = [f"| {family} | {_listed(names)} |" for family, names in families]
+def _format_table(families: Iterable[tuple[str, Iterable[str]]]) -> str:
+    """Return a Markdown table with a row for each family of operators."""
+    rows = [f"| {family} | {_format_names(names)} |" for family, names in families]
     return "\n".join(["| Family | Operators |", "|---|---|", *rows])
 
 
 def page() -> str:
+    """Return the text of docs/operators.md."""
     return _PAGE.format(
         oldest=OLDEST_OPSET,
-        onnx=_table([*onnx.FAMILIES.items(), ("QONNX", QONNX)]),
-        torch=_table(torch.FAMILIES.items()),
-        numpy=_listed([*FUNCTIONS, *VIEWS]),
+        onnx=_format_table([*onnx.FAMILIES.items(), ("QONNX", QONNX)]),
+        torch=_format_table(torch.FAMILIES.items()),
+        numpy=_format_names([*FUNCTIONS, *VIEWS]),
     )
 
 

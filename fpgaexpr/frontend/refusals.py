@@ -7,29 +7,36 @@ from contextlib import contextmanager
 
 from ..errors import Error
 from ..ir import Layer
-from .values import Unsupported, inside
+from .values import Unsupported, in_layer
 
-_OTHERWISE = "docs/operators.md lists what is supported; do this step in your application instead"
+_USUAL_HELP = "docs/operators.md lists what is supported; do this step in your application instead"
 
 # What building a layer raises when its operands or attributes make no sense together.
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
 
 
 class Refusals:
+    """The parts of a model that cannot be compiled, each with advice for the user."""
+
     def __init__(self) -> None:
         self._found: dict[str, str] = {}
 
     def add(self, layer: Layer, fault: str, help: str | None = None) -> None:
-        self._found[f"{layer} {fault}"] = help or _OTHERWISE
+        """Record a fault, worded as a predicate that follows the layer's name."""
+        self._found[f"{layer} {fault}"] = help or _USUAL_HELP
 
     def add_operator(self, layer: Layer, operator: str) -> None:
+        """Record that a layer uses an operator which no table lists."""
         self.add(layer, f"uses {operator}, which is not supported")
 
     @contextmanager
     def building(self, layer: Layer, operator: str) -> Iterator[None]:
-        """Label what the body builds, and if it fails, note why and carry on after it."""
+        """Label what the body builds with `layer`.
+
+        If it fails, record why and carry on after it.
+        """
         try:
-            with inside(layer):
+            with in_layer(layer):
                 yield
         except Unsupported as error:
             self.add(layer, f"{error.message}, in {operator}", error.help)
@@ -38,6 +45,7 @@ class Refusals:
             self.add(layer, f"is malformed, in {operator}: {error}", help)
 
     def raise_if_any(self) -> None:
+        """Raise one error that lists every recorded fault, if there is any."""
         faults = list(self._found)
         if len(faults) > 1:
             faults.insert(0, f"{len(faults)} parts of the model cannot be compiled:")

@@ -1,4 +1,4 @@
-"""What every front end returns."""
+"""The result of a front end: a program, and the means to compare it with the source model."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from ..ir import Array, Program
 
-# One sample of each input, in the traced shapes, to one sample of each output.
+# Runs the source model on one sample of each input, in the traced shapes, and returns its outputs.
 Reference = Callable[[Sequence[Array]], Sequence[Array]]
 
 
@@ -17,6 +17,8 @@ class ReferenceUnavailable(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Traced:
+    """A model as a real-valued program, with what is needed to check that the two agree."""
+
     program: Program
     reference: Reference | None = None  # the user's own model; formulas are their own source
     example: tuple[Array, ...] | None = None  # the inputs that it was traced on, if any

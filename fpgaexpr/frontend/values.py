@@ -1,4 +1,4 @@
-"""The graph that tensors leave behind, and its assembly into a Program."""
+"""The graph of values that tracing records, and its assembly into a `Program`."""
 
 from __future__ import annotations
 
@@ -14,19 +14,22 @@ from ..ir.evaluate import evaluate_stage
 from ..ir.expr import rename_loads
 from ..ir.names import Namer
 
-OUTSIDE = Layer("formula")  # until a front end names a layer
+NO_LAYER = Layer("formula")  # until a front end names a layer
 
-_layer = ContextVar("layer", default=OUTSIDE)
+_layer = ContextVar("layer", default=NO_LAYER)
 _serials = itertools.count()
 
 
 class Unsupported(Error):
-    """A use of an operator that has no closed form. The message goes on from a layer's name."""
+    """A use of an operator that cannot be compiled.
+
+    The message is a predicate, such as "sorts its input". The caller puts the layer's name first.
+    """
 
 
 @contextmanager
-def inside(layer: Layer) -> Iterator[None]:
-    """Label every stage that is built in the body of a `with` block."""
+def in_layer(layer: Layer) -> Iterator[None]:
+    """Label every stage that is built in the body of a `with` block as part of a layer."""
     token = _layer.set(layer)
     try:
         yield
@@ -35,6 +38,7 @@ def inside(layer: Layer) -> Iterator[None]:
 
 
 def current_layer() -> Layer:
+    """Return the layer that new stages are labelled with."""
     return _layer.get()
 
 
@@ -45,11 +49,11 @@ class Value(str):
     object to pass around. `assemble` swaps them for lasting names.
     """
 
-    serial: int
+    serial: int  # rises in order of creation, which is therefore a topological order
     role: str  # tells apart the values of one layer
     origin: Input | Stage | Loop
     constant = False  # whether it depends on no input
-    known: Array | None = None
+    known: Array | None = None  # its numbers, once they have been given or evaluated
 
     def __new__(cls, role: str = "") -> Value:
         serial = next(_serials)
@@ -59,6 +63,7 @@ class Value(str):
 
     @property
     def reads(self) -> list[Value]:
+        """Return the values that this one is computed from directly."""
         if isinstance(self.origin, Loop):
             return [*self.origin.sequences, *self.origin.initial, *self.origin.writes]
         loads = self.origin.loads if isinstance(self.origin, Stage) else ()
@@ -78,19 +83,22 @@ class Sink:
 class Loop:
     """A Scan whose values have no lasting names yet."""
 
-    inputs: Sequence[Value]
-    outputs: Sequence[Sink]
-    states: Sequence[tuple[Value, Value]]
+    inputs: Sequence[Value]  # of one step
+    outputs: Sequence[Sink]  # of one step
+    states: Sequence[tuple[Value, Value]]  # each as it enters a step, and as it leaves
     length: int
     reverse: bool
-    sequences: Sequence[Value]
-    initial: Sequence[Value]
-    writes: Sequence[Value]  # the results, then the finals
+    sequences: Sequence[Value]  # the outer values that feed `inputs`, one row a step
+    initial: Sequence[Value]  # the outer values that start the states
+    writes: Sequence[Value]  # the outputs of all steps, and then the final states
     layer: Layer
 
 
-def ancestry(roots: Iterable[Value], skip_known: bool = False) -> list[Value]:
-    """The roots and all that they read, oldest first."""
+def ancestors(roots: Iterable[Value], skip_known: bool = False) -> list[Value]:
+    """Return the roots and every value that they depend on, oldest first.
+
+    With `skip_known`, the search leaves out, and stops at, values whose numbers are known.
+    """
     found: set[Value] = set()
     stack = list(roots)
     while stack:
@@ -101,9 +109,9 @@ def ancestry(roots: Iterable[Value], skip_known: bool = False) -> list[Value]:
     return sorted(found, key=lambda value: value.serial)
 
 
-def numbers(root: Value) -> Array:
-    """The numbers in a value that stems from constants and recorded numbers alone."""
-    for value in ancestry([root], skip_known=True):
+def evaluate_now(root: Value) -> Array:
+    """Evaluate and cache a value that depends only on constants and recording numbers."""
+    for value in ancestors([root], skip_known=True):
         if not isinstance(value.origin, Stage):
             raise Unsupported(
                 "needs a number that is known only when the model runs",
@@ -121,16 +129,20 @@ def assemble(
     states: Sequence[tuple[Value, Value]] = (),
     namer: Namer | None = None,
 ) -> Program:
-    """The program that computes `outputs`, and the second of each state, from the rest."""
+    """Return the program that computes `outputs` from `inputs`, giving each value a lasting name.
+
+    Each state is a pair: the input that holds it, and the value that it takes next. Values that no
+    output or state needs are left out.
+    """
     namer = namer or Namer()
     sources: dict[Value, Input] = {}
     for value in [*inputs, *(entering for entering, _ in states)]:
         assert isinstance(value.origin, Input)
         sources[value] = replace(value.origin, name=namer.input(value.role))
     roots = [sink.value for sink in outputs] + [leaving for _, leaving in states]
-    written = [value for value in ancestry(roots) if value not in sources]
+    written = [value for value in ancestors(roots) if value not in sources]
     names: dict[str, str] = {value: source.name for value, source in sources.items()}
-    for value in sorted(written, key=_claim_to_plain_name):
+    for value in sorted(written, key=_naming_priority):
         if isinstance(value.origin, Input):
             raise Error(
                 f"the result depends on {value.role!r}, which is not one of the inputs",
@@ -144,7 +156,7 @@ def assemble(
             renamed = rename_loads(value.origin.value, names.__getitem__)
             nodes.append(replace(value.origin, name=names[value], value=renamed))
         elif isinstance(value.origin, Loop) and value is value.origin.writes[0]:
-            nodes.append(_scan(value.origin, names, namer))
+            nodes.append(_assemble_scan(value.origin, names, namer))
     return Program(
         tuple(sources[value] for value in inputs),
         tuple(nodes),
@@ -153,15 +165,21 @@ def assemble(
     )
 
 
-def _claim_to_plain_name(value: Value) -> int:
-    """Of one layer's stages, those likeliest to outlive simplification are named first."""
+def _naming_priority(value: Value) -> int:
+    """Rank a layer's stages, so that the likeliest to outlive simplification gets the plain name.
+
+    Reductions come first, then arithmetic, then copies, which fold into loads, and last constants.
+    """
     stage = value.origin
-    if not isinstance(stage, Stage) or value.constant:
-        return 3 * value.constant
-    return 0 if stage.reduce_axes else 2 if stage.value.op is Op.LOAD else 1
+    if value.constant:
+        return 3
+    if not isinstance(stage, Stage) or stage.reduce_axes:
+        return 0
+    return 2 if stage.value.op is Op.LOAD else 1
 
 
-def _scan(loop: Loop, names: Mapping[str, str], namer: Namer) -> Scan:
+def _assemble_scan(loop: Loop, names: Mapping[str, str], namer: Namer) -> Scan:
+    """Return the `Scan` for a loop, given the lasting names of the values around it."""
     writes = tuple(names[value] for value in loop.writes)
     return Scan(
         name=namer.value(f"{loop.layer.name} scan"),

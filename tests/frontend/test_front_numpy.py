@@ -8,6 +8,7 @@ from oracle import assert_matches
 from scipy import special
 
 import fpgaexpr as fx
+from fpgaexpr.frontend.layers.pointwise import on_reals, size
 from fpgaexpr.frontend.numpy import trace
 
 RANDOM = np.random.default_rng(0)
@@ -145,3 +146,9 @@ def test_a_recorded_array_gives_indexed_formulas():
     y = fx.Tensor(X[0], "x") @ W
     np.testing.assert_allclose(y.value, X[0] @ W)
     assert "sum" in fx.formula(y)
+
+
+def test_a_layer_that_a_user_writes_works_in_their_function():
+    softsign = on_reals(lambda x: x / (1 + size(x)))
+    program = fx.trace(lambda x: 2 * softsign(x)[1], X)
+    np.testing.assert_allclose(program(X), 2 * X[1] / (1 + abs(X[1])))

@@ -1,1 +1,1 @@
-"""Every operator, written once on the builder. The front ends are tables onto these."""
+"""Every operator, written once on `Tracer`. The front ends are tables onto these."""

@@ -6,7 +6,7 @@ import math
 
 from ...ir import Expr, Op
 from ...ir.expr import apply, clamp, select
-from ..tensor import Tensor
+from ..tracer import Tracer
 from .movement import split
 from .pointwise import below, multiply, on_numbers, on_reals, size
 
@@ -14,19 +14,16 @@ SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946
 
 
-def _above_zero(x: Expr) -> Expr:
+def _positive_part(x: Expr) -> Expr:
     return apply(Op.MAX, x, 0)
 
 
-def _below_zero(x: Expr) -> Expr:
-    return apply(Op.MIN, x, 0)
-
-
 def _softplus(x: Expr) -> Expr:
-    return _above_zero(x) + apply(Op.LOG1P, apply(Op.EXP, -size(x)))
+    """Return log(1 + exp(x)), in a form whose exponential never passes 1."""
+    return _positive_part(x) + apply(Op.LOG1P, apply(Op.EXP, -size(x)))
 
 
-relu = on_numbers(_above_zero)
+relu = on_numbers(_positive_part)
 sigmoid = on_reals(lambda x: apply(Op.SIGMOID, x))
 log_sigmoid = on_reals(lambda x: -_softplus(-x))
 mish = on_reals(lambda x: x * apply(Op.TANH, _softplus(x)))
@@ -38,6 +35,7 @@ threshold = on_reals(lambda x, limit, otherwise: select(below(limit, x), x, othe
 
 @on_reals
 def swish(x: Expr, *, alpha: float = 1) -> Expr:
+    """Return `x * sigmoid(alpha * x)`, which is SiLU for an `alpha` of 1."""
     return x * apply(Op.SIGMOID, x * alpha)
 
 
@@ -48,31 +46,40 @@ def hard_sigmoid(x: Expr, *, slope: float, offset: float) -> Expr:
 
 @on_reals
 def elu(x: Expr, *, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Expr:
-    return (_above_zero(x) + apply(Op.EXPM1, _below_zero(x) * input_scale) * alpha) * scale
+    """Return the exponential linear unit. SELU and CELU are this with other constants."""
+    return (_positive_part(x) + apply(Op.EXPM1, apply(Op.MIN, x, 0) * input_scale) * alpha) * scale
+
+
+def celu(x: Tracer, alpha: float) -> Tracer:
+    """Return the continuously differentiable ELU, `alpha * expm1(x / alpha)` below zero."""
+    return elu(x, alpha=alpha, input_scale=1 / alpha)
 
 
 @on_reals
 def gelu(x: Expr, *, approximate: str = "none") -> Expr:
+    """Return the Gaussian error linear unit, exactly or by Hendrycks and Gimpel's "tanh" fit."""
     if approximate == "tanh":
         near = clamp(x, -12, 12)  # beyond this the tanh is 1 in every format, and the cube is large
-        curve = apply(Op.TANH, (near + near * near * near * 0.044715) * math.sqrt(2 / math.pi))
+        erf = apply(Op.TANH, (near + near * near * near * 0.044715) * math.sqrt(2 / math.pi))
     else:
-        curve = apply(Op.ERF, x * math.sqrt(0.5))
-    return x * 0.5 * (1 + curve)
+        erf = apply(Op.ERF, x * math.sqrt(0.5))
+    return x * 0.5 * (1 + erf)
 
 
 @on_reals
 def softplus(x: Expr, *, beta: float = 1, linear_above: float = math.inf) -> Expr:
+    """Return log(1 + exp(beta * x)) / beta, or just `x` where `beta * x` passes `linear_above`."""
     smooth = _softplus(x * beta) / beta
     return smooth if linear_above == math.inf else select(below(linear_above, x * beta), x, smooth)
 
 
 @on_reals
 def shrink(x: Expr, *, limit: float, bias: float) -> Expr:
-    """Zero within `limit` of zero, and moved `bias` towards it outside."""
+    """Return zero within `limit` of zero, and elsewhere `x` moved towards zero by `bias`."""
     return select(below(x, -limit), x + bias, select(below(limit, x), x - bias, 0))
 
 
-def glu(x: Tensor, axis: int) -> Tensor:
+def glu(x: Tracer, axis: int) -> Tracer:
+    """Return the gated linear unit: the first half of an axis times the sigmoid of the second."""
     value, gate = split(x, [x.shape[axis] // 2] * 2, axis)
     return multiply(value, sigmoid(gate))

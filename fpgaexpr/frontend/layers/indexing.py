@@ -2,34 +2,43 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from ...ir import Array, Axis, Expr, Op
 from ...ir.expr import apply, index, select
-from ..tensor import Tensor, as_tensor, axes_for, compute
-from .movement import broadcast_to, overwrite, replaced, sliced, take
-from .pointwise import cast, where
+from ..tracer import Tracer, as_tracer, axes_for, check_shape, compute
+from .movement import align, broadcast_to, overwrite, splice, take, take_slice, unsqueeze
+from .pointwise import cast, equal, where
 
 
-def numbered(x: Tensor) -> Array:
-    """The row-major position of each element."""
+def flat_positions(x: Tracer) -> Array:
+    """Return an array in the shape of `x` that holds each element's row-major position."""
     return np.arange(x.size).reshape(x.shape)
 
 
-def rearranged(x: Tensor, move: Callable[[Array], Any]) -> Tensor:
-    """Whatever a NumPy function that only moves elements does to an array."""
-    return take(x.reshape(-1), move(numbered(x)), 0)
+def diagonal(x: Tracer, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tracer:
+    """Return NumPy's `diagonal` of two axes, which becomes the last axis."""
+    return take(x.reshape(-1), np.diagonal(flat_positions(x), offset, axis1, axis2), 0)
 
 
-def gather(x: Tensor, positions: Tensor, axis: int) -> Tensor:
-    """NumPy's `take`. A position that is computed at run time gives 0 if it is out of range."""
+def one_hot(positions: Tracer, depth: int, axis: int) -> Tracer:
+    """Return booleans that mark each position along `axis`, on which `positions` has length 1."""
+    classes = Tracer.constant(np.arange(*check_shape([depth])))
+    return equal(positions, align(classes, axis, positions.ndim))
+
+
+def gather(x: Tracer, positions: Tracer, axis: int) -> Tracer:
+    """Return NumPy's `take`, for positions that are constant or computed at run time.
+
+    The IR has no index that depends on data, so a computed position is compared with every
+    candidate and the match is summed. One that is out of range therefore gives 0.
+    """
     if positions.is_constant:
         return take(x, positions.value, axis)
     axis = x.axis(axis)
-    axes = axes_for(replaced(x.shape, axis, *positions.shape))
+    axes = axes_for(splice(x.shape, axis, *positions.shape))
     k = Axis("k", x.shape[axis])
     wanted = cast(positions, np.int64).at(*axes[axis : axis + positions.ndim])
     wanted = select(apply(Op.LT, wanted, 0), wanted + k.size, wanted)
@@ -39,57 +48,63 @@ def gather(x: Tensor, positions: Tensor, axis: int) -> Tensor:
 
 
 def element_key(positions: Array, axis: int) -> tuple[Array, ...]:
-    """The subscript that torch's `gather` and ONNX's GatherElements stand for."""
-    return tuple(replaced(np.indices(positions.shape, sparse=True), axis, positions))
+    """Return the subscript that torch's `gather` and ONNX's GatherElements stand for."""
+    return tuple(splice(np.indices(positions.shape, sparse=True), axis, positions))
 
 
-def subscript(x: Tensor, key: object) -> Tensor:
-    """`x[key]`."""
-    parts = _spelled_out(x, key)
-    arrays = [d for d, part in enumerate(parts) if isinstance(part, Tensor)]
+def subscript(x: Tracer, key: object) -> Tracer:
+    """Return `x[key]`, by NumPy's rules."""
+    parts = _expand_key(x, key)
+    arrays = [d for d, part in enumerate(parts) if isinstance(part, Tracer)]
     integers = [d for d, part in enumerate(parts) if isinstance(part, int)]
+    # NumPy's rules for masks and for several advanced indices are intricate, so let it apply them
+    # to the elements' positions. Any other subscript is taken one axis at a time.
     if arrays and (len(arrays + integers) > 1 or parts[arrays[0]].dtype == bool):
-        return rearranged(x, lambda positions: positions[_plain(parts)])
+        return take(x.reshape(-1), flat_positions(x)[_numpy_key(parts)], 0)
     axis = 0
     for part in parts:
-        rank = x.ndim
+        later = x.ndim - axis if part is None else x.ndim - axis - 1  # axes that are still to come
         if part is None:
-            x = x.reshape(*x.shape[:axis], 1, *x.shape[axis:])
-            axis += 1
-            continue
-        x = sliced(x, axis, part) if isinstance(part, slice) else gather(x, as_tensor(part), axis)
-        axis += 1 + x.ndim - rank
+            x = unsqueeze(x, [axis])
+        elif isinstance(part, slice):
+            x = take_slice(x, axis, part)
+        else:
+            x = gather(x, as_tracer(part), axis)
+        axis = x.ndim - later
     return x
 
 
-def written(x: Tensor, key: object, update: Tensor) -> Tensor:
-    """A copy of `x` after `x[key] = update`."""
-    parts = _spelled_out(x, key)
+def scatter(x: Tracer, key: object, update: Tracer) -> Tracer:
+    """Return a copy of `x` as it would be after `x[key] = update`."""
+    parts = _expand_key(x, key)
     update = cast(update, x.dtype)
-    masks = [part for part in parts if isinstance(part, Tensor) and part.dtype == bool]
-    if masks and masks[0] is parts[0] and update.size == 1 and _all_whole(parts[1:]):
+    masks = [part for part in parts if isinstance(part, Tracer) and part.dtype == bool]
+    # `x[mask] = number` is a choice, and so allows a mask that is computed at run time.
+    if masks and masks[0] is parts[0] and update.size == 1 and _are_full_slices(parts[1:]):
         mask = masks[0].reshape(masks[0].shape + (1,) * (x.ndim - masks[0].ndim))
         return where(mask, update.reshape(()), x)
-    target = np.broadcast_to(0, x.shape)[_plain(parts)].shape
+    target = np.broadcast_to(0, x.shape)[_numpy_key(parts)].shape
     update = broadcast_to(update.reshape(update.shape[max(update.ndim - len(target), 0) :]), target)
     if all(isinstance(part, int | slice) for part in parts):
         ranges = [range(size)[part] for size, part in zip(x.shape, parts, strict=True)]
         ranges = [range(r, r + 1) if isinstance(r, int) else r for r in ranges]
-        return _overwritten(x, ranges, update.reshape([len(r) for r in ranges]), 0)
+        return _overwrite_block(x, ranges, update.reshape([len(r) for r in ranges]), 0)
+    # For each element, find the position in `update` that is written there, or -1 for none.
     source = np.full(x.shape, -1)
-    source[_plain(parts)] = numbered(update)
+    source[_numpy_key(parts)] = flat_positions(update)
     return where(source >= 0, take(update.reshape(-1), np.maximum(source, 0), 0), x)
 
 
-def _overwritten(x: Tensor, ranges: list[range], update: Tensor, axis: int) -> Tensor:
+def _overwrite_block(x: Tracer, ranges: list[range], update: Tracer, axis: int) -> Tracer:
+    """Return a copy of `x` with `update` in the block that `ranges` select, from `axis` on."""
     if axis == x.ndim:
         return update
     part = take(x, ranges[axis], axis)
-    return overwrite(x, axis, ranges[axis], _overwritten(part, ranges, update, axis + 1))
+    return overwrite(x, axis, ranges[axis], _overwrite_block(part, ranges, update, axis + 1))
 
 
-def _spelled_out(x: Tensor, key: object) -> list[Any]:
-    """The parts of a subscript as None, integers, slices and tensors, with no axis left out."""
+def _expand_key(x: Tracer, key: object) -> list[Any]:
+    """Return a subscript's parts as None, integers, slices and tracers, with no axis left out."""
     parts: list[Any] = []
     for part in key if isinstance(key, tuple) else (key,):
         if isinstance(part, int | np.integer):
@@ -97,23 +112,22 @@ def _spelled_out(x: Tensor, key: object) -> list[Any]:
         elif part is None or part is Ellipsis or isinstance(part, slice):
             parts.append(part)
         else:
-            parts.append(as_tensor(part))
+            parts.append(as_tracer(part))
     used = sum(
-        part.ndim if isinstance(part, Tensor) and part.dtype == bool else 1
+        part.ndim if isinstance(part, Tracer) and part.dtype == bool else 1
         for part in parts
         if part is not None and part is not Ellipsis
     )
     if used > x.ndim:
         raise ValueError(f"{used} indices are too many for shape {x.shape}")
     gap = next((d for d, part in enumerate(parts) if part is Ellipsis), len(parts))
-    return replaced(parts, gap, *[slice(None)] * (x.ndim - used))
+    return splice(parts, gap, *[slice(None)] * (x.ndim - used))
 
 
-def _all_whole(parts: list[Any]) -> bool:
+def _are_full_slices(parts: list[Any]) -> bool:
     return all(isinstance(part, slice) and part == slice(None) for part in parts)
 
 
-def _plain(parts: list[Any]) -> tuple[Any, ...]:
-    return tuple(
-        np.asarray(part.value, part.dtype) if isinstance(part, Tensor) else part for part in parts
-    )
+def _numpy_key(parts: list[Any]) -> tuple[Any, ...]:
+    """Return a subscript's parts as a key for a NumPy array. Its tracers must be constant."""
+    return tuple(np.asarray(p.value, p.dtype) if isinstance(p, Tracer) else p for p in parts)

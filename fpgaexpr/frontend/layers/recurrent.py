@@ -8,15 +8,15 @@ from functools import partial
 
 import numpy as np
 
-from ..tensor import Tensor
+from ..tracer import Tracer
 from ..values import Loop, Sink, Value, current_layer
-from . import pointwise as pw
 from .activations import sigmoid
+from .pointwise import add, as_real, elementwise, multiply, real, subtract, tanh
 from .reductions import linear
 
-Activation = Callable[[Tensor], Tensor]
+Activation = Callable[[Tracer], Tracer]
 # From one position's input and the states to the next states. The first state is the output.
-Cell = Callable[[Tensor, Sequence[Tensor]], Sequence[Tensor]]
+Cell = Callable[[Tracer, Sequence[Tracer]], Sequence[Tracer]]
 
 
 @dataclass(frozen=True)
@@ -24,107 +24,123 @@ class Gate:
     """One gate's weights and biases for the input and for the hidden state."""
 
     name: str
-    input_weight: Tensor
-    hidden_weight: Tensor
-    input_bias: Tensor
-    hidden_bias: Tensor
+    input_weight: Tracer
+    hidden_weight: Tracer
+    input_bias: Tracer
+    hidden_bias: Tracer
 
-    def from_input(self, x: Tensor) -> Tensor:
+    def from_input(self, x: Tracer) -> Tracer:
+        """Return the input's share of the gate's pre-activation."""
         return linear(x, self.input_weight, self.input_bias, f"{self.name} x")
 
-    def from_hidden(self, h: Tensor) -> Tensor:
+    def from_hidden(self, h: Tracer) -> Tracer:
+        """Return the hidden state's share of the gate's pre-activation."""
         return linear(h, self.hidden_weight, self.hidden_bias, f"{self.name} h")
 
-    def __call__(self, x: Tensor, h: Tensor) -> Tensor:
-        return pw.add(self.from_input(x), self.from_hidden(h))
+    def __call__(self, x: Tracer, h: Tracer) -> Tracer:
+        """Return the gate's pre-activation for an input and a hidden state."""
+        return add(self.from_input(x), self.from_hidden(h))
 
 
-def gates(names: Sequence[str], *stacked: Tensor | None) -> dict[str, Gate]:
-    """Cut up a Gate's four arrays, each of which holds the named gates one after another."""
+def split_gates(names: Sequence[str], *stacked: Tracer | None) -> dict[str, Gate]:
+    """Return gates by name, from a `Gate`'s four arrays with all the gates stacked in each.
 
-    def piece(name: str, part: str, array: Tensor | None) -> Tensor:
+    `names` gives the order of stacking. A missing bias is zero.
+    """
+
+    def piece(name: str, part: str, array: Tracer | None) -> Tracer:
         data = 0.0 if array is None else np.split(array.value, len(names))[names.index(name)]
-        return Tensor.constant(data, f"{current_layer().name}.{name}.{part}")
+        return Tracer.constant(data, f"{current_layer().name}.{name}.{part}")
 
     parts = ("input_weight", "hidden_weight", "input_bias", "hidden_bias")
     return {name: Gate(name, *map(partial(piece, name), parts, stacked)) for name in names}
 
 
-def rnn_cell(gate: Gate, activation: Activation = pw.tanh) -> Cell:
+def rnn_cell(gate: Gate, activation: Activation = tanh) -> Cell:
+    """Return the cell of a simple (Elman) recurrent layer."""
     return lambda x, states: [activation(gate(x, states[0]))]
 
 
 def gru_cell(
     gate: dict[str, Gate],
-    activations: Sequence[Activation] = (sigmoid, pw.tanh),
+    activations: Sequence[Activation] = (sigmoid, tanh),
     reset_after_product: bool = True,
 ) -> Cell:
-    opening, shaping = activations
+    """Return the cell of a gated recurrent unit, whose gates are "reset", "update" and "new".
 
-    def cell(x: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+    The activations are those of the gates and of the candidate state. The reset gate scales the
+    hidden state either after its matrix product, as in torch, or before it.
+    """
+    gating, candidate = activations
+
+    def cell(x: Tracer, states: Sequence[Tracer]) -> list[Tracer]:
         (h,) = states
-        reset, update = opening(gate["reset"](x, h)), opening(gate["update"](x, h))
+        reset, update = gating(gate["reset"](x, h)), gating(gate["update"](x, h))
         fresh = gate["new"].from_input(x)
         if reset_after_product:
-            recalled = pw.multiply(reset, gate["new"].from_hidden(h))
+            recalled = multiply(reset, gate["new"].from_hidden(h))
         else:
-            recalled = gate["new"].from_hidden(pw.multiply(reset, h))
-        new = shaping(pw.add(fresh, recalled))
-        return [pw.elementwise(lambda n, z, old: n + z * (old - n), new, update, h, role="h")]
+            recalled = gate["new"].from_hidden(multiply(reset, h))
+        new = candidate(add(fresh, recalled))
+        return [elementwise(lambda n, z, old: n + z * (old - n), new, update, h, role="h")]
 
     return cell
 
 
 def lstm_cell(
     gate: dict[str, Gate],
-    activations: Sequence[Activation] = (sigmoid, pw.tanh, pw.tanh),
-    peepholes: dict[str, Tensor] | None = None,
-    projection: Tensor | None = None,
+    activations: Sequence[Activation] = (sigmoid, tanh, tanh),
+    peepholes: dict[str, Tracer] | None = None,
+    projection: Tracer | None = None,
     coupled: bool = False,
 ) -> Cell:
-    opening, shaping, leaving = activations
+    """Return the cell of an LSTM, whose gates are "input", "forget", "cell" and "output".
 
-    def cell(x: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+    The activations are those of the gates, of the candidate and of the memory on its way out.
+    Peepholes let each gate see the memory, and a projection is a matrix applied to the output. If
+    `coupled`, the forget gate is 1 minus the input gate.
+    """
+    gating, candidate, readout = activations
+
+    def cell(x: Tracer, states: Sequence[Tracer]) -> list[Tracer]:
         h, c = states
 
-        def opened(name: str, memory: Tensor) -> Tensor:
+        def open_gate(name: str, memory: Tracer) -> Tracer:
             drive = gate[name](x, h)
-            return opening(
-                pw.add(drive, pw.multiply(peepholes[name], memory)) if peepholes else drive
-            )
+            if peepholes:
+                drive = add(drive, multiply(peepholes[name], memory))
+            return gating(drive)
 
-        admit = opened("input", c)
-        keep = pw.subtract(1, admit) if coupled else opened("forget", c)
-        new = shaping(gate["cell"](x, h))
-        c = pw.elementwise(lambda f, old, i, g: f * old + i * g, keep, c, admit, new, role="c")
-        result = pw.multiply(opened("output", c), leaving(c))
+        admit = open_gate("input", c)
+        keep = subtract(1, admit) if coupled else open_gate("forget", c)
+        new = candidate(gate["cell"](x, h))
+        c = elementwise(lambda f, old, i, g: f * old + i * g, keep, c, admit, new, role="c")
+        result = multiply(open_gate("output", c), readout(c))
         return [result if projection is None else linear(result, projection, role="h"), c]
 
     return cell
 
 
-def _first_state(state: Tensor) -> Value:
-    return pw.elementwise(pw.real, state, role="first state").stored()
-
-
 def scan(
-    cell: Cell, sequence: Tensor, initial: Sequence[Tensor], reverse: bool = False
-) -> tuple[Tensor, list[Tensor]]:
-    """Run a cell along the first axis. Gives the output at every position, and the last states."""
+    cell: Cell, sequence: Tracer, initial: Sequence[Tracer], reverse: bool = False
+) -> tuple[Tracer, list[Tracer]]:
+    """Run a cell along the first axis. Return the output at every position, and the last states.
+
+    The cell is traced once, on placeholder inputs, and becomes the step of a `Scan`.
+    """
     layer = current_layer()
-    x = Tensor.input(f"{layer.name} x", sequence.shape[1:])
-    entering = [
-        Tensor.input(f"{layer.name} {n}", s.shape) for n, s in zip("hc", initial, strict=False)
-    ]
+    x = Tracer.input(f"{layer.name} x", sequence.shape[1:])
+    entering = [Tracer.input(f"{layer.name} {'hc'[i]}", s.shape) for i, s in enumerate(initial)]
     leaving = cell(x, entering)
     if [state.shape for state in leaving] != [state.shape for state in initial]:
         raise ValueError(f"a state of shape {initial[0].shape} does not fit the weights")
-    sequences, starts = [pw.as_real(sequence).stored()], list(map(_first_state, initial))
+    sequences = [as_real(sequence).as_value()]
+    starts = [elementwise(real, state, role="first state").as_value() for state in initial]
     writes = [Value(role) for role in ("", "last h", "last c")[: 1 + len(initial)]]
     loop = Loop(
-        inputs=[x.stored()],
-        outputs=[Sink(leaving[0].stored(), leaving[0].shape)],
-        states=[(a.stored(), b.stored()) for a, b in zip(entering, leaving, strict=True)],
+        inputs=[x.as_value()],
+        outputs=[Sink(leaving[0].as_value(), leaving[0].shape)],
+        states=[(a.as_value(), b.as_value()) for a, b in zip(entering, leaving, strict=True)],
         length=len(sequence),
         reverse=reverse,
         sequences=sequences,
@@ -134,5 +150,5 @@ def scan(
     )
     for value in writes:
         value.origin = loop
-    steps = Tensor.over(writes[0], (len(sequence), *leaving[0].shape), float)
-    return steps, [Tensor.over(v, s.shape, float) for v, s in zip(writes[1:], initial, strict=True)]
+    steps = Tracer(writes[0], (len(sequence), *leaving[0].shape), float)
+    return steps, [Tracer(v, s.shape, float) for v, s in zip(writes[1:], initial, strict=True)]

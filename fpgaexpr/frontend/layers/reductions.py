@@ -4,39 +4,45 @@ from __future__ import annotations
 
 import math
 import string
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
+
+import numpy as np
 
 from ...ir import Affine, Axis, Expr, Op
 from ...ir.expr import apply, index, select
-from ..tensor import Tensor, axes_for, compute
-from . import pointwise as pw
-from .movement import replaced
+from ..tracer import Tracer, axes_for, compute
+from . import pointwise
+from .movement import splice
 
-Dimensions = Iterable[int] | None  # None is all of them
+# The axes to reduce, where None is all of them. With `keep`, they stay with a length of 1.
+Dimensions = int | Sequence[int] | None
+Labels = Sequence[str]  # a name for each axis
 
 
 def reduction(op: Op, term: Expr) -> Expr:
+    """Return the expression that reduces `term` over its stage's reduction axes."""
     return Expr(op, term.type, (term,))
 
 
-def _chosen(x: Tensor, dimensions: Dimensions) -> list[int]:
+def _reduced_axes(x: Tracer, dimensions: Dimensions) -> list[int]:
+    """Return the axes to reduce, in order and counted from the start."""
     if dimensions is None or not x.ndim:
         return list(range(x.ndim))
-    return sorted({x.axis(d) for d in dimensions})
+    return sorted({x.axis(d) for d in np.atleast_1d(dimensions)})
 
 
 def reduce(
-    op: Op, x: Tensor, dimensions: Dimensions = None, keep: bool = False, role: str = ""
-) -> Tensor:
-    chosen, axes = _chosen(x, dimensions), axes_for(x.shape)
+    op: Op, x: Tracer, dimensions: Dimensions = None, keep: bool = False, role: str = ""
+) -> Tracer:
+    """Reduce `x` over some dimensions by SUM, PRODUCT, LARGEST or SMALLEST."""
+    chosen, axes = _reduced_axes(x, dimensions), axes_for(x.shape)
     kept = [axis for d, axis in enumerate(axes) if d not in chosen]
     dtype = x.dtype if op in (Op.LARGEST, Op.SMALLEST) else None
     over = [axes[d] for d in chosen]
     result = compute(kept, reduction(op, x.at(*axes)), over, dtype=dtype, role=role)
-    return (
-        result.reshape([1 if d in chosen else n for d, n in enumerate(x.shape)]) if keep else result
-    )
+    padded = [1 if d in chosen else size for d, size in enumerate(x.shape)]
+    return result.reshape(padded) if keep else result
 
 
 total = partial(reduce, Op.SUM)
@@ -45,72 +51,88 @@ largest = partial(reduce, Op.LARGEST)
 smallest = partial(reduce, Op.SMALLEST)
 
 
-def _count(x: Tensor, dimensions: Dimensions) -> int:
-    return math.prod(x.shape[d] for d in _chosen(x, dimensions))
+def _count(x: Tracer, dimensions: Dimensions) -> int:
+    """Return how many elements are reduced into each result."""
+    return math.prod(x.shape[d] for d in _reduced_axes(x, dimensions))
 
 
-def mean(x: Tensor, dimensions: Dimensions = None, keep: bool = False, role: str = "") -> Tensor:
-    return pw.divide(total(x, dimensions, keep, role), _count(x, dimensions))
+def mean(x: Tracer, dimensions: Dimensions = None, keep: bool = False, role: str = "") -> Tracer:
+    return pointwise.divide(total(x, dimensions, keep, role), _count(x, dimensions))
 
 
 def variance(
-    x: Tensor, dimensions: Dimensions = None, keep: bool = False, correction: float = 0
-) -> Tensor:
-    centred = pw.subtract(x, mean(x, dimensions, True, "mean"))
-    squares = total(pw.square(centred), dimensions, keep, "variance")
-    return pw.divide(squares, _count(x, dimensions) - correction)
+    x: Tracer, dimensions: Dimensions = None, keep: bool = False, correction: float = 0
+) -> Tracer:
+    """Return the sum of squared deviations from the mean, over their count less `correction`."""
+    centred = pointwise.subtract(x, mean(x, dimensions, True, "mean"))
+    squares = total(pointwise.square(centred), dimensions, keep, "variance")
+    return pointwise.divide(squares, _count(x, dimensions) - correction)
 
 
-def norm(x: Tensor, dimensions: Dimensions = None, keep: bool = False, order: float = 2) -> Tensor:
+def norm(x: Tracer, dimensions: Dimensions = None, keep: bool = False, order: float = 2) -> Tracer:
+    """Return the vector p-norm over the dimensions. Order 0 counts the non-zero elements."""
     if math.isinf(order):
-        return (largest if order > 0 else smallest)(pw.absolute(x), dimensions, keep)
+        return (largest if order > 0 else smallest)(pointwise.absolute(x), dimensions, keep)
     if order == 0:
-        return pw.as_real(total(pw.not_equal(x, 0), dimensions, keep))
-    powers = pw.power(x if order == 2 else pw.absolute(x), float(order))
-    return pw.power(total(powers, dimensions, keep), 1 / order)
+        return pointwise.as_real(total(pointwise.not_equal(x, 0), dimensions, keep))
+    powers = pointwise.power(x if order == 2 else pointwise.absolute(x), float(order))
+    return pointwise.power(total(powers, dimensions, keep), 1 / order)
 
 
-def any_true(x: Tensor, dimensions: Dimensions = None, keep: bool = False) -> Tensor:
-    return largest(pw.cast(x, bool), dimensions, keep)
+def any_true(x: Tracer, dimensions: Dimensions = None, keep: bool = False) -> Tracer:
+    return largest(pointwise.cast(x, bool), dimensions, keep)
 
 
-def all_true(x: Tensor, dimensions: Dimensions = None, keep: bool = False) -> Tensor:
-    return smallest(pw.cast(x, bool), dimensions, keep)
+def all_true(x: Tracer, dimensions: Dimensions = None, keep: bool = False) -> Tracer:
+    return smallest(pointwise.cast(x, bool), dimensions, keep)
 
 
-def position_of(
-    op: Op, x: Tensor, axis: int | None = None, keep: bool = False, last: bool = False
-) -> Tensor:
-    """Argmax for LARGEST and argmin for SMALLEST: the first position of a tie, or the last."""
+def arg_extreme(
+    op: Op, x: Tracer, axis: int | None = None, keep: bool = False, last: bool = False
+) -> Tracer:
+    """Return the argmax for LARGEST, or the argmin for SMALLEST. With no axis, flatten first.
+
+    One stage finds the extreme, and a second the first position that reaches it, or the `last`.
+    """
     if axis is None or not x.ndim:
-        found = position_of(op, x.reshape(-1), 0, last=last)
+        found = arg_extreme(op, x.reshape(-1), 0, last=last)
         return found.reshape([1] * x.ndim) if keep else found
     axis, axes = x.axis(axis), axes_for(x.shape)
-    kept = replaced(axes, axis)
+    kept = splice(axes, axis)
     best, element = reduce(op, x, [axis], role="best").at(*kept), x.at(*axes)
     reached = apply(Op.LE, best, element) if op is Op.LARGEST else apply(Op.LE, element, best)
     term = select(reached, index(axes[axis]), 0 if last else x.shape[axis] - 1)
     found = compute(kept, reduction(Op.LARGEST if last else Op.SMALLEST, term), [axes[axis]])
-    return found.reshape(replaced(x.shape, axis, 1)) if keep else found
+    return found.reshape(splice(x.shape, axis, 1)) if keep else found
 
 
-def running(op: Op, x: Tensor, axis: int, reverse: bool = False, exclusive: bool = False) -> Tensor:
-    """A cumulative SUM or PRODUCT."""
+def cumulate(
+    op: Op, x: Tracer, axis: int, reverse: bool = False, exclusive: bool = False
+) -> Tracer:
+    """Return the cumulative SUM or PRODUCT along an axis.
+
+    Each result reduces a window as long as the axis, padded with the identity. The window runs back
+    from the element, or forward if `reverse`, and leaves the element out if `exclusive`.
+    """
     axis, axes = x.axis(axis), axes_for(x.shape)
     k = Axis("k", x.shape[axis])
     position = (Affine.of(k) + int(exclusive)) * (1 if reverse else -1) + axes[axis]
-    term = x.at(*replaced(axes, axis, position), fill=int(op is Op.PRODUCT))
+    term = x.at(*splice(axes, axis, position), fill=int(op is Op.PRODUCT))
     return compute(axes, reduction(op, term), [k])
 
 
+argmax, argmin = partial(arg_extreme, Op.LARGEST), partial(arg_extreme, Op.SMALLEST)
+cumsum, cumprod = partial(cumulate, Op.SUM), partial(cumulate, Op.PRODUCT)
+
+
 def contract(
-    operands: Sequence[Tensor],
-    labels: Sequence[Sequence[str]],
-    result: Sequence[str],
-    role: str = "",
-) -> Tensor:
-    """The product of one or two operands, summed over the labels that the result lacks."""
-    operands = pw.promoted(*operands)
+    operands: Sequence[Tracer], labels: Sequence[Labels], result: Labels, role: str = ""
+) -> Tracer:
+    """Multiply one or two operands, and sum over the labels that the result lacks.
+
+    `labels` names the axes of each operand, as in `einsum`. An axis of length 1 broadcasts.
+    """
+    operands = pointwise.promote(*operands)
     sizes: dict[str, int] = {}
     for operand, names in zip(operands, labels, strict=True):
         for name, size in zip(names, operand.shape, strict=True):
@@ -118,6 +140,7 @@ def contract(
                 raise ValueError(f"cannot multiply shapes {[x.shape for x in operands]}")
             sizes[name] = sizes.get(name, 1) if size == 1 else size
     axes = {name: Axis(name, size) for name, size in sizes.items()}
+    # A constant goes first, so that a product reads as weight times value.
     pairs = sorted(zip(operands, labels, strict=True), key=lambda pair: not pair[0].is_constant)
     factors = [x.broadcast_at([axes[name] for name in names]) for x, names in pairs]
     term = factors[0] * factors[1] if len(factors) > 1 else factors[0]
@@ -126,23 +149,25 @@ def contract(
     return compute([axes[name] for name in result], value, over, role=role)
 
 
-def matmul(a: Tensor, b: Tensor, role: str = "") -> Tensor:
+def matmul(a: Tracer, b: Tracer, role: str = "") -> Tracer:
+    """Return NumPy's `a @ b`, with its rules for vectors and for batch axes."""
     inner = b.shape[-2:-1] if b.ndim > 1 else b.shape
     if not inner or a.shape[-1:] != inner:
         raise ValueError(f"cannot multiply shapes {a.shape} and {b.shape}")
     depth = max(a.ndim, b.ndim, 2) - 2
     batch = ["n", "h"][-depth:] if 0 < depth <= 2 else [f"n{d}" for d in range(depth)]
-    row, column = ["t"] * (a.ndim > 1), ["o"] * (b.ndim > 1)
+    row, column = ["t"] if a.ndim > 1 else [], ["o"] if b.ndim > 1 else []
     labels = [[*batch, *row, "i"][-a.ndim :], [*batch, "i", *column][-b.ndim :]]
     return contract([a, b], labels, batch + row + column, role)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, role: str = "") -> Tensor:
-    y = matmul(x, weight.T, role)
-    return y if bias is None else pw.add(y, bias)
+def linear(x: Tracer, weight: Tracer, bias: Tracer | None = None, role: str = "") -> Tracer:
+    """Return the dense layer `x @ weight.T + bias`."""
+    return pointwise.add_bias(matmul(x, weight.T, role), bias)
 
 
-def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
+def einsum(equation: str, operands: Sequence[Tracer]) -> Tracer:
+    """Return NumPy's `einsum`, contracting the operands two at a time from the left."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = left.split(",")
     letters = sorted(set(left) - set(",."))
@@ -152,13 +177,14 @@ def einsum(equation: str, operands: Sequence[Tensor]) -> Tensor:
         right = "..." + "".join(letter for letter in letters if left.count(letter) == 1)
     spare = [x.ndim - len(term.replace("...", "")) for x, term in zip(operands, terms, strict=True)]
 
-    def spelled(term: str, count: int) -> list[str]:
+    def expand(term: str, count: int) -> list[str]:
+        """Return a term's labels, with `count` for an ellipsis and "aa" for a capital "A"."""
         before, dots, after = term.partition("...")
         batch = [f"n{d}" for d in range(count)][::-1] if dots else []
         names = [c if c.islower() else c.lower() * 2 for c in before + after]
         return names[: len(before)] + batch + names[len(before) :]
 
-    labels, result = list(map(spelled, terms, spare)), spelled(right, max(spare))
+    labels, result = list(map(expand, terms, spare)), expand(right, max(spare))
     pending = list(operands)
     while len(pending) > 2:
         needed = set(result).union(*labels[2:])

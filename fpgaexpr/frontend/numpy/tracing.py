@@ -10,32 +10,36 @@ import numpy as np
 
 from ...errors import Error
 from ...ir import Array
-from ..boundary import failing_place, numbered, program_of, require_repeatable, typed_input
-from ..tensor import as_tensor
+from .. import boundary
 from ..traced import ReferenceUnavailable, Traced
+from ..tracer import as_tracer
 from ..values import Unsupported
+from .tensor import Tensor
 
 
 def trace(function: Callable[..., Any], examples: Sequence[Any]) -> Traced:
-    """Inputs are reals, even where the example happens to hold whole numbers."""
-    arrays = tuple(map(_example, examples))
-    names = _parameters(function, len(arrays))
-    pairs = [typed_input(n, x.shape, x.dtype) for n, x in zip(names, arrays, strict=True)]
+    """Trace a NumPy function by calling it on tensors in the shapes of the examples.
+
+    Inputs are reals, even where an example happens to hold integers.
+    """
+    arrays = tuple(map(_example_array, examples))
+    names = _input_names(function, len(arrays))
+    pairs = [boundary.typed_input(n, x.shape, x.dtype) for n, x in zip(names, arrays, strict=True)]
 
     def reference(inputs: Sequence[Array]) -> Sequence[Array]:
         copies = [np.array(x, like.dtype) for x, like in zip(inputs, arrays, strict=True)]
         try:
             with np.errstate(all="ignore"):
-                return [np.asarray(y, np.float64) for y in _results(function(*copies))]
+                return [np.asarray(y, np.float64) for y in _flatten_results(function(*copies))]
         except Exception as error:  # such as an index that is out of range
             raise ReferenceUnavailable(f"the function fails on these inputs: {error}") from None
 
-    require_repeatable(reference, arrays)
+    boundary.require_repeatable(reference, arrays)
     try:
-        results = _results(function(*(typed.copy() for _, typed in pairs)))
-        outputs = [as_tensor(result) for result in results]
+        results = _flatten_results(function(*(Tensor.copy_of(typed) for _, typed in pairs)))
+        outputs = [as_tracer(result) for result in results]
     except Exception as error:  # this runs the user's own code, which can raise anything
-        place = failing_place("the function", error)
+        place = boundary.with_failing_line("the function", error)
         # NumPy hides what went wrong when it stores a traced value in a plain array.
         cause = error.__cause__ if isinstance(error.__cause__, Unsupported) else error
         if isinstance(cause, Unsupported):
@@ -43,10 +47,11 @@ def trace(function: Callable[..., Any], examples: Sequence[Any]) -> Traced:
         help = "check that it runs on the example; code that uses torch must be an nn.Module"
         raise Error(f"{place} cannot be traced: {error}", help) from error
 
-    return Traced(program_of([given for given, _ in pairs], outputs), reference, arrays)
+    return Traced(boundary.build_program([given for given, _ in pairs], outputs), reference, arrays)
 
 
-def _example(example: Any) -> Array:
+def _example_array(example: Any) -> Array:
+    """Return an example as an array of float64 or of booleans, or refuse it."""
     try:
         array = np.asarray(example.detach().cpu() if hasattr(example, "detach") else example)
     except (TypeError, ValueError) as error:
@@ -57,18 +62,20 @@ def _example(example: Any) -> Array:
     return array.astype(bool if array.dtype == bool else np.float64)
 
 
-def _parameters(function: Callable[..., Any], count: int) -> list[str]:
+def _input_names(function: Callable[..., Any], count: int) -> list[str]:
+    """Return the names of a function's first `count` parameters, or else default names."""
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
-        return numbered("x", count)
+        return boundary.default_names("x", count)
     names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
-    return names[:count] if len(names) >= count else numbered("x", count)
+    return names[:count] if len(names) >= count else boundary.default_names("x", count)
 
 
-def _results(returned: Any) -> list[Any]:
+def _flatten_results(returned: Any) -> list[Any]:
+    """Return the leaves of nested tuples, lists and mappings, leaving out None."""
     if isinstance(returned, Mapping):
         returned = list(returned.values())
     if isinstance(returned, tuple | list):
-        return [leaf for part in returned for leaf in _results(part)]
+        return [leaf for part in returned for leaf in _flatten_results(part)]
     return [] if returned is None else [returned]

@@ -13,24 +13,26 @@ from ...ir import Array, Program
 from ..traced import Reference
 
 _BATCH = re.compile("batch", re.IGNORECASE)
-_ROWS = 3
+_ROWS = 3  # in the trial batch
 _NOISE = 1e-3  # of an output's largest value; a runtime may round a batch otherwise than one row
 
 
-def _names(info: onnx.ValueInfoProto) -> list[str]:
+def _axis_names(info: onnx.ValueInfoProto) -> list[str]:
+    """Return the symbolic name of each axis of an input, which is "" where it has none."""
     return [str(size.dim_param) for size in info.type.tensor_type.shape.dim]
 
 
 def batch_axis(info: onnx.ValueInfoProto) -> int | None:
     """Return the axis that is named like a batch, or else the first, unless named like time."""
-    names = _names(info)
+    names = _axis_names(info)
     for axis, name in enumerate(names):
         if _BATCH.search(name) or name.lower() in ("n", "b"):
             return axis
     return 0 if names and not re.search("seq|time|len|step|^t$", names[0], re.IGNORECASE) else None
 
 
-def _open_axis(info: onnx.ValueInfoProto) -> int | None:
+def _dynamic_batch_axis(info: onnx.ValueInfoProto) -> int | None:
+    """Return an input's batch axis if it has no fixed size, and else None."""
     if (axis := batch_axis(info)) is None:
         return None
     size = info.type.tensor_type.shape.dim[axis]
@@ -44,11 +46,11 @@ def require_batch_axis(
 
     Exporters give a time axis automatic names too, such as `unk__12`, so only a run can tell.
     """
-    axes = list(map(_open_axis, infos))
+    axes = list(map(_dynamic_batch_axis, infos))
     doubtful = [
         (info.name, axis)
         for info, axis in zip(infos, axes, strict=True)
-        if axis is not None and not _BATCH.search(_names(info)[axis])
+        if axis is not None and not _BATCH.search(_axis_names(info)[axis])
     ]
     # A dynamic quantiser takes its scale from the whole batch, which is a batch all the same.
     if not doubtful or any(node.op_type == "DynamicQuantizeLinear" for node in graph.node):
@@ -56,10 +58,8 @@ def require_batch_axis(
     rng = np.random.default_rng(0)
     rows = [rng.random((_ROWS, *source.shape)) for source in program.inputs]
     rows = [x[[0] * _ROWS] if axis is None else x for x, axis in zip(rows, axes, strict=True)]
-    joined = [
-        x[0] if axis is None else np.concatenate(x, axis)
-        for x, axis in zip(rows, axes, strict=True)
-    ]
+    pairs = zip(rows, axes, strict=True)
+    joined = [x[0] if axis is None else np.concatenate(x, axis) for x, axis in pairs]
     try:
         together, apart = run(joined), [run([x[row] for x in rows]) for row in range(_ROWS)]
     except Exception:  # a model that cannot run on several rows at once never mixes them
@@ -74,15 +74,15 @@ def require_batch_axis(
         )
 
 
-def _is_stack(whole: Array, parts: Sequence[Array]) -> bool:
+def _is_stack(together: Array, parts: Sequence[Array]) -> bool:
     """Return whether an output for several rows is just those for each row, side by side."""
-    whole, first = whole.astype(np.float64), parts[0]
+    together, first = together.astype(np.float64), parts[0]
     candidates = [np.concatenate(parts, axis) for axis in range(first.ndim)]
     candidates += [np.stack(parts, axis) for axis in range(first.ndim + 1)]
     if all(np.array_equal(first, part, equal_nan=first.dtype.kind == "f") for part in parts):
         candidates.append(first)  # it does not depend on the input
-    allowed = _NOISE * np.abs(whole[np.isfinite(whole)]).max(initial=0)
+    allowed = _NOISE * np.abs(together[np.isfinite(together)]).max(initial=0)
     return any(
-        each.shape == whole.shape and np.allclose(each, whole, 0, allowed, equal_nan=True)
+        each.shape == together.shape and np.allclose(each, together, 0, allowed, equal_nan=True)
         for each in candidates
     )

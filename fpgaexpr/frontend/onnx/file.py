@@ -15,8 +15,10 @@ from onnx import external_data_helper
 
 from ...errors import Error
 from ...ir import Array
+from ..boundary import cast_input
 from ..traced import ReferenceUnavailable
 
+STANDARD_DOMAINS = ("", "ai.onnx")
 EXPORT_AGAIN = "export the model again, and check that the whole file was copied"
 
 # What onnxruntime says of a sound file that is too new or too old for it, that needs a kernel which
@@ -30,6 +32,7 @@ _BOILERPLATE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S*/\S+\.(cc|h)
 
 
 def read(path: Path) -> onnx.ModelProto:
+    """Read an ONNX file, and load into it any weights that it keeps in other files."""
     try:
         model = onnx.load_model_from_string(path.read_bytes())
     except OSError as error:
@@ -38,22 +41,23 @@ def read(path: Path) -> onnx.ModelProto:
         raise Error(f"{path} is damaged, or is not an ONNX file", EXPORT_AGAIN) from None
     if not model.graph.output or not model.opset_import:
         raise Error(f"{path} is damaged, or is not an ONNX file: it is incomplete", EXPORT_AGAIN)
-    for tensor in _tensors(model.graph):
+    for tensor in _stored_tensors(model.graph):
         if external_data_helper.uses_external_data(tensor):
-            _fetch(tensor, path)
+            _load_external_data(tensor, path)
     return model
 
 
-def _tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+def _stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
+    """Yield the initialisers and tensor attributes of a graph and of its subgraphs."""
     yield from graph.initializer
     for attribute in (attribute for node in graph.node for attribute in node.attribute):
         if attribute.HasField("t"):
             yield attribute.t
         if attribute.HasField("g"):
-            yield from _tensors(attribute.g)
+            yield from _stored_tensors(attribute.g)
 
 
-def _fetch(tensor: onnx.TensorProto, path: Path) -> None:
+def _load_external_data(tensor: onnx.TensorProto, path: Path) -> None:
     """Bring in one tensor's external data, which must lie in the model's own folder."""
     entries = {entry.key: entry.value for entry in tensor.external_data}
     location = entries.get("location", "")
@@ -89,6 +93,7 @@ class Runtime:
 
     @cached_property
     def _session(self) -> Any:
+        """Start an onnxruntime session that is silent, single-threaded and unoptimised."""
         import onnxruntime
 
         options = onnxruntime.SessionOptions()
@@ -101,13 +106,14 @@ class Runtime:
         )
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
-        standard = ("", "ai.onnx", *(function.domain for function in self._model.functions))
+        """Run the model on one array for each input, and return its outputs."""
+        standard = (*STANDARD_DOMAINS, *(function.domain for function in self._model.functions))
         if any(node.domain not in standard for node in self._model.graph.node):
             raise ReferenceUnavailable("onnxruntime has no QONNX operators")
         feed = {}
         for info, x in zip(self._inputs, inputs, strict=True):
             dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
-            feed[info.name] = np.array(np.rint(x) if dtype.kind in "iu" else x, dtype)
+            feed[info.name] = cast_input(x, dtype)
         try:
             return [np.asarray(y) for y in self._session.run(None, feed)]
         except Exception as error:  # onnxruntime's own exceptions share no other base

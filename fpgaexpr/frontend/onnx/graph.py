@@ -12,36 +12,38 @@ from numpy.typing import DTypeLike
 
 from ...errors import Error
 from ...ir import Layer
-from ..boundary import program_of, source_line, typed_input
+from ..boundary import build_program, source_line, typed_input
 from ..refusals import Refusals
-from ..tensor import Tensor
 from ..traced import Traced
+from ..tracer import Tracer
 from ..values import Unsupported, current_layer
-from . import file
 from .batch import batch_axis, require_batch_axis
+from .file import EXPORT_AGAIN, STANDARD_DOMAINS, Runtime, read
 from .node import Items, OnnxNode, array_of, attribute_value, dtype_of
 from .operators import OPERATORS
 from .quantised import QONNX, QONNX_DOMAINS
 
 OLDEST_OPSET = 7  # before it, broadcasting meant something else
 
-_STANDARD_DOMAINS = ("", "ai.onnx")
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+_TABLES = dict.fromkeys(STANDARD_DOMAINS, OPERATORS) | dict.fromkeys(QONNX_DOMAINS, QONNX)
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")  # whose inputs 1 and 2 are weight and bias
 
 
 def load(path: str | Path) -> Traced:
-    return trace(file.read(Path(path)), str(path))
+    """Read an ONNX file and trace it."""
+    return trace(read(Path(path)), str(path))
 
 
 def trace(model: onnx.ModelProto, name: str = "the model") -> Traced:
-    opset = max((o.version for o in model.opset_import if o.domain in _STANDARD_DOMAINS), default=0)
+    """Translate an ONNX model into a program. `name` stands for the model in errors."""
+    opset = max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
     if opset < OLDEST_OPSET:
         raise Error(f"{name} uses opset {opset}", f"export it with opset {OLDEST_OPSET} or later")
-    graph = (_inlined(model, name) if model.functions else model).graph
+    graph = (_inline_functions(model, name) if model.functions else model).graph
     weights = {tensor.name for tensor in graph.initializer}
     infos = [info for info in graph.input if info.name not in weights]
     if not infos:
-        raise Error(f"{name} has no inputs", file.EXPORT_AGAIN)
+        raise Error(f"{name} has no inputs", EXPORT_AGAIN)
 
     walker = _Walker(opset)
     inputs = []
@@ -50,44 +52,43 @@ def trace(model: onnx.ModelProto, name: str = "the model") -> Traced:
         readers = [_text(node.op_type) for node in graph.node if info.name in node.input]
         place = " of ".join(["the input", *readers[:1]])
         with walker.refusals.building(Layer(_text(info.name), "Input"), place):
-            given, typed = typed_input(_text(info.name), _shape(info), _dtype(info))
+            given, typed = typed_input(_text(info.name), _input_shape(info), _input_dtype(info))
             inputs.append(given)
             walker.values[info.name] = typed
     outputs = walker.run(graph)
     walker.refusals.raise_if_any()
     labels = [_text(info.name) for info in graph.output]
-    program, runtime = program_of(inputs, outputs or [], labels), file.Runtime(model, infos, name)
+    program, runtime = build_program(inputs, outputs or [], labels), Runtime(model, infos, name)
     require_batch_axis(graph, infos, program, runtime)
-    is_double = any(
-        info.type.tensor_type.elem_type == onnx.TensorProto.DOUBLE for info in graph.output
-    )
-    return Traced(
-        program, runtime, epsilon=float(np.finfo(np.float64 if is_double else np.float32).eps)
-    )
+    types = {info.type.tensor_type.elem_type for info in graph.output}
+    epsilon = np.finfo(np.float64 if onnx.TensorProto.DOUBLE in types else np.float32).eps
+    return Traced(program, runtime, epsilon=float(epsilon))
 
 
 def _text(field: str | bytes) -> str:
-    """Protobuf hands back bytes for a name that is not valid UTF-8."""
+    """Return a name as text. Protobuf hands back bytes for one that is not valid UTF-8."""
     return field if isinstance(field, str) else field.decode(errors="replace")
 
 
-def _inlined(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
+def _inline_functions(model: onnx.ModelProto, name: str) -> onnx.ModelProto:
+    """Return the model with each call of a local function replaced by its body."""
     from onnx.inliner import inline_local_functions
 
     try:
         return inline_local_functions(model)
     except (RuntimeError, onnx.checker.ValidationError) as error:
-        raise Error(f"{name} has a damaged function: {error}", file.EXPORT_AGAIN) from None
+        raise Error(f"{name} has a damaged function: {error}", EXPORT_AGAIN) from None
 
 
-def _dtype(info: onnx.ValueInfoProto) -> DTypeLike:
+def _input_dtype(info: onnx.ValueInfoProto) -> DTypeLike:
+    """Return an input's element type, and refuse an input that is not a tensor."""
     if not info.type.HasField("tensor_type"):
         raise Unsupported("is not a tensor")
     return dtype_of(info.type.tensor_type.elem_type)
 
 
-def _shape(info: onnx.ValueInfoProto) -> list[int]:
-    """An input's shape. A dynamic batch axis means 1; no other size is guessed."""
+def _input_shape(info: onnx.ValueInfoProto) -> list[int]:
+    """Return an input's shape. A dynamic batch axis is taken as 1, and no other size is guessed."""
     help = "export the model with a fixed input shape; only the batch axis may be dynamic"
     if info.type.HasField("tensor_type") and not info.type.tensor_type.HasField("shape"):
         raise Unsupported("has no shape", help)
@@ -101,8 +102,12 @@ def _shape(info: onnx.ValueInfoProto) -> list[int]:
     return shape
 
 
-def _layer(node: onnx.NodeProto) -> Layer:
-    """torch's exporter notes the module and the source line. Otherwise the names must do."""
+def _layer_of(node: onnx.NodeProto) -> Layer:
+    """Return the layer that a node's stages are labelled with.
+
+    torch's exporter notes the module and the source line. Failing that, the layer is named after
+    the node, its weights, its output or its operator.
+    """
     notes = {entry.key: _text(entry.value) for entry in node.metadata_props}
     scopes = re.findall("'([^']*)'", notes.get("pkg.torch.onnx.name_scopes", ""))
     weights = [n.removesuffix(".weight") for n in map(_text, node.input) if n.endswith(".weight")]
@@ -111,8 +116,11 @@ def _layer(node: onnx.NodeProto) -> Layer:
     return Layer(_text(next(filter(None, names), "node")), _text(node.op_type), line)
 
 
-def _needed(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
-    """The nodes that the outputs depend on, each after those that it reads."""
+def _needed_nodes(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
+    """Return the nodes that the outputs depend on, in topological order.
+
+    The file's own order is kept if it is valid. Otherwise it is that of a depth-first search.
+    """
     writer = {name: i for i, node in enumerate(graph.node) for name in node.output if name}
     ordered, seen = [], set()
     stack = [(writer[info.name], False) for info in graph.output if info.name in writer]
@@ -123,29 +131,33 @@ def _needed(graph: onnx.GraphProto) -> list[onnx.NodeProto]:
             ordered.append(i)
         elif i not in seen:
             seen.add(i)
-            reads[i] = [writer[name] for name in _reads(graph.node[i]) if name in writer]
+            reads[i] = [writer[name] for name in _names_read(graph.node[i]) if name in writer]
             stack += [(i, True), *((j, False) for j in reads[i])]
     in_order = all(j < i for i in reads for j in reads[i])  # as the standard asks
     return [graph.node[i] for i in (sorted(ordered) if in_order else ordered)]
 
 
-def _reads(node: onnx.NodeProto) -> list[str]:
+def _names_read(node: onnx.NodeProto) -> list[str]:
+    """Return the names of the values that a node reads, itself or inside its subgraphs."""
     inner = [n for attribute in node.attribute for n in attribute.g.node]
-    return [*node.input, *(name for n in inner for name in _reads(n))]
+    return [*node.input, *(name for n in inner for name in _names_read(n))]
 
 
 class _Walker:
+    """Builds the nodes of a graph one by one, and collects the refusals of those that fail."""
+
     def __init__(self, opset: int) -> None:
         self.opset = opset
         self.refusals = Refusals()
-        self.values: dict[str, Tensor | Items | None] = {}  # None where a refusal lies upstream
+        self.values: dict[str, Tracer | Items | None] = {}  # None where a refusal lies upstream
         self._weights: dict[str, onnx.TensorProto] = {}
 
-    def run(self, graph: onnx.GraphProto) -> list[Tensor] | None:
+    def run(self, graph: onnx.GraphProto) -> list[Tracer] | None:
+        """Build a graph or a branch of one. Return its outputs, or None if any was refused."""
         self._weights.update((tensor.name, tensor) for tensor in graph.initializer)
         wanted = {info.name for info in graph.output}
-        for node in _needed(graph):
-            layer, results = _layer(node), None
+        for node in _needed_nodes(graph):
+            layer, results = _layer_of(node), None
             with self.refusals.building(layer, layer.kind):
                 results = self._apply(node)
                 if results is not None and any(node.output[len(results) :]):
@@ -159,20 +171,22 @@ class _Walker:
         for info in graph.output:
             with self.refusals.building(Layer(_text(info.name), "Output"), "the output"):
                 outputs.append(self._value(info.name))
-        found = [tensor for tensor in outputs if isinstance(tensor, Tensor)]
+        found = [tensor for tensor in outputs if isinstance(tensor, Tracer)]
         return found if len(found) == len(graph.output) else None
 
-    def _value(self, name: str, role: str = "") -> Tensor | Items | None:
+    def _value(self, name: str, role: str = "") -> Tracer | Items | None:
+        """Return the value with this name. An initialiser becomes a constant when first read."""
         if name not in self.values:
             if name not in self._weights:
                 raise ValueError(f"nothing computes {name!r}")
             label = f"{current_layer().name}.{role}" if role and "." not in name else _text(name)
-            self.values[name] = Tensor.constant(array_of(self._weights[name]), label)
+            self.values[name] = Tracer.constant(array_of(self._weights[name]), label)
         return self.values[name]
 
-    def _apply(self, node: onnx.NodeProto) -> Sequence[Tensor | Items] | None:
-        standard = node.domain in _STANDARD_DOMAINS
-        table = OPERATORS if standard else QONNX if node.domain in QONNX_DOMAINS else {}
+    def _apply(self, node: onnx.NodeProto) -> Sequence[Tracer | Items] | None:
+        """Build one node. Return its results, or None if it or one of its inputs was refused."""
+        standard = node.domain in STANDARD_DOMAINS
+        table = _TABLES.get(node.domain, {})
         branches = standard and node.op_type == "If"
         if node.op_type not in table and not branches:
             name = _text(node.op_type) if standard else f"{node.domain!s}.{node.op_type!s}"
@@ -187,4 +201,4 @@ class _Walker:
         if branches:
             return self.run(call.need("then_branch" if call[0] else "else_branch"))
         result = table[node.op_type](call)
-        return [result] if isinstance(result, Tensor | Items) else result
+        return [result] if isinstance(result, Tracer | Items) else result

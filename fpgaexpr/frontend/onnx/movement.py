@@ -6,71 +6,76 @@ import math
 
 import numpy as np
 
-from ..layers import indexing
+from ..layers import indexing, pointwise
 from ..layers import movement as move
-from ..layers import pointwise as pw
-from ..tensor import Tensor, checked
+from ..tracer import Tracer, check_shape
 from ..values import Unsupported
 from .node import Items, OnnxNode, Operator, dtype_of
 
 
-def _constant(node: OnnxNode) -> Tensor:
+def _constant(node: OnnxNode) -> Tracer:
+    """Build Constant, whose one attribute holds the value."""
     ((kind, value),) = node.attributes.items()
     if kind == "sparse_value":
         raise Unsupported("holds a sparse tensor", "export the weights dense")
-    return Tensor.constant(value)
+    return Tracer.constant(value)
 
 
-def _range(node: OnnxNode) -> Tensor:
+def _range(node: OnnxNode) -> Tracer:
     start, limit, delta = (node[i].value.item() for i in range(3))
-    (count,) = checked([max(math.ceil((limit - start) / delta), 0)])
-    return Tensor.constant(start + np.arange(count) * delta)
+    (count,) = check_shape([max(math.ceil((limit - start) / delta), 0)])
+    return Tracer.constant(start + np.arange(count) * delta)
 
 
-def _eye(node: OnnxNode) -> Tensor:
+def _eye(node: OnnxNode) -> Tracer:
     dtype = dtype_of(node.get("dtype")) if node.get("dtype") else node[0].dtype
     rows, columns = node[0].shape
-    return Tensor.constant(np.eye(rows, columns, node.get("k", 0), dtype))
+    return Tracer.constant(np.eye(rows, columns, node.get("k", 0), dtype))
 
 
-def _one_hot(node: OnnxNode) -> Tensor:
+def _one_hot(node: OnnxNode) -> Tracer:
+    """Build OneHot, whose inputs are the positions, the depth, and the values for off and on."""
     depth, axis = int(node[1]), node.get("axis", -1)
-    wanted = move.unsqueeze(pw.cast(node[0], np.int64), [axis])
-    wanted = pw.where(pw.less(wanted, 0), pw.add(wanted, depth), wanted)
-    places = move.along(Tensor.constant(np.arange(*checked([depth]))), axis, wanted.ndim)
-    return pw.where(pw.equal(wanted, places), node[2][1], node[2][0])
+    wanted = move.unsqueeze(pointwise.cast(node[0], np.int64), [axis])
+    wanted = pointwise.where(pointwise.less(wanted, 0), pointwise.add(wanted, depth), wanted)
+    is_on = indexing.one_hot(wanted, depth, axis)
+    return pointwise.where(is_on, move.take(node[2], 1, 0), move.take(node[2], 0, 0))
 
 
-def _reshape(node: OnnxNode) -> Tensor:
+def _reshape(node: OnnxNode) -> Tracer:
+    """Build Reshape, in which a size of 0 copies the input's, unless `allowzero` is set."""
     x, copies = node[0], not node.get("allowzero")
-    sizes = node.listed("shape", 1)
+    sizes = node.values("shape", 1)
     return x.reshape([x.shape[d] if copies and not size else size for d, size in enumerate(sizes)])
 
 
-def _flatten(node: OnnxNode) -> Tensor:
+def _flatten(node: OnnxNode) -> Tracer:
     shape, axis = node[0].shape, node.get("axis", 1)
     return node[0].reshape(math.prod(shape[:axis]), math.prod(shape[axis:]))
 
 
-def _slice(node: OnnxNode) -> Tensor:
-    x, starts, ends = node[0], node.listed("starts", 1), node.listed("ends", 2)
-    axes, steps = node.listed("axes", 3, range(len(starts))), node.listed("", 4, [1] * len(starts))
+def _slice(node: OnnxNode) -> Tracer:
+    """Build Slice. A start before the axis is clamped to it, even for a negative step."""
+    x, starts, ends = node[0], node.values("starts", 1), node.values("ends", 2)
+    axes, steps = node.values("axes", 3, range(len(starts))), node.values("", 4, [1] * len(starts))
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        x = move.sliced(x, axis, slice(max(start, -x.shape[axis]), end, step))
+        x = move.take_slice(x, axis, slice(max(start, -x.shape[axis]), end, step))
     return x
 
 
-def _split(node: OnnxNode) -> list[Tensor]:
+def _split(node: OnnxNode) -> list[Tracer]:
+    """Build Split. Without sizes, the parts are equal except for a shorter last one."""
     axis = node.get("axis", 0)
     length = node[0].shape[axis]
     each = -(-length // node.outputs)
     even = [each] * (node.outputs - 1) + [length - each * (node.outputs - 1)]
-    return move.split(node[0], node.listed("split", 1) or even, axis)
+    return move.split(node[0], node.values("split", 1) or even, axis)
 
 
 def _split_to_sequence(node: OnnxNode) -> Items:
+    """Build SplitToSequence, whose sizes are a list, one size for all parts, or 1."""
     x, axis, given = node[0], node.get("axis", 0), node.optional(1)
-    sizes = node.listed("", 1, [1])
+    sizes = node.values("", 1, [1])
     if given is None or not given.ndim:
         sizes = [min(sizes[0], left) for left in range(x.shape[axis], 0, -sizes[0])]
     parts = move.split(x, sizes, axis)
@@ -78,59 +83,62 @@ def _split_to_sequence(node: OnnxNode) -> Items:
     return Items([move.squeeze(part, [axis]) for part in parts] if drops else parts)
 
 
-def _insert(node: OnnxNode) -> Items:
+def _sequence_insert(node: OnnxNode) -> Items:
     items = node.items
-    items.insert(node.listed("", 2, [len(items)])[0], node[1])
+    items.insert(node.values("", 2, [len(items)])[0], node[1])
     return Items(items)
 
 
-def _join(node: OnnxNode) -> Tensor:
+def _concat_from_sequence(node: OnnxNode) -> Tracer:
     join = move.stack if node.get("new_axis") else move.concatenate
     return join(node.items, node.need("axis"))
 
 
-def _pad(node: OnnxNode) -> Tensor:
-    x, pads = node[0], node.listed("pads", 1)
-    axes = node.listed("", 3, range(x.ndim))
-    margins = [(0, 0)] * x.ndim
-    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
-        margins[axis] = (before, after)
-    (fill,) = node.listed("", 2) or [node.get("value", 0)]
+def _pad(node: OnnxNode) -> Tracer:
+    """Build Pad, whose `pads` lists the amounts before each axis and then those after."""
+    x, pads = node[0], node.values("pads", 1)
+    axes = node.values("", 3, range(x.ndim))
+    pairs = zip(pads[: len(axes)], pads[len(axes) :], strict=True)
+    margins = dict(zip(map(x.axis, axes), pairs, strict=True))
+    (fill,) = node.values("", 2) or [node.get("value", 0)]
     return move.pad(x, margins, node.get("mode", "constant"), fill)
 
 
 def _point_key(node: OnnxNode, batch: int = 0) -> tuple[object, ...]:
-    """The subscript that GatherND and ScatterND stand for."""
+    """Return the subscript that GatherND and ScatterND stand for, after `batch` shared axes."""
     points = node[1].value
     return (*np.indices(points.shape[:-1], sparse=True)[:batch], *np.moveaxis(points, -1, 0))
 
 
 def _element_key(node: OnnxNode) -> tuple[object, ...]:
+    """Return the subscript that GatherElements and ScatterElements stand for."""
     return indexing.element_key(node[1].value, node[0].axis(node.get("axis", 0)))
 
 
-def _scatter(node: OnnxNode, key: tuple[object, ...]) -> Tensor:
+def _scatter(node: OnnxNode, key: tuple[object, ...]) -> Tracer:
+    """Write the node's updates at a subscript. A scatter that accumulates is refused."""
     node.choice("reduction", "none", {"none": None})
-    return indexing.written(node[0], key, node[2])
+    return indexing.scatter(node[0], key, node[2])
 
 
 def _channels_first(node: OnnxNode) -> bool:
+    """Return whether DepthToSpace or SpaceToDepth is in mode CRD."""
     return bool(node.choice("mode", "DCR", {"DCR": False, "CRD": True}))
 
 
 MOVEMENT: dict[str, Operator] = {
     "Concat": lambda n: move.concatenate(n.tensors, n.need("axis")),
-    "ConcatFromSequence": _join,
+    "ConcatFromSequence": _concat_from_sequence,
     "Constant": _constant,
-    "ConstantOfShape": lambda n: move.full(n.listed("", 0), n.get("value", 0.0)),
+    "ConstantOfShape": lambda n: move.full(n.values("", 0), n.get("value", 0.0)),
     "DepthToSpace": lambda n: move.depth_to_space(n[0], n.need("blocksize"), _channels_first(n)),
-    "Expand": lambda n: move.broadcast_to(n[0], np.broadcast_shapes(n[0].shape, n.listed("", 1))),
+    "Expand": lambda n: move.broadcast_to(n[0], np.broadcast_shapes(n[0].shape, n.values("", 1))),
     "EyeLike": _eye,
     "Flatten": _flatten,
     "Gather": lambda n: indexing.gather(n[0], n[1], n.get("axis", 0)),
-    "GatherElements": lambda n: n[0][_element_key(n)],
-    "GatherND": lambda n: n[0][_point_key(n, n.get("batch_dims", 0))],
-    "NonZero": lambda n: Tensor.constant(np.argwhere(n[0].value).T),
+    "GatherElements": lambda n: indexing.subscript(n[0], _element_key(n)),
+    "GatherND": lambda n: indexing.subscript(n[0], _point_key(n, n.get("batch_dims", 0))),
+    "NonZero": lambda n: Tracer.constant(np.argwhere(n[0].value).T),
     "OneHot": _one_hot,
     "Pad": _pad,
     "Range": _range,
@@ -141,16 +149,16 @@ MOVEMENT: dict[str, Operator] = {
     "SequenceAt": lambda n: n.items[int(n[1])],
     "SequenceConstruct": lambda n: Items(n.tensors),
     "SequenceEmpty": lambda n: Items([]),
-    "SequenceInsert": _insert,
-    "Shape": lambda n: Tensor.constant(np.array(n[0].shape[n.get("start") : n.get("end")], int)),
-    "Size": lambda n: Tensor.constant(n[0].size),
+    "SequenceInsert": _sequence_insert,
+    "Shape": lambda n: Tracer.constant(np.array(n[0].shape[n.get("start") : n.get("end")], int)),
+    "Size": lambda n: Tracer.constant(n[0].size),
     "Slice": _slice,
     "SpaceToDepth": lambda n: move.space_to_depth(n[0], n.need("blocksize"), _channels_first(n)),
     "Split": _split,
     "SplitToSequence": _split_to_sequence,
-    "Squeeze": lambda n: move.squeeze(n[0], n.listed("axes", 1) or None),
-    "Tile": lambda n: move.tile(n[0], n.listed("", 1)),
+    "Squeeze": lambda n: move.squeeze(n[0], n.values("axes", 1) or None),
+    "Tile": lambda n: move.tile(n[0], n.values("", 1)),
     "Transpose": lambda n: n[0].transpose(n.get("perm", [])),
-    "Trilu": lambda n: move.triangle(n[0], n.listed("", 1, [0])[0], bool(n.get("upper", 1))),
-    "Unsqueeze": lambda n: move.unsqueeze(n[0], n.listed("axes", 1)),
+    "Trilu": lambda n: move.triangle(n[0], n.values("", 1, [0])[0], bool(n.get("upper", 1))),
+    "Unsqueeze": lambda n: move.unsqueeze(n[0], n.values("axes", 1)),
 }

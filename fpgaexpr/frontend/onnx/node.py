@@ -1,4 +1,4 @@
-"""What an entry of the operator table is given."""
+"""An ONNX node as the operator table sees it, and ONNX's types and tensors in NumPy's terms."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import onnx
 from onnx import TensorProto
 
 from ...ir import Array
-from ..layers.quantise import limits
-from ..tensor import Tensor, checked
+from ..layers.quantise import code_limits
+from ..tracer import Tracer, check_shape
 from ..values import Unsupported
 
 # Integer types that NumPy lacks, as their width and whether they are signed.
@@ -23,73 +23,86 @@ _NARROW = {"INT4": (4, True), "UINT4": (4, False), "INT2": (2, True), "UINT2": (
 class Items:
     """An ONNX sequence, whose length is known."""
 
-    tensors: Sequence[Tensor]
+    tensors: Sequence[Tracer]
 
 
 @dataclass(frozen=True)
 class OnnxNode:
-    inputs: Sequence[Tensor | Items | None]
+    """A node's traced inputs and decoded attributes. `node[i]` is an input that must be there."""
+
+    inputs: Sequence[Tracer | Items | None]
     attributes: dict[str, Any]
     opset: int
-    outputs: int
+    outputs: int  # how many the graph asks for
 
-    def __getitem__(self, position: int) -> Tensor:
+    def __getitem__(self, position: int) -> Tracer:
         tensor = self.optional(position)
         if tensor is None:
             raise ValueError(f"input {position + 1} is missing")
         return tensor
 
-    def optional(self, position: int) -> Tensor | None:
+    def optional(self, position: int) -> Tracer | None:
+        """Return the input at a position, or None if it was left out."""
         given = self.inputs[position] if position < len(self.inputs) else None
         if isinstance(given, Items):
             raise Unsupported("takes a sequence of tensors")
         return given
 
     @property
-    def items(self) -> list[Tensor]:
-        """The sequence that is the first input."""
+    def items(self) -> list[Tracer]:
+        """Return the tensors of the sequence that is the first input."""
         if not isinstance(self.inputs[0], Items):
             raise ValueError("the first input is not a sequence")
         return list(self.inputs[0].tensors)
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[Tracer]:
+        """Return all the inputs that were given."""
         return [self[i] for i, given in enumerate(self.inputs) if given is not None]
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return an attribute, or a default if the node lacks it."""
         return self.attributes.get(name, default)
 
     def need(self, name: str) -> Any:
+        """Return an attribute that the node must have."""
         if name not in self.attributes:
             raise ValueError(f"the attribute {name!r} is missing")
         return self.attributes[name]
 
-    def listed(self, name: str, position: int, default: Any = None) -> Any:
-        """A list that is an attribute in early opsets and a constant input in later ones."""
+    def values(self, name: str, position: int, default: Any = None) -> Any:
+        """Return the constant input at `position` as a list, or else the attribute `name`.
+
+        Many settings are attributes in early opsets and inputs in later ones. `name` is "" for a
+        setting that was never an attribute.
+        """
         tensor = self.optional(position)
         return self.get(name, default) if tensor is None else np.ravel(tensor.value).tolist()
 
     def choice(self, name: str, default: str, known: Any) -> Any:
-        """What a mapping gives for a text attribute."""
+        """Return what `known` maps a text attribute to, and refuse a text that it lacks."""
         text = self.get(name, default)
         if text not in known:
             raise Unsupported(f"has {name}={text!r}", f"use one of {', '.join(known)}")
         return known[text]
 
 
-Operator = Callable[[OnnxNode], Tensor | Items | Sequence[Tensor]]
+Operator = Callable[[OnnxNode], Tracer | Items | Sequence[Tracer]]
 
 
-def plain(function: Callable[..., Tensor]) -> Operator:
-    """An operator that is a function of its inputs alone."""
+def plain(function: Callable[..., Tracer]) -> Operator:
+    """Return the operator that calls a layer on the node's inputs, and reads no attribute."""
     return lambda node: function(*node.tensors)
 
 
 def dtype_of(element_type: int) -> np.dtype[Any]:
-    """The NumPy type that stands for one of ONNX's. If it is not the same, it has metadata."""
+    """Return the NumPy type that stands for one of ONNX's.
+
+    A type that NumPy lacks becomes a wider one, whose metadata holds the real name and limits.
+    """
     name = TensorProto.DataType.Name(element_type)
     if name in _NARROW:
-        return np.dtype(np.int8, metadata={"name": name, "limits": limits(*_NARROW[name])})
+        return np.dtype(np.int8, metadata={"name": name, "limits": code_limits(*_NARROW[name])})
     if name == "BFLOAT16":
         return np.dtype(np.float32, metadata={"name": name})
     dtype = np.dtype(onnx.helper.tensor_dtype_to_np_dtype(element_type))
@@ -99,7 +112,8 @@ def dtype_of(element_type: int) -> np.dtype[Any]:
 
 
 def array_of(tensor: TensorProto) -> Array:
-    checked(tensor.dims)
+    """Return a stored tensor as an array whose type is the one that `dtype_of` gives."""
+    check_shape(tensor.dims)
     if tensor.data_location == TensorProto.EXTERNAL:
         raise Unsupported(f"keeps {tensor.name!r} in a file that was not loaded")
     dtype = dtype_of(tensor.data_type)
@@ -107,6 +121,7 @@ def array_of(tensor: TensorProto) -> Array:
 
 
 def attribute_value(attribute: onnx.AttributeProto) -> Any:
+    """Return an attribute as a Python value, with text decoded and tensors as arrays."""
     value = onnx.helper.get_attribute_value(attribute)
     if attribute.type == attribute.STRINGS:
         return [text.decode() for text in value]

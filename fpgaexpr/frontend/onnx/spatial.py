@@ -10,17 +10,16 @@ import numpy as np
 
 from ...ir import Array
 from ...ir.types import strides
-from ..layers import pointwise as pw
-from ..layers import reductions as red
-from ..layers import resize, windows
-from ..layers.movement import along, replaced
+from ..layers import pointwise, reductions, resize, windows
+from ..layers.movement import align, splice
 from ..layers.windows import Slide
-from ..tensor import Tensor, checked
+from ..tracer import Tracer, check_shape
 from ..values import Unsupported
 from .node import OnnxNode, Operator
 
 
-def _given_slides(node: OnnxNode, sizes: Sequence[int]) -> list[Slide]:
+def _explicit_slides(node: OnnxNode, sizes: Sequence[int]) -> list[Slide]:
+    """Return the slides for a window of these sizes, with the node's `pads` and no `auto_pad`."""
     rank = len(sizes)
     if node[0].ndim != rank + 2:
         raise ValueError(f"a window of {list(sizes)} does not suit an input of {node[0].shape}")
@@ -31,45 +30,40 @@ def _given_slides(node: OnnxNode, sizes: Sequence[int]) -> list[Slide]:
 
 
 def _auto_pad(node: OnnxNode) -> str:
+    """Return the node's `auto_pad` mode, where an empty one means NOTSET."""
     modes = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER", "")
     return str(node.choice("auto_pad", "NOTSET", {mode: mode or "NOTSET" for mode in modes}))
 
 
-def _shared_out(slide: Slide, margin: int, mode: str) -> Slide:
-    before = margin // 2 if mode == "SAME_UPPER" else margin - margin // 2
-    return replace(slide, before=before, after=margin - before, ceil=False)
-
-
-def slides_of(node: OnnxNode, x: Tensor, sizes: Sequence[int]) -> list[Slide]:
-    slides, mode = _given_slides(node, sizes), _auto_pad(node)
+def slides_of(node: OnnxNode, x: Tracer, sizes: Sequence[int]) -> list[Slide]:
+    """Return the slides for a window of these sizes over `x`, with `auto_pad` applied."""
+    slides, mode = _explicit_slides(node, sizes), _auto_pad(node)
     if mode == "NOTSET":
         return slides
     if mode == "VALID":
         return [replace(slide, before=0, after=0) for slide in slides]
-    return [
-        _shared_out(
-            slide, max((length - 1) // slide.stride * slide.stride + slide.span - length, 0), mode
-        )
-        for slide, length in zip(slides, x.shape[2:], strict=True)
-    ]
+    pairs = zip(slides, x.shape[2:], strict=True)
+    return [slide.same(length, odd_at_end=mode == "SAME_UPPER") for slide, length in pairs]
 
 
-def convolve(node: OnnxNode, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def convolve(node: OnnxNode, x: Tracer, weight: Tracer, bias: Tracer | None) -> Tracer:
+    """Convolve the given operands with the strides, padding and groups of a node."""
     slides = slides_of(node, x, weight.shape[2:])
     return windows.convolve(x, weight, bias, slides, node.get("group", 1))
 
 
-def _convolve_transposed(node: OnnxNode) -> Tensor:
+def _convolve_transposed(node: OnnxNode) -> Tracer:
+    """Build ConvTranspose, whose padding may have to be worked out from the output's shape."""
     x, weight, mode = node[0], node[1], _auto_pad(node)
     rank = x.ndim - 2
     extras, wanted = node.get("output_padding") or [0] * rank, node.get("output_shape")
     slides = []
-    for d, slide in enumerate(_given_slides(node, weight.shape[2:])):
+    for d, slide in enumerate(_explicit_slides(node, weight.shape[2:])):
         length = x.shape[2 + d]
         if wanted or mode.startswith("SAME"):
-            whole = (length - 1) * slide.stride + slide.span + extras[d]
-            margin = whole - (wanted[d - rank] if wanted else length * slide.stride)
-            slide = _shared_out(slide, max(margin, 0), mode)
+            unpadded = (length - 1) * slide.stride + slide.span + extras[d]
+            margin = unpadded - (wanted[d - rank] if wanted else length * slide.stride)
+            slide = slide.with_padding(max(margin, 0), odd_at_end=mode == "SAME_UPPER")
             slide = replace(slide, after=slide.after + min(margin, 0))
         slides.append(replace(slide, after=slide.after - extras[d]))
     return windows.convolve_transposed(x, weight, node.optional(2), slides, node.get("group", 1))
@@ -79,7 +73,8 @@ def _pool_slides(node: OnnxNode) -> list[Slide]:
     return slides_of(node, node[0], node.need("kernel_shape"))
 
 
-def _max_pool(node: OnnxNode) -> list[Tensor]:
+def _max_pool(node: OnnxNode) -> list[Tracer]:
+    """Build MaxPool. Return the maxima, and their positions in the flattened input."""
     x, slides = node[0], _pool_slides(node)
     steps = strides(x.shape)
     if node.get("storage_order"):
@@ -88,10 +83,11 @@ def _max_pool(node: OnnxNode) -> list[Tensor]:
     return [pooled, windows.max_positions(x, pooled, slides, steps)]
 
 
-def _average_pool(node: OnnxNode) -> Tensor:
+def _average_pool(node: OnnxNode) -> Tracer:
     x, slides, count_padding = node[0], _pool_slides(node), bool(node.get("count_include_pad"))
     for slide, length in zip(slides, x.shape[2:], strict=True):
-        if count_padding and slide.dilation > 1 and slide.cells(length, True)[-1] < slide.size:
+        is_dilated = slide.dilation > 1
+        if count_padding and is_dilated and slide.cells_inside(length, True)[-1] < slide.size:
             raise Unsupported(
                 "has a dilated window past the padding, which runtimes count differently",
                 "set count_include_pad=0 or ceil_mode=0",
@@ -99,48 +95,53 @@ def _average_pool(node: OnnxNode) -> Tensor:
     return windows.average_pool(x, slides, count_padding)
 
 
-def _lp_pool(node: OnnxNode) -> Tensor:
+def _lp_pool(node: OnnxNode) -> Tracer:
+    """Build LpPool, the p-norm of each window."""
     order = node.get("p", 2)
-    powers = pw.power(pw.absolute(node[0]), order)
-    return pw.power(windows.sum_pool(powers, _pool_slides(node)), 1 / order)
+    powers = pointwise.power(pointwise.absolute(node[0]), order)
+    return pointwise.power(windows.sum_pool(powers, _pool_slides(node)), 1 / order)
 
 
-def _global(function: Callable[..., Tensor]) -> Operator:
+def _global(function: Callable[..., Tracer]) -> Operator:
+    """Return the operator that applies a reduction over all the spatial axes."""
     return lambda node: function(node[0], range(2, node[0].ndim), True)
 
 
-def _targets(node: OnnxNode, axes: Sequence[int]) -> list[tuple[float, int]]:
-    """The scale and the new length of each resized axis."""
+def _resize_targets(node: OnnxNode, axes: Sequence[int]) -> list[tuple[float, int]]:
+    """Return the scale and the new length of each resized axis, from whichever the node gives."""
     lengths = np.array([node[0].shape[axis] for axis in axes])
-    sizes = node.listed("", 3)
+    sizes = node.values("", 3)
     if not sizes:
-        scales = np.array(node.listed("scales", 2 if len(node.inputs) > 2 else 1))
+        scales = np.array(node.values("scales", 2 if len(node.inputs) > 2 else 1))
         counts = np.floor(np.float32(scales) * np.float32(lengths))
     else:
         policies = {"stretch": None, "not_larger": np.min, "not_smaller": np.max}
         common = node.choice("keep_aspect_ratio_policy", "stretch", policies)
         scales = np.full(len(axes), common(sizes / lengths)) if common else sizes / lengths
         counts = np.floor(scales * lengths + 0.5)
-    return list(zip(scales.tolist(), checked(counts), strict=True))
+    return list(zip(scales.tolist(), check_shape(counts), strict=True))
 
 
 def _coordinates(node: OnnxNode, length: int, scale: float, count: int, region: Array) -> Array:
-    """Where each new cell lies on the old axis."""
+    """Return where each of `count` new cells lies on an old axis of this length.
+
+    `region` is the part of the axis, from 0 to 1, that mode tf_crop_and_resize keeps.
+    """
     at = np.arange(count)
     centred = (at + 0.5) / scale - 0.5
     fraction = at / (count - 1) if count > 1 else np.array([0.5])
     modes = {
         "asymmetric": at / scale,
         "half_pixel": centred,
-        "pytorch_half_pixel": centred * (count > 1),
+        "pytorch_half_pixel": centred if count > 1 else np.zeros(count),
         "half_pixel_symmetric": centred + (length - count / scale) / 2,
         "tf_half_pixel_for_nn": centred + 0.5,
-        "align_corners": at * (length - 1) / max(count - 1, 1),
+        "align_corners": resize.aligned_corners(length, count),
         "tf_crop_and_resize": (region[0] + fraction * (region[1] - region[0])) * (length - 1),
     }
     default = "half_pixel" if node.opset >= 11 else "asymmetric"
     exact = node.choice("coordinate_transformation_mode", default, modes)
-    # Division must not push a coordinate that is whole, or half, to the other side.
+    # Division must not push a coordinate that is an integer, or a half, to the other side.
     halves = np.round(exact * 2) / 2
     return np.asarray(np.where(np.abs(exact - halves) < 1e-9, halves, exact))
 
@@ -153,7 +154,8 @@ _NEAREST: dict[str, Callable[[Array], Array]] = {
 }
 
 
-def _resize(node: OnnxNode) -> Tensor:
+def _resize(node: OnnxNode) -> Tracer:
+    """Build Resize or Upsample, one axis at a time."""
     x = node[0]
     axes = [x.axis(axis) for axis in node.get("axes", range(x.ndim))]
     cubic = partial(resize.cubic_kernel, a=node.get("cubic_coeff_a", -0.75))
@@ -163,19 +165,20 @@ def _resize(node: OnnxNode) -> Tensor:
     crops = node.get("coordinate_transformation_mode") == "tf_crop_and_resize"
     regions = node[1].value.reshape(2, -1).T if crops else np.tile([0, 1], (len(axes), 1))
     outside = []
-    for axis, (scale, count), region in zip(axes, _targets(node, axes), regions, strict=True):
-        checked(replaced(x.shape, axis, count))
+    targets = _resize_targets(node, axes)
+    for axis, (scale, count), region in zip(axes, targets, regions, strict=True):
+        check_shape(splice(x.shape, axis, count))
         at = _coordinates(node, x.shape[axis], scale, count, region)
-        outside.append(along(Tensor.constant((at < 0) | (at > x.shape[axis] - 1)), axis, x.ndim))
+        outside.append(align(Tracer.constant((at < 0) | (at > x.shape[axis] - 1)), axis, x.ndim))
         if kernel is None:
             early = "floor" if scale >= 1 else "ceil"
             default = "round_prefer_floor" if node.opset >= 11 else early
-            x = resize.nearest(x, axis, node.choice("nearest_mode", default, _NEAREST)(at))
+            x = resize.take_clamped(x, axis, node.choice("nearest_mode", default, _NEAREST)(at))
         else:
             stretch = max(1 / scale, 1) if node.get("antialias") else 1
             x = resize.interpolate(x, axis, at, kernel, stretch, bool(node.get("exclude_outside")))
     for mask in outside if crops else ():
-        x = pw.where(mask, node.get("extrapolation_value", 0.0), x)
+        x = pointwise.where(mask, node.get("extrapolation_value", 0.0), x)
     return x
 
 
@@ -183,9 +186,9 @@ SPATIAL: dict[str, Operator] = {
     "AveragePool": _average_pool,
     "Conv": lambda n: convolve(n, n[0], n[1], n.optional(2)),
     "ConvTranspose": _convolve_transposed,
-    "GlobalAveragePool": _global(red.mean),
-    "GlobalLpPool": lambda n: _global(partial(red.norm, order=n.get("p", 2)))(n),
-    "GlobalMaxPool": _global(red.largest),
+    "GlobalAveragePool": _global(reductions.mean),
+    "GlobalLpPool": lambda n: _global(partial(reductions.norm, order=n.get("p", 2)))(n),
+    "GlobalMaxPool": _global(reductions.largest),
     "LpPool": _lp_pool,
     "MaxPool": _max_pool,
     "Resize": _resize,

@@ -1,4 +1,4 @@
-"""What an entry of the operator table is given."""
+"""A call of an ATen operator, as the operator table sees it."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from ...ir import Shape
-from ..tensor import Tensor, as_tensor
+from ..tracer import Tracer, as_tracer
 
 
 @dataclass(frozen=True)
 class Call:
-    """The arguments are attributes, under the names in the operator's schema."""
+    """One call of an operator. Its arguments are attributes, named as in the operator's schema."""
 
     arguments: dict[str, Any]
     shape: Shape  # of the first result, as torch worked it out
@@ -26,22 +26,29 @@ class Call:
         return self.arguments[name]
 
     def get(self, name: str, default: Any = None) -> Any:
+        """Return an argument, or a default if it is None or this overload lacks it."""
         value = self.arguments.get(name)
         return default if value is None else value
 
     @property
-    def x(self) -> Tensor:
-        """The first argument."""
-        return as_tensor(next(iter(self.arguments.values())))
+    def x(self) -> Tracer:
+        """Return the first argument as a tracer."""
+        return as_tracer(next(iter(self.arguments.values())))
 
 
-Operator = Callable[[Call], Tensor | Sequence[Tensor]]
+Operator = Callable[[Call], Tracer | Sequence[Tracer]]
 
 
-def plain(function: Callable[..., Tensor], count: int = 1) -> Operator:
-    """An operator that is a function of its first few arguments."""
-    return lambda call: function(*map(as_tensor, list(call.arguments.values())[:count]))
+def plain(function: Callable[..., Tracer], count: int = 1) -> Operator:
+    """Return the operator that calls a layer on the first `count` arguments."""
+    return lambda call: function(*map(as_tracer, list(call.arguments.values())[:count]))
 
 
 def each(names: str, operator: Operator) -> dict[str, Operator]:
+    """Return table entries that give one operator to each of several space-separated names."""
     return dict.fromkeys(names.split(), operator)
+
+
+def for_ranks(pattern: str) -> str:
+    """Return the names of an operator's 1-D, 2-D and 3-D forms, from one such as "conv{}d"."""
+    return " ".join(map(pattern.format, "123"))

@@ -18,17 +18,17 @@ from torch.utils import _pytree as pytree
 
 from ...errors import Error, Notice
 from ...ir import Array
-from ..boundary import (
-    failing_place,
-    require_repeatable,
-)
+from ..boundary import cast_input, require_repeatable, with_failing_line
 from ..traced import Reference, ReferenceUnavailable, Traced
-from .graph import array_of, dtype_of, entry_for, program_from, tensors_in
+from .graph import array_of, dtype_of, entry_for, tensors_in, translate_graph
 from .inference import as_in_inference
 
 
 def trace(module: torch.nn.Module, examples: Sequence[Any]) -> Traced:
-    """The module is left as it is: a copy in eval mode is traced, and kept to compare with."""
+    """Trace a module on example inputs, through `torch.export`.
+
+    The module is left as it is: a copy in eval mode is traced, and kept to compare with.
+    """
     if isinstance(module, torch.jit.ScriptModule):
         raise Error(
             "a TorchScript module cannot be traced", "pass the original nn.Module, or an ONNX file"
@@ -37,36 +37,40 @@ def trace(module: torch.nn.Module, examples: Sequence[Any]) -> Traced:
         notice = "the model is in training mode; it was traced as in eval mode, and is unchanged"
         warnings.warn(notice, Notice, stacklevel=3)
     model = _snapshot(module)
-    arguments = tuple(_example(model, example) for example in examples)
-    with _quietly(), _explained(), _without_collection():
+    arguments = tuple(_convert_example(model, example) for example in examples)
+    with _quietly(), _explaining_errors(), _without_gc():
         exported = torch.export.export(
             as_in_inference(model, arguments), copy.deepcopy(arguments), strict=False
         )
         with torch.no_grad():  # export lets through some examples of the wrong type
             model(*copy.deepcopy(arguments))
-    return _traced(exported, model, arguments)
+    return _translate(exported, model, arguments)
 
 
 def from_exported(exported: ExportedProgram) -> Traced:
+    """Trace a program that the user has already exported, on its own example inputs."""
     arguments, keywords = exported.example_inputs or ((), {})
     if keywords or not arguments:
         raise Error("the exported program has no positional example inputs", "export it with some")
     with _quietly():
-        return _traced(exported, exported.module(), arguments)
+        return _translate(exported, exported.module(), arguments)
 
 
-def _traced(exported: ExportedProgram, model: Callable[..., Any], arguments: Any) -> Traced:
+def _translate(exported: ExportedProgram, model: Callable[..., Any], arguments: Any) -> Traced:
+    """Translate an exported program, and check that `model` gives the same result on every call.
+
+    torch first decomposes every operator that the table lacks, and those that alias or mutate.
+    """
     table: Any = torch.export.default_decompositions()
     for overload in list(table.keys()):
         schema = overload._schema
-        if entry_for(overload) and not any(
-            a.alias_info for a in (*schema.arguments, *schema.returns)
-        ):
+        aliases = any(a.alias_info for a in (*schema.arguments, *schema.returns))
+        if entry_for(overload) and not aliases:
             table.pop(overload)
-    with _quietly(), _explained():
+    with _quietly(), _explaining_errors():
         exported = exported.run_decompositions(table)
     tensors = tensors_in(arguments)
-    program = program_from(exported, tensors)
+    program = translate_graph(exported, tensors)
     reference, example = _reference(model, arguments), tuple(map(array_of, tensors))
     require_repeatable(reference, example)
     is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
@@ -75,15 +79,16 @@ def _traced(exported: ExportedProgram, model: Callable[..., Any], arguments: Any
 
 
 def _snapshot(module: torch.nn.Module) -> torch.nn.Module:
+    """Return a deep copy of a module, on the CPU and in eval mode."""
     # Tensors that a past forward pass left behind, as weight_norm does, refuse a deep copy.
     attributes = pytree.tree_leaves([vars(part) for part in module.modules()])
     copies = {id(t): t.detach().clone() for t in tensors_in(attributes) if not t.is_leaf}
-    with _quietly(), _explained():
+    with _quietly(), _explaining_errors():
         return copy.deepcopy(module, copies).cpu().eval()
 
 
-def _example(model: torch.nn.Module, example: Any) -> Any:
-    """An argument with tensors in place of arrays, and its reals in the type of the weights."""
+def _convert_example(model: torch.nn.Module, example: Any) -> Any:
+    """Return an argument with tensors in place of arrays, and its reals in the weights' type."""
     weights = [*model.parameters(), *model.buffers()]
     dtypes = [weight.dtype for weight in weights if weight.is_floating_point()]
 
@@ -99,7 +104,7 @@ def _example(model: torch.nn.Module, example: Any) -> Any:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """torch.export remarks at length on its own internals, and prints the graph when it fails."""
+    """Silence torch.export, which remarks on its own internals and prints the graph if it fails."""
     level = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:
@@ -110,8 +115,8 @@ def _quietly() -> Iterator[None]:
 
 
 @contextmanager
-def _without_collection() -> Iterator[None]:
-    """The first export imports a thousand modules, and spends half its time collecting garbage."""
+def _without_gc() -> Iterator[None]:
+    """Pause the garbage collector, which takes half the time of the first export's imports."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -122,11 +127,12 @@ def _without_collection() -> Iterator[None]:
 
 
 @contextmanager
-def _explained() -> Iterator[None]:
+def _explaining_errors() -> Iterator[None]:
+    """Turn any exception in the body into an `Error` that names the user's line."""
     try:
         yield
     except Exception as error:  # this runs the user's own code, which can raise anything
-        place = failing_place("the model", error)
+        place = with_failing_line("the model", error)
         if "DataDependent" in type(error).__name__:
             raise Error(
                 f"{place} branches on a traced value, or takes a size from one",
@@ -138,11 +144,11 @@ def _explained() -> Iterator[None]:
 
 
 def _reference(model: Callable[..., Any], arguments: Any) -> Reference:
+    """Return a function that runs the model on arrays, in place of the tensors in `arguments`."""
     leaves, structure = pytree.tree_flatten(arguments)
 
     def like(example: torch.Tensor, x: Array) -> torch.Tensor:
-        whole = dtype_of(example).kind in "iu"
-        return torch.tensor(np.array(np.rint(x) if whole else x)).to(example.dtype)
+        return torch.tensor(cast_input(x, dtype_of(example))).to(example.dtype)
 
     def run(inputs: Sequence[Array]) -> Sequence[Array]:
         given = iter(inputs)

@@ -15,15 +15,10 @@ from torch.utils import _pytree as pytree
 
 from ...errors import Error
 from ...ir import Array, Layer, Program
-from ..boundary import (
-    STATE_HELP,
-    program_of,
-    source_line,
-    typed_input,
-)
+from ..boundary import STATE_HELP, build_program, source_line, typed_input
 from ..layers.pointwise import cast
 from ..refusals import Refusals
-from ..tensor import Tensor
+from ..tracer import Tracer
 from ..values import Unsupported, current_layer
 from .call import Call, Operator
 from .operators import OPERATORS
@@ -33,10 +28,12 @@ _FAILED = object()  # in place of a value with a refusal upstream
 
 
 def tensors_in(tree: Any) -> list[torch.Tensor]:
+    """Return the tensors among the leaves of nested containers."""
     return [leaf for leaf in pytree.tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def array_of(tensor: torch.Tensor) -> Array:
+    """Return a dense real tensor as an array. bfloat16, which NumPy lacks, becomes float32."""
     tensor = tensor.detach().cpu()
     if tensor.is_complex() or tensor.is_quantized or tensor.layout != torch.strided:
         raise Unsupported(f"holds a {tensor.dtype} tensor that is not a plain array of reals")
@@ -44,18 +41,23 @@ def array_of(tensor: torch.Tensor) -> Array:
 
 
 def dtype_of(tensor: torch.Tensor) -> np.dtype[Any]:
+    """Return the NumPy type that `array_of` would give a tensor, without reading its data."""
     return array_of(torch.empty(0, dtype=tensor.dtype)).dtype
 
 
 def entry_for(overload: Any) -> Operator | None:
+    """Return the table's entry for an ATen overload, or else for its operator, or else None."""
     if getattr(overload, "namespace", "") != "aten":
         return None
     name = overload.__name__
     return OPERATORS.get(name) or OPERATORS.get(name.partition(".")[0])
 
 
-def _layer(node: Node) -> Layer:
-    """One of torch's own layers goes by its path, and a function by its place in the module."""
+def _layer_of(node: Node) -> Layer:
+    """Return the layer that a node's stages are labelled with.
+
+    One of torch's own layers goes by its path, and a function by its place in the module.
+    """
     path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
     line = source_line(node.meta.get("stack_trace") or "")
     if path and kind.startswith("torch.") and "Transformer" not in kind:
@@ -64,15 +66,17 @@ def _layer(node: Node) -> Layer:
 
 
 def _operator_name(node: Node) -> str:
+    """Return the name of the operator that a node calls, without its overload."""
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-def program_from(exported: ExportedProgram, examples: Sequence[torch.Tensor]) -> Program:
+def translate_graph(exported: ExportedProgram, examples: Sequence[torch.Tensor]) -> Program:
+    """Build the program for an exported graph, or raise one error that lists all its refusals."""
     signature, refusals = exported.graph_signature, Refusals()
     stored = {**exported.state_dict, **exported.constants}
     specs = {spec.arg.name: spec for spec in signature.input_specs}
     values: dict[Node, Any] = {}
-    inputs: list[Tensor] = []
+    inputs: list[Tracer] = []
     pending = iter(examples)
     *nodes, last = exported.graph.nodes
     used = _ancestors(last)
@@ -89,9 +93,9 @@ def program_from(exported: ExportedProgram, examples: Sequence[torch.Tensor]) ->
         elif spec and node in used:
             name = spec.target or node.name
             with refusals.building(Layer(name.rpartition(".")[0] or name), "its weights"):
-                values[node] = Tensor.constant(array_of(stored[name]), name)
+                values[node] = Tracer.constant(array_of(stored[name]), name)
         elif node.op == "call_function" and node in used:
-            with refusals.building(_layer(node), _operator_name(node)):
+            with refusals.building(_layer_of(node), _operator_name(node)):
                 values[node] = _apply(node, values, refusals)
 
     outputs = []
@@ -103,10 +107,11 @@ def program_from(exported: ExportedProgram, examples: Sequence[torch.Tensor]) ->
     refusals.raise_if_any()
     if not inputs:
         raise Error("the example holds no tensor", "pass a tensor or an array for each input")
-    return program_of(inputs, [output for output in outputs if isinstance(output, Tensor)])
+    return build_program(inputs, [output for output in outputs if isinstance(output, Tracer)])
 
 
 def _ancestors(last: Node) -> set[Node]:
+    """Return a node and every node that it depends on."""
     found = {last}
     for node in reversed(last.graph.nodes):
         if node in found:
@@ -115,6 +120,10 @@ def _ancestors(last: Node) -> set[Node]:
 
 
 def _apply(node: Node, values: dict[Node, Any], refusals: Refusals) -> Any:
+    """Build one call from the values of the nodes before it, and return its result or `_FAILED`.
+
+    Results are checked against the shapes that torch inferred, and cast to its types.
+    """
     target: Any = node.target
     reads = [values[read] for read in node.all_input_nodes]
     entry, failed = entry_for(target), any(read is _FAILED for read in reads)
@@ -130,7 +139,7 @@ def _apply(node: Node, values: dict[Node, Any], refusals: Refusals) -> Any:
                 "draws random numbers", "pass training=self.training, or pass noise in"
             )
         if hasattr(target, "_schema") and all(getattr(r, "is_constant", False) for r in reads):
-            return _by_torch(node, values)
+            return _fold_constants(node, values)
         # Arithmetic on sizes, and the like, is only a consequence of the refusal before it.
         if not failed or tensors_in(node.meta.get("val")):
             refusals.add_operator(current_layer(), _operator_name(node))
@@ -142,7 +151,7 @@ def _apply(node: Node, values: dict[Node, Any], refusals: Refusals) -> Any:
     arguments.update(zip(list(arguments), args, strict=False), **keywords)
     expected = tensors_in(node.meta["val"])
     result = entry(Call(arguments, _shape(expected[0]), dtype_of(expected[0])))
-    results = [result] if isinstance(result, Tensor) else result
+    results = [result] if isinstance(result, Tracer) else result
     for got, wanted in zip(results, expected, strict=False):
         if got.shape != _shape(wanted):
             raise Unsupported(f"gives shape {_shape(wanted)} where {got.shape} was expected")
@@ -151,21 +160,24 @@ def _apply(node: Node, values: dict[Node, Any], refusals: Refusals) -> Any:
 
 
 def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
-    """A size that was exported as dynamic takes its value in the example."""
+    """Return a tensor's shape.
+
+    A size that was exported as dynamic takes its value in the example.
+    """
     sizes = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
     if None in sizes:
         raise Unsupported("has a size that depends on the data", "mask with torch.where instead")
     return tuple(sizes)
 
 
-def _by_torch(node: Node, values: dict[Node, Any]) -> Any:
-    """Any operator will do on constants, since torch can work it out now."""
+def _fold_constants(node: Node, values: dict[Node, Any]) -> Any:
+    """Have torch evaluate a call whose inputs are all constant, which works for any operator."""
 
     def given(read: Node) -> torch.Tensor:
         return torch.tensor(np.array(values[read].value)).to(read.meta["val"].dtype)
 
     def taken(result: Any) -> Any:
-        return Tensor.constant(array_of(result)) if isinstance(result, torch.Tensor) else result
+        return Tracer.constant(array_of(result)) if isinstance(result, torch.Tensor) else result
 
     args, keywords = map_arg((node.args, node.kwargs), given)
     return map_aggregate(node.target(*args, **keywords), taken)  # type: ignore[operator]

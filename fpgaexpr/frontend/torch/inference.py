@@ -25,13 +25,16 @@ def as_in_inference(model: nn.Module, arguments: tuple[Any, ...]) -> nn.Module:
     for name in skipping:
         encoder = model.get_submodule(name)
         assert isinstance(encoder, nn.TransformerEncoder)
-        hook = partial(_with_zero_padding, getattr(encoder, "mask_check", True))
+        hook = partial(_zero_padding, getattr(encoder, "mask_check", True))
         encoder.layers[-1].register_forward_hook(hook, with_kwargs=True)
     return model
 
 
 def _encoders_that_skip_padding(model: nn.Module, arguments: tuple[Any, ...]) -> set[str]:
-    """torch has a dozen conditions for its fast path, so this runs the model and watches."""
+    """Return the names of the encoders that take torch's fast path on these arguments.
+
+    That path has a dozen conditions, so this runs the model and watches. It alters the model.
+    """
     found: set[str] = set()
 
     def unpadded(_: nn.Module, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -45,21 +48,25 @@ def _encoders_that_skip_padding(model: nn.Module, arguments: tuple[Any, ...]) ->
     for name, part in model.named_modules():
         if isinstance(part, nn.TransformerEncoder):
             part.register_forward_pre_hook(unpadded, with_kwargs=True)
-            part.layers[0].forward = partial(_watching, part.layers[0].forward, found, name)
+            part.layers[0].forward = partial(_note_if_nested, part.layers[0].forward, found, name)
     with torch.no_grad():
         model(*arguments)
     return found
 
 
-def _watching(forward: Any, found: set[str], name: str, x: torch.Tensor, **options: Any) -> Any:
+def _note_if_nested(
+    forward: Any, found: set[str], name: str, x: torch.Tensor, **options: Any
+) -> Any:
+    """Call a layer's `forward`, and add `name` to `found` if its input shows the fast path."""
     if x.is_nested:
         found.add(name)
     return forward(x, **options)
 
 
-def _with_zero_padding(
+def _zero_padding(
     checks_mask: bool, _: nn.Module, __: Any, options: dict[str, Any], output: torch.Tensor
 ) -> torch.Tensor:
+    """Zero an encoder layer's output at the padded positions. This is a forward hook."""
     if options.get(_MASK) is None or options.get("src_mask") is not None:
         return output
     hidden = options[_MASK] != 0
