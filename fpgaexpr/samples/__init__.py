@@ -19,15 +19,19 @@ from .text import read_label_columns, read_table
 
 __all__ = ["Reading", "read_labels", "read_samples"]
 
-_AS_IT_COMES = Reading()
+_NO_OPTIONS = Reading()
 
 
 def read_samples(
-    path: str | os.PathLike[str], inputs: Mapping[str, Shape], reading: Reading = _AS_IT_COMES
+    path: str | os.PathLike[str], inputs: Mapping[str, Shape], reading: Reading = _NO_OPTIONS
 ) -> tuple[Array, ...]:
-    """One array for each of the named inputs. Arrays keep the shape that they were saved with."""
+    """Read one array of samples for each named input, from a file or a folder of images.
+
+    NumPy's files keep the shapes that they were saved with. A table's columns fill the inputs in
+    order.
+    """
     path = Path(path)
-    with _opened(path, reading):
+    with _reading_errors(path, reading):
         if path.is_dir():
             if len(inputs) > 1:
                 raise Error(
@@ -43,11 +47,11 @@ def read_samples(
     return tuple(x.reshape(-1, *shape) for x, shape in zip(parts, inputs.values(), strict=True))
 
 
-def read_labels(path: str | os.PathLike[str], reading: Reading = _AS_IT_COMES) -> Array:
+def read_labels(path: str | os.PathLike[str], reading: Reading = _NO_OPTIONS) -> Array:
     """Return a file of labels, or the columns of a table that `reading` names as the labels."""
     if not reading.label_columns:
         return read_samples(path, {"labels": ()})[0]
-    with _opened(Path(path), reading):
+    with _reading_errors(Path(path), reading):
         return read_label_columns(Path(path), reading)
 
 
@@ -56,8 +60,8 @@ def _holds_arrays(path: Path) -> bool:
 
 
 @contextmanager
-def _opened(path: Path, reading: Reading) -> Iterator[None]:
-    """Refuse options that would have no effect on this file, and word what the system refuses."""
+def _reading_errors(path: Path, reading: Reading) -> Iterator[None]:
+    """Refuse options that would have no effect on this file, and turn an `OSError` into ours."""
     if reading.is_for_tables and (path.is_dir() or _holds_arrays(path)):
         raise Error(f"{path} is no table, so it has no columns and no header to choose")
     if reading.pixel_range is not None and path.is_file():

@@ -14,17 +14,18 @@ from numpy.lib.npyio import NpzFile
 from ..errors import Error
 from ..ir import Array
 
-MOST_BYTES = 2 << 30
-_MAPPED_BYTES = 1 << 28
+MOST_BYTES = 2 << 30  # of the arrays in one file, once unpacked
+_MAPPED_BYTES = 1 << 28  # a larger array stays mapped, since only some of its rows will be needed
 
 
 def read_arrays(path: Path, names: Sequence[str]) -> tuple[Array, ...]:
+    """Return an array for each of the named inputs, from an .npy or .npz file."""
     try:
         # Mapping the file checks its header against its length before anything is allocated.
         loaded = np.load(path, mmap_mode="r")
         if isinstance(loaded, NpzFile):
             with loaded, ZipFile(path) as archive:
-                keys = _keys(path, loaded.files, names)
+                keys = _match_keys(path, loaded.files, names)
                 _check_size(path, sum(entry.file_size for entry in archive.infolist()))
                 return tuple(loaded[key] for key in keys)
     except (ValueError, EOFError, MemoryError, BadZipFile, BadStream, TokenError) as error:
@@ -37,11 +38,11 @@ def read_arrays(path: Path, names: Sequence[str]) -> tuple[Array, ...]:
             help=f"save an .npz file with the arrays {', '.join(names)}",
         )
     _check_size(path, loaded.nbytes)
-    # A large file stays mapped, since only some of its rows will be needed.
     return (np.asarray(loaded) if loaded.nbytes > _MAPPED_BYTES else np.array(loaded),)
 
 
-def _keys(path: Path, found: Sequence[str], names: Sequence[str]) -> Sequence[str]:
+def _match_keys(path: Path, found: Sequence[str], names: Sequence[str]) -> Sequence[str]:
+    """Return the archive's key for each input: its name, the only key, or arr_0 and so on."""
     if set(names) <= set(found):
         return names
     if len(found) == len(names) == 1 or found == [f"arr_{i}" for i in range(len(names))]:

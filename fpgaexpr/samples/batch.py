@@ -1,4 +1,4 @@
-"""Between the user's arrays and batches of shape `(rows, *shape)`."""
+"""Converts between the user's arrays and batches of shape `(rows, *shape)`, and checks them."""
 
 from __future__ import annotations
 
@@ -16,51 +16,58 @@ from ..ir.expr import walk
 
 @dataclass(frozen=True, eq=False)
 class Batch:
+    """Samples for a program: for each input, an array with the same number of rows."""
+
     arrays: tuple[Array, ...]  # one for each input
-    single: bool  # given as one sample, in the traced shapes
+    single: bool  # whether it was given as one sample, in the traced shapes
 
     @staticmethod
-    def of(inputs: Sequence[Input], given: Sequence[object], what: str = "input") -> Batch:
-        """One sample of each input, or the same number of rows of each."""
+    def checked(program: Program, given: Sequence[object], what: str = "input") -> Batch:
+        """Return a batch from one sample of each input, or from the same number of rows of each.
+
+        Wrong shapes and types are refused, as are integers beyond 32 bits. In those errors, `what`
+        comes before the input's name.
+        """
+        inputs = program.inputs
         if len(given) != len(inputs):
             raise Error(
                 f"the model has {len(inputs)} input(s), and {len(given)} were given",
                 help=f"give one array for each of {', '.join(repr(label(i)) for i in inputs)}",
             )
-        arrays = [as_array(x, f"{what} {label(i)!r}") for i, x in zip(inputs, given, strict=True)]
-        pairs = list(zip(inputs, arrays, strict=True))
-        batches = tuple(_rows(source, array, what) for source, array in pairs)
+        names = [f"{what} {label(source)!r}" for source in inputs]
+        arrays = list(map(as_array, given, names))
+        batches = tuple(map(_as_rows, inputs, arrays, names))
         if len({len(batch) for batch in batches}) > 1:
             counts = ", ".join(str(len(batch)) for batch in batches)
             raise Error(f"the inputs have different numbers of rows: {counts}")
-        return Batch(batches, all(array.shape == source.shape for source, array in pairs))
-
-    @staticmethod
-    def checked(program: Program, given: Sequence[object], what: str = "input") -> Batch:
-        """As `of`, and refuse the integers that the program could only cut short."""
-        batch = Batch.of(program.inputs, given, what)
-        for source, rows in zip(program.inputs, batch.arrays, strict=True):
-            require_integer_room(program, source, rows, f"{what} {label(source)!r}")
-        return batch
+        for source, rows, name in zip(inputs, batches, names, strict=True):
+            require_integer_room(program, source, rows, name)
+        return Batch(batches, [x.shape for x in arrays] == [source.shape for source in inputs])
 
     @staticmethod
     def for_program(program: Program, given: Sequence[object]) -> Batch:
-        """As `checked`, and ready to run: see `on_quantiser_levels`."""
+        """Return a validated batch that is ready to run, with its quantiser ties settled."""
         batch = Batch.checked(program, given)
         return Batch(on_quantiser_levels(program, batch.arrays), batch.single)
 
     def shaped(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
-        """Outputs in the form that the inputs came in."""
-        return tuple(y[0, ...] if self.single else stacked(y) for y in outputs)
+        """Return outputs in the form that the inputs came in: as one sample, or as rows."""
+        if self.single:
+            return tuple(y[0, ...] for y in outputs)
+        return tuple(y.reshape(len(y), *_row_shape(y.shape[1:])) for y in outputs)
 
     def result(self, outputs: Sequence[Array]) -> Any:
-        """What a call returns: an array, or a tuple of several."""
+        """Return outputs as a call of the model would: one array, or a tuple of several."""
         shaped = self.shaped(outputs)
         return shaped[0] if len(shaped) == 1 else shaped
 
 
 def on_quantiser_levels(program: Program, arrays: Sequence[Array]) -> tuple[Array, ...]:
-    """Settle the ties of the model's own input quantisers as its runtime does. This may copy."""
+    """Move samples that lie near a tie of the model's own input quantiser onto a level.
+
+    The level is the one that the model's runtime picks, so every number format then agrees with it.
+    Arrays are copied only where something moves.
+    """
     if not any(stage.value.op is Op.TO_INT for stage in program.stages()):
         return tuple(arrays)
     from ..quantise.calibrate.inputs import on_own_levels  # which only quantised models need
@@ -70,7 +77,10 @@ def on_quantiser_levels(program: Program, arrays: Sequence[Array]) -> tuple[Arra
 
 
 def integer_limits(program: Program, source: Input) -> tuple[Array, Array] | None:
-    """Return the limits of an input that has an integer type in the source model."""
+    """Return the limits of an input that has an integer type in the source model, or None.
+
+    Such an input either declares its limits, or is real and is rounded and cast at once.
+    """
     if source.low is not None and source.high is not None:
         return source.low, source.high
     for node in walk(*(stage.value for stage in program.stages() if source.name in stage.reads)):
@@ -82,7 +92,7 @@ def integer_limits(program: Program, source: Input) -> tuple[Array, Array] | Non
 
 
 def require_integer_room(program: Program, source: Input, values: Array, what: str) -> None:
-    """Integers are computed in 32 bits, whatever type the source model gives them."""
+    """Refuse values beyond 32 bits for an integer input, since integers are computed in 32."""
     word = np.iinfo(np.int32)
     if source.type is Type.INT or not (values.min() < word.min or values.max() > word.max):
         return
@@ -93,37 +103,38 @@ def require_integer_room(program: Program, source: Input, values: Array, what: s
 
 
 def label(source: Input) -> str:
+    """Return the user's name for an input."""
     return source.label or source.name
 
 
 def shapes(program: Program) -> dict[str, Shape]:
-    """The inputs, by the user's names for them."""
+    """Return the shape of each input, by the user's name for it."""
     return {label(source): source.shape for source in program.inputs}
 
 
 def as_steps(
     inputs: Sequence[Input], given: Sequence[object], several_sequences: bool = False
 ) -> tuple[object, ...]:
-    """For a stateful design, a step or a sequence may keep the model's other axes of length 1."""
+    """Reshape the inputs of a stateful design to one step, or to rows of steps.
+
+    Axes of length 1 are ignored, so a step or a sequence may keep the source model's batch axis.
+    With `several_sequences`, there may be two leading axes, which are merged. An array that does
+    not fit is returned as it is, for `Batch` to refuse.
+    """
 
     def steps(source: Input, value: object) -> object:
         array = as_array(value, f"input {label(source)!r}")
         sizes, step = array.squeeze().shape, tuple(n for n in source.shape if n > 1)
         leading = len(sizes) - len(step)
-        if sizes[leading:] != step or not 0 <= leading <= 1 + several_sequences:
+        if sizes[leading:] != step or not 0 <= leading <= (2 if several_sequences else 1):
             return array
         return array.reshape(-1, *source.shape) if leading else array.reshape(source.shape)
 
     return tuple(map(steps, inputs, given)) if len(given) == len(inputs) else tuple(given)
 
 
-def stacked(batch: Array) -> Array:
-    """A batch as the user sees it: a leading axis of length 1 grows."""
-    return batch.reshape(len(batch), *_row_shape(batch.shape[1:]))
-
-
 def as_array(value: Any, what: str) -> Array:
-    """Real numbers from an array, a tensor or nested lists."""
+    """Convert an array, a torch tensor or nested lists to an array of real numbers."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         if value.is_floating_point() and value.element_size() < 4:  # NumPy has no bfloat16
@@ -138,20 +149,24 @@ def as_array(value: Any, what: str) -> Array:
 
 
 def refuse(faulty: Array, what: str, fault: str, help: str | None = None, first: int = 0) -> None:
-    """Name the first element of a batch that is marked as faulty. Its rows count from `first`."""
+    """Raise an error that names the first element marked as `faulty`, if there is one.
+
+    It reads "`what` is `fault` at row...", with rows counted from `first`.
+    """
     if faulty.any():
         row, column = np.argwhere(faulty.reshape(len(faulty), -1))[0]
-        raise Error(
-            f"{what} is {fault} at row {first + row}, element {column} (counted from 0)", help
-        )
+        place = f"row {first + row}, element {column} (counted from 0)"
+        raise Error(f"{what} is {fault} at {place}", help)
 
 
 def _row_shape(shape: Shape) -> Shape:
+    """Return the shape of one row of a user's batch, which leaves out a leading axis of 1."""
     return shape[1:] if shape[:1] == (1,) else shape
 
 
-def _rows(source: Input, array: Array, what: str) -> Array:
-    shape, row, what = source.shape, _row_shape(source.shape), f"{what} {label(source)!r}"
+def _as_rows(source: Input, array: Array, what: str) -> Array:
+    """Reshape one sample or a batch of them to `(rows, *source.shape)`, or refuse it."""
+    shape, row = source.shape, _row_shape(source.shape)
     flattens = array.ndim > 2 and shape == (math.prod(array.shape[1:]),)  # paceval has no shapes
     if not (array.shape == shape or flattens or (array.ndim and array.shape[1:] in (row, shape))):
         batch = ", ".join(["N", *map(str, row)])
@@ -168,6 +183,6 @@ def _rows(source: Input, array: Array, what: str) -> Array:
 
 
 def affordable_rows(program: Program, most: int, elements: int) -> int:
-    """How many rows of inputs and outputs stay within a number of elements; at least 2."""
+    """Return how many rows of inputs and outputs fit in `elements`, from 2 up to `most`."""
     shapes = [source.shape for source in program.inputs] + [o.shape for o in program.outputs]
     return max(2, min(most, elements // sum(map(math.prod, shapes))))

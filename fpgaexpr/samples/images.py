@@ -20,11 +20,14 @@ if TYPE_CHECKING:
 _FORMATS = {"AVIF", "BMP", "GIF", "JPEG", "JPEG2000", "PNG", "PPM", "TGA", "TIFF", "WEBP"}
 _UNREADABLE = {".heic", ".heif", ".jxl"}  # photographs, which must not be passed over in silence
 _FLOAT64_ELEMENTS = 1 << 25  # more pixels than this are held as float32
-_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}  # Pillow's mode for each number of channels
 
 
 def read_images(folder: Path, shape: Shape, pixel_range: tuple[float, float] | None) -> Array:
-    """Every image at any depth, in natural order. Black and white become `pixel_range`."""
+    """Return every image in or below a folder as a sample of this shape, in natural order.
+
+    Black and white become the two ends of `pixel_range`, which is 0 to 1 by default.
+    """
     from PIL import Image
 
     suffixes = {end for end, kind in Image.registered_extensions().items() if kind in _FORMATS}
@@ -40,32 +43,34 @@ def read_images(folder: Path, shape: Shape, pixel_range: tuple[float, float] | N
     is_large = len(paths) * math.prod(shape) > _FLOAT64_ELEMENTS
     pixels = np.empty((len(paths), *shape), np.float32 if is_large else np.float64)
     with step(f"Reading {len(paths):,} images"):
-        for index, path in enumerate(sorted(paths, key=_natural)):
-            pixels[index] = black + (white - black) * _read(path, shape)
+        for index, path in enumerate(sorted(paths, key=_natural_key)):
+            pixels[index] = black + (white - black) * _read_image(path, shape)
     if pixel_range is None:
         remark = "pixels are read as 0 to 1; --pixel-range LO HI gives another scale"
         warnings.warn(remark, Notice, stacklevel=2)
     return pixels
 
 
-def _natural(path: Path) -> list[str]:
+def _natural_key(path: Path) -> list[str]:
+    """Return a sort key that orders the numbers in a path by value, so 2 comes before 10."""
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", str(path))]
 
 
-def _read(path: Path, shape: Shape) -> Array:
+def _read_image(path: Path, shape: Shape) -> Array:
+    """Return an image's pixels from 0 to 1, with the channels and layout that fit `shape`."""
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
         with Image.open(path) as opened:
             if opened.width * opened.height > math.prod(shape):  # known without decoding it
-                raise _misfit(path, opened, shape)
+                raise _size_error(path, opened, shape)
             image = ImageOps.exif_transpose(opened)
             for channels in _MODES:
-                if (axes := _arrangement(image, channels, shape)) is not None:
+                if (axes := _axis_order(image, channels, shape)) is not None:
                     if channels < 4:
                         _require_opaque(path, image)
                     return _pixels(image, channels).transpose(axes).reshape(shape)
-            raise _misfit(path, image, shape)
+            raise _size_error(path, image, shape)
     except UnidentifiedImageError:
         raise Error(f"{path} is damaged, or in a format that cannot be read", "use PNG") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
@@ -73,7 +78,7 @@ def _read(path: Path, shape: Shape) -> Array:
 
 
 def _require_opaque(path: Path, image: Image) -> None:
-    """What shows through a transparent pixel depends on the background, which no file gives."""
+    """Refuse transparent pixels, whose colour depends on a background that no file gives."""
     if image.has_transparency_data and np.asarray(image.convert("RGBA"))[..., 3].min() < 255:
         raise Error(
             f"{path} has transparent pixels, and the model takes no alpha channel",
@@ -81,8 +86,11 @@ def _require_opaque(path: Path, image: Image) -> None:
         )
 
 
-def _arrangement(image: Image, channels: int, shape: Shape) -> tuple[int, int, int] | None:
-    """How to order (height, width, channel) to get this shape. A flat input takes grey pixels."""
+def _axis_order(image: Image, channels: int, shape: Shape) -> tuple[int, int, int] | None:
+    """Return the order of (height, width, channel) that gives `shape`, or None if none does.
+
+    Channels may come first or last. A flat input takes grey pixels.
+    """
     sizes, wanted = (image.height, image.width, channels), [n for n in shape if n > 1]
     if channels == 1 and wanted == [image.height * image.width]:
         return (0, 1, 2)
@@ -91,6 +99,7 @@ def _arrangement(image: Image, channels: int, shape: Shape) -> tuple[int, int, i
 
 
 def _pixels(image: Image, channels: int) -> Array:
+    """Return an image as `(height, width, channels)`, scaled from 0 to 1."""
     if image.mode == "F":
         raise ValueError("its pixels are floats, which have no fixed white")
     if image.mode.startswith("I"):  # 16-bit grey, which Pillow would clip
@@ -98,7 +107,8 @@ def _pixels(image: Image, channels: int) -> Array:
     return np.atleast_3d(np.asarray(image.convert(_MODES[channels])) / 255)
 
 
-def _misfit(path: Path, image: Image, shape: Shape) -> Error:
+def _size_error(path: Path, image: Image, shape: Shape) -> Error:
+    """Return the error for an image whose size does not fit the model's input."""
     return Error(
         f"{path} is {image.width} wide and {image.height} high, and the model takes {shape}",
         help="resize the images in the way that you did for training",

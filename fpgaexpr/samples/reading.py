@@ -12,7 +12,11 @@ from ..errors import Error
 
 @dataclass(frozen=True)
 class Reading:
-    # A column is given by its title, by its number from 1, or as a range such as "2-5".
+    """How to read a file of samples.
+
+    A column is given by its title, by its number from 1, or as a range such as "2-5".
+    """
+
     columns: tuple[str, ...] | None = None  # of a table, in the order of the model's inputs
     label_columns: tuple[str, ...] = ()
     header: bool | None = None  # whether a first row of numbers is a header
@@ -20,7 +24,7 @@ class Reading:
 
     @staticmethod
     def of(columns: Any, label_column: Any, header: Any, pixel_range: Any) -> Reading:
-        """Check the options as a user gave them."""
+        """Validate the options as a user gave them, and return them in their standard form."""
         if header is not None and not isinstance(header, bool):
             raise Error(f"header is {header!r}, and must be True or False")
         ends = None
@@ -32,16 +36,18 @@ class Reading:
             if not np.isfinite(white - black) or black == white:
                 raise Error(f"pixel_range is {pixel_range!r}, and must be two different numbers")
             ends = black, white
-        chosen = None if columns is None else _names("columns", columns)
-        labels = () if label_column is None else _names("label_column", label_column)
+        chosen = None if columns is None else _column_names("columns", columns)
+        labels = () if label_column is None else _column_names("label_column", label_column)
         return Reading(chosen, labels, header, ends)
 
     @property
     def is_for_tables(self) -> bool:
+        """Return whether any option is set that applies only to a table of text."""
         return self.columns is not None or bool(self.label_columns) or self.header is not None
 
 
-def _names(option: str, given: Any) -> tuple[str, ...]:
+def _column_names(option: str, given: Any) -> tuple[str, ...]:
+    """Return an option's column or columns as a tuple of text, or refuse the option."""
     names = [given] if isinstance(given, str | int) else given
     try:
         if len(names) and all(isinstance(name, str | int | np.integer) for name in names):

@@ -1,4 +1,4 @@
-"""Writes the outputs of a run."""
+"""Writes the outputs of a run to a NumPy file or a table of text."""
 
 from __future__ import annotations
 
@@ -16,11 +16,13 @@ _DELIMITERS = {".csv": ",", ".txt": ",", ".tsv": "\t"}
 
 
 def is_text(path: Path) -> bool:
+    """Return whether a file's suffix asks for a table of text."""
     return path.suffix.lower() in _DELIMITERS
 
 
 def check_destination(path: Path, outputs: int) -> None:
-    suffixes = [".npy"] * (outputs == 1) + [".npz", *_DELIMITERS]
+    """Refuse a file whose suffix names no format that can hold this many outputs."""
+    suffixes = [".npy", ".npz", *_DELIMITERS] if outputs == 1 else [".npz", *_DELIMITERS]
     if path.suffix.lower() not in suffixes:
         raise Error(
             f"cannot write {outputs} output(s) to {path}",
@@ -29,7 +31,10 @@ def check_destination(path: Path, outputs: int) -> None:
 
 
 def write_results(path: Path, outputs: Mapping[str, Array], rows: int) -> None:
-    """Whole or not at all. A line of text holds one sample of every output, flattened."""
+    """Write named outputs in the format that the suffix names, replacing the file atomically.
+
+    A line of text holds one of the `rows` samples of every output, flattened.
+    """
     suffix, buffer = path.suffix.lower(), io.BytesIO()
     if suffix == ".npy":
         np.save(buffer, next(iter(outputs.values())))

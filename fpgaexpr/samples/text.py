@@ -14,56 +14,61 @@ import numpy as np
 
 from ..errors import Error
 from ..ir import Array
-from .columns import PICK_COLUMNS, Row, named_columns, number, split_header, unnamed_columns
+from .columns import PICK_COLUMNS, Row, find_columns, infer_columns, parse_number, split_header
 from .reading import Reading
 
-_TYPED_BY_HAND = str.maketrans("\u2212\u00a0", "- ")
+_TYPED_BY_HAND = str.maketrans("\u2212\u00a0", "- ")  # a Unicode minus and a no-break space
 
 
 def read_table(path: Path, width: int, names: Sequence[str], reading: Reading) -> Array:
-    """Return an array of `width` columns. If the header holds exactly `names`, in their order."""
+    """Return the samples in a table of text, as an array of `width` columns.
+
+    If the titles of those columns are exactly the inputs' `names`, they are put in that order.
+    """
     header, rows = _parse(path, width, reading)
     count = max(len(header), len(rows[0].cells))
     if reading.columns is not None:
-        columns = named_columns(path, reading.columns, header, count, reading)
+        columns = find_columns(path, reading.columns, header, count, reading)
         if len(columns) != width:
             raise Error(f"{len(columns)} columns were picked, and the model takes {width} values")
     else:
-        labels = named_columns(path, reading.label_columns, header, count, reading)
-        columns = unnamed_columns(path, header, rows, width, labels)
+        labels = find_columns(path, reading.label_columns, header, count, reading)
+        columns = infer_columns(path, header, rows, width, labels)
         titles = [header[c] if c < len(header) else "" for c in columns]
         if len(names) == width and sorted(titles) == sorted(names):
             columns = [columns[titles.index(name)] for name in names]
         for row in rows:
             _check_width(path, row, columns, width, max([*columns, *labels]) + 1)
-    return _numbers(path, header, rows, columns)
+    return _to_array(path, header, rows, columns)
 
 
 def read_label_columns(path: Path, reading: Reading) -> Array:
     """Return the columns of a table that `reading` names as the labels."""
     header, rows = _parse(path, len(reading.columns or ()) or 1, reading)
     count = max(len(header), len(rows[0].cells))
-    columns = named_columns(path, reading.label_columns, header, count, reading)
-    return _numbers(path, header, rows, columns, "give each class its number, counted from 0")
+    columns = find_columns(path, reading.label_columns, header, count, reading)
+    return _to_array(path, header, rows, columns, "give each class its number, counted from 0")
 
 
 def _parse(path: Path, width: int, reading: Reading) -> tuple[list[str], list[Row]]:
+    """Read a file of text, and return its header and its rows of data."""
     text = path.read_text("utf-8-sig", "replace").translate(_TYPED_BY_HAND)
     if "\0" in text:
         raise Error(f"{path} is not UTF-8 text", help="save it as CSV UTF-8, .npy or .npz")
     try:
-        return split_header(path, _rows(text, _delimiter(text), width), width, reading)
+        return split_header(path, _split_rows(text, _guess_delimiter(text), width), width, reading)
     except csv.Error as error:
         raise Error(f"{path} is no table: {error}") from None
 
 
-def _numbers(
+def _to_array(
     path: Path,
     header: Sequence[str],
     rows: Sequence[Row],
     columns: Sequence[int],
     advice: str = "fill it in, or remove the row",
 ) -> Array:
+    """Return the numbers in the chosen columns, or raise an error at the first faulty cell."""
     width, count = len(columns), max(len(header), len(rows[0].cells))
     for row in rows:
         # A separator too many or too few would shift the values into other columns.
@@ -78,28 +83,31 @@ def _numbers(
         return Error(f"{path}, row {rows[row].line}, column {columns[column] + 1}: {problem}", help)
 
     flat = [row.cells[column] for row in rows for column in columns]
-    if (index := _unclear_comma(flat, rows[0].delimiter)) is not None:
+    if (index := _find_ambiguous_comma(flat, rows[0].delimiter)) is not None:
         raise fault(
             index,
             f"the comma in {flat[index]!r} could mark decimals or thousands",
             "save the numbers with a decimal point, and without separators for thousands",
         )
-    values = np.array([number(cell) for cell in flat], np.float64)
+    values = np.array([parse_number(cell) for cell in flat], np.float64)
     for index in map(int, np.flatnonzero(np.isnan(values))):
         problem = f"{flat[index][:40]!r} is not a number" if flat[index] else "the cell is empty"
         raise fault(index, problem, advice)
     return values.reshape(-1, width)
 
 
-def _delimiter(text: str) -> str:
-    """Judged on the last line with a digit, since titles may hold anything."""
+def _guess_delimiter(text: str) -> str:
+    """Return the delimiter of the last line that has a digit, since titles may hold anything."""
     lines = (line.strip() for line in reversed(text.splitlines()))
     last = next((line for line in lines if re.match(r"(?!#).*\d", line)), "")
     return next((mark for mark in "\t;|," if mark in last), " ")
 
 
-def _rows(text: str, delimiter: str, width: int) -> list[Row]:
-    """Without comments and blank rows. In a table of one column, `""` is a missing value."""
+def _split_rows(text: str, delimiter: str, width: int) -> list[Row]:
+    """Split text into rows of cells, leaving out comments and blank rows.
+
+    In a table of one column, a quoted empty cell is kept, as a missing value.
+    """
     lines = ("" if line.startswith("# ") else line.strip(" ") for line in text.split("\n"))
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
     return [
@@ -110,6 +118,7 @@ def _rows(text: str, delimiter: str, width: int) -> list[Row]:
 
 
 def _check_width(path: Path, row: Row, columns: Sequence[int], width: int, end: int) -> None:
+    """Refuse a row that does not hold exactly `width` values. Column `end` and on must be empty."""
     extra = len(row.cells) - end if len(row.cells) < end else sum(map(bool, row.cells[end:]))
     if len(columns) != width or extra:
         found = len(columns) + extra
@@ -120,8 +129,11 @@ def _check_width(path: Path, row: Row, columns: Sequence[int], width: int, end: 
         )
 
 
-def _unclear_comma(cells: Sequence[str], delimiter: str) -> int | None:
-    """Decimal commas go with semicolons. Elsewhere, or beside points, 1,234 is ambiguous."""
+def _find_ambiguous_comma(cells: Sequence[str], delimiter: str) -> int | None:
+    """Return the position of a cell whose comma could mark decimals or thousands, or None.
+
+    Decimal commas go with semicolons. Elsewhere, or beside decimal points, 1,234 is ambiguous.
+    """
     commas = [i for i, cell in enumerate(cells) if "," in cell]
     if not commas:
         return None

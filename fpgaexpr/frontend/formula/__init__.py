@@ -1,4 +1,9 @@
-"""Formulas as programs: `.fx` files, plain or scalar, and paceval folders."""
+"""The formula front end, which reads `.fx` files and paceval folders into programs.
+
+`syntax` and `statements` parse the text, `operations` gives it meaning, and `assembly` collects the
+stages. An indexed formula is one stage as it stands (`indexed`). Scalar formulas, of which a
+network has thousands, are grouped into a few stages (`gather`, `pattern` and `leaves`).
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ from .source import Source
 
 
 def load(path: Path | str) -> Traced:
-    """A file, a folder that holds one `.fx` file, or a paceval folder."""
+    """Read an `.fx` file, a folder that holds exactly one, or a paceval folder."""
     path = Path(path)
     with progress.step(f"Reading {path.name}"):
         if path.is_dir():

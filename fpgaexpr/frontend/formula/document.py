@@ -1,4 +1,4 @@
-"""An `.fx` file as a program."""
+"""Turns the statements of an `.fx` file into a program."""
 
 from __future__ import annotations
 
@@ -8,52 +8,43 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ...ir import (
-    Array,
-    Expr,
-    Input,
-    Layer,
-    Node,
-    Op,
-    Output,
-    Program,
-    Scan,
-    Shape,
-    State,
-    Table,
-    Type,
-)
+from ...ir import Array, Expr, Input, Layer, Node, Op, Shape, Table, Type
 from ...ir.affine import numbered_axes
 from ...ir.expr import apply, clamp, const, spread, to_float, to_int
+from ...ir.program import Output, Program, Scan, State
 from .assembly import Assembly, Axes
 from .gather import Gatherer
-from .indexed import Indexed
+from .indexed import IndexedBuilder
 from .limits import require_size
 from .operations import Arithmetic
 from .source import Fault, Source, located
-from .statements import Declaration, Formula, Line, Statement, Statements
+from .statements import Declaration, Formula, ScalarFormula, Statement, Statements
 from .syntax import Term
 
-_ITEM = re.compile(r"#.*|([^\s,#{}]+)")
+_ITEM = re.compile(r"#.*|([^\s,#{}]+)")  # a comment, or one number of a table
 _MOST_SCALARS = 1 << 24  # of one port of a scalar file
 _DEEPEST_SCAN = 16
 
 
 @dataclass
 class _Block:
-    """The whole file, or the step of a scan."""
+    """What has been declared so far in the whole file, or in the step of one scan."""
 
-    heading: Declaration | None
-    arrays: dict[str, str | Table]
-    outer_nodes: list[Node] = field(default_factory=list)
-    layer: Layer | None = None
+    heading: Declaration | None  # the `scan` line, or None for the file
+    arrays: dict[str, str | Table]  # each name in the text, to its value's name or its table
+    outer_nodes: list[Node] = field(default_factory=list)  # set aside until the scan ends
+    layer: Layer | None = None  # the one that was current when the scan began
     inputs: list[tuple[Declaration, Input]] = field(default_factory=list)
     states: list[tuple[Declaration, Input]] = field(default_factory=list)
     outputs: list[Declaration] = field(default_factory=list)
 
 
 def read_document(source: Source, stored: bool) -> Program:
-    """With `stored`, in the file's own arithmetic. Otherwise real, with integer ports scaled."""
+    """Return the program of an `.fx` file.
+
+    With `stored`, the program computes in the file's own number format, and its ports carry the
+    stored integers. Otherwise it is real-valued, and ports with a scale are converted.
+    """
     statements = Statements(source)
     number = Type(statements.header["number"])
     arithmetic = Arithmetic(number, number if stored else Type.REAL)
@@ -62,44 +53,49 @@ def read_document(source: Source, stored: bool) -> Program:
 
 
 class _Reader:
+    """Reads the statements of a file in the plain syntax, whose formulas are indexed."""
+
     def __init__(self, source: Source, arithmetic: Arithmetic, stored: bool) -> None:
         self.source, self.arithmetic, self.stored = source, arithmetic, stored
         self.assembly = Assembly()
         self.tables: dict[str, Table] = {}
         self.blocks = [_Block(None, {})]
         # Settings describe real values, so the file's float format does not round them.
-        self.settings = Indexed(source, Arithmetic(Type.REAL, Type.REAL), self.assembly, {})
+        self.settings = IndexedBuilder(source, Arithmetic(Type.REAL, Type.REAL), self.assembly, {})
 
     def read(self, statements: list[Statement]) -> Program:
+        """Return the program for the statements.
+
+        Tables are read first, so they may stand anywhere.
+        """
         for statement in statements:
             if isinstance(statement, Declaration) and statement.keyword == "table":
                 with located(self.source, statement.name.at):
-                    self.table(statement)
+                    self.add_table(statement)
         for statement in statements:
             self.assembly.begin(statement.name.text, self.source, statement.name.at)
             with located(self.source, statement.name.at):
                 if isinstance(statement, Declaration):
                     self.declare(statement)
                 else:
-                    self.formula(statement)
+                    self.add_formula(statement)
         if heading := self.blocks[-1].heading:
             raise self.source.error(heading.name.at, "this scan has no 'end'")
-        for keyword, found in [
-            ("input", self.blocks[0].inputs),
-            ("output", self.blocks[0].outputs),
-        ]:
+        (file,) = self.blocks
+        for keyword, found in [("input", file.inputs), ("output", file.outputs)]:
             if not found:
                 message, help = f"there is no {keyword}", f"add a line such as '{keyword} NAME'"
                 raise self.source.error(len(self.source.text), message, help)
-        return self.assembly.checked(self.program())
+        return self.assembly.validate(self.build_program())
 
     def define(self, name: Term, value: str | Table) -> None:
+        """Bind a name in the text to a value or a table, within the current block."""
         if name.text in self.blocks[-1].arrays:
             raise self.source.error(name.at, f"{name.text!r} is already defined")
         self.blocks[-1].arrays[name.text] = value
 
     def value(self, name: Term, shape: Shape | None) -> str:
-        """What a name in the text stands for. It must be as large as `shape`."""
+        """Return the value that a name stands for, which must have as many elements as `shape`."""
         found = self.blocks[-1].arrays.get(name.text)
         if name.kind != "name" or not isinstance(found, str):
             raise self.source.error(name.at, f"{name.text!r} is not an input or a formula")
@@ -109,46 +105,47 @@ class _Reader:
             raise self.source.error(name.at, message)
         return found
 
-    def formula(self, formula: Formula | Line) -> None:
+    def add_formula(self, formula: Formula | ScalarFormula) -> None:
+        """Add the stage for a formula, and define its name."""
         assert isinstance(formula, Formula)
         arrays = self.blocks[-1].arrays
-        scope = Indexed(self.source, self.arithmetic, self.assembly, arrays, formula.parts)
+        scope = IndexedBuilder(self.source, self.arithmetic, self.assembly, arrays, formula.parts)
         self.define(formula.name, scope.stage(formula.ranges, formula.value))
 
-    def table(self, declared: Declaration) -> None:
+    def add_table(self, declared: Declaration) -> None:
+        """Parse the numbers of a `table` declaration, and define its name."""
         shape, data = self.shape(declared), declared.settings["data"]
         arithmetic, numbers = self.arithmetic, []
         for item in _ITEM.finditer(data.text):
             try:
                 if item[1]:
-                    numbers.append(arithmetic.number(item[1]))
+                    numbers.append(arithmetic.parse_number(item[1]))
             except Fault as fault:
                 raise self.source.error(data.at + item.start(), *fault.args) from None
-        if len(numbers) != math.prod(shape):
-            raise Fault(
-                f"this table has {len(numbers)} numbers, and its shape needs {math.prod(shape)}"
-            )
+        if len(numbers) != (size := math.prod(shape)):
+            raise Fault(f"this table has {len(numbers)} numbers, and its shape needs {size}")
         name = declared.name.text
         self.tables[name] = arithmetic.table(name, np.array(numbers, object).reshape(shape))
         self.define(declared.name, self.tables[name])
 
     def shape(self, declared: Declaration) -> Shape:
+        """Return the shape in a declaration's brackets."""
         shape = self.settings.shape(declared.sizes)
         require_size(shape)
         return shape
 
     def declare(self, declared: Declaration) -> None:
+        """Act on a declaration, by its keyword."""
         keyword, block = declared.keyword, self.blocks[-1]
         misplaced = {"scale", "zero", "initial"} if block.heading else {"of", "into"}
         for key in sorted(misplaced & declared.settings.keys()):
             where = "inside" if block.heading else "outside"
             raise self.source.error(declared.settings[key].at, f"{key!r} has no use {where} a scan")
         if keyword == "layer":
-            self.assembly.layer = Layer(
-                declared.name.text, _text(declared, "kind"), _text(declared, "line")
-            )
+            kind, line = _text(declared, "kind"), _text(declared, "line")
+            self.assembly.layer = Layer(declared.name.text, kind, line)
         elif keyword in ("input", "state"):
-            self.port(declared)
+            self.add_port(declared)
         elif keyword == "output":
             block.outputs.append(declared)
         elif keyword == "scan":
@@ -157,18 +154,19 @@ class _Reader:
             self.end_scan()
 
     def required(self, declared: Declaration, key: str) -> Term:
+        """Return a setting that a declaration must have."""
         if key not in declared.settings:
             raise self.source.error(declared.name.at, f"this {declared.keyword} needs '{key}='")
         return declared.settings[key]
 
-    def setting(self, declared: Declaration, key: str, shape: Shape, type: Type) -> Array:
-        """A number or a table, which broadcasts to `shape`."""
+    def read_setting(self, declared: Declaration, key: str, shape: Shape, type: Type) -> Array:
+        """Return a setting that is a number or a table, and must broadcast to `shape`."""
         term = self.required(declared, key)
         with located(self.source, term.at):
             table = self.tables.get(term.text) if term.kind == "name" else None
-            table = table or self.settings.arithmetic.table(
-                key, np.array(self.settings.number(term), object)
-            )
+            if table is None:
+                number = np.array(self.settings.number(term), object)
+                table = self.settings.arithmetic.table(key, number)
             pairs = zip(reversed(table.shape), reversed(shape), strict=False)
             if len(table.shape) > len(shape) or any(own not in (1, size) for own, size in pairs):
                 raise Fault(f"the shape {list(table.shape)} does not fit {list(shape)}")
@@ -178,14 +176,20 @@ class _Reader:
                 raise Fault("a scale must be finite, and not zero")
         return table.data
 
-    def port(self, declared: Declaration) -> None:
+    def add_port(self, declared: Declaration) -> None:
+        """Declare an input or a state, which holds integers if it has `low` and `high`.
+
+        When the program is real-valued, a scaled integer port is real, and a stage quantises it.
+        """
         block, shape, settings = self.blocks[-1], self.shape(declared), declared.settings
         label = _text(declared, "label")
-        name = self.assembly.name("_in")
+        name = self.assembly.new_name("_in")
         label = label or ("" if name == declared.name.text else declared.name.text)
         source = Input(name, shape, self.arithmetic.type, label=label)
         if settings.keys() & {"low", "high", "scale", "zero"}:
-            low, high = (self.setting(declared, key, shape, Type.INT) for key in ("low", "high"))
+            low, high = (
+                self.read_setting(declared, key, shape, Type.INT) for key in ("low", "high")
+            )
             if np.any(low > high):
                 raise Fault("'low' is above 'high'")
             if self.stored or not settings.keys() & {"scale", "zero"}:
@@ -194,27 +198,27 @@ class _Reader:
         if source.type is not Type.INT and "low" in settings:
             axes = numbered_axes(shape)
             scale, zero = self.scaling(declared, axes)
-            steps = apply(Op.ROUND, self.assembly.element(name, axes) / scale) + zero
-            steps = to_int(steps, int(low.min()), int(high.max()))
+            codes = apply(Op.ROUND, self.assembly.element(name, axes) / scale) + zero
+            codes = to_int(codes, int(low.min()), int(high.max()))
             if low.size > 1 or high.size > 1:
-                steps = clamp(
-                    steps, spread("port", low, axes, Type.INT), spread("port", high, axes, Type.INT)
-                )
-            name = self.assembly.add(axes, steps)
+                codes = clamp(codes, *(spread("port", end, axes, Type.INT) for end in (low, high)))
+            name = self.assembly.add(axes, codes)
         (block.inputs if declared.keyword == "input" else block.states).append((declared, source))
         self.define(declared.name, name)
 
     def scaling(self, declared: Declaration, axes: Axes) -> tuple[Expr, Expr]:
+        """Return a port's scale and zero point as expressions over its axes, by default 1 and 0."""
         shape = tuple(axis.size for axis in axes)
         scale, zero = (
-            spread("port", self.setting(declared, key, shape, type), axes, Type.REAL)
+            spread("port", self.read_setting(declared, key, shape, type), axes, Type.REAL)
             if key in declared.settings
             else const(default, Type.REAL)
             for key, type, default in [("scale", Type.REAL, 1), ("zero", Type.INT, 0)]
         )
         return scale, zero
 
-    def output(self, declared: Declaration) -> Output:
+    def build_output(self, declared: Declaration) -> Output:
+        """Return the output for a declaration. A real-valued program dequantises a scaled one."""
         self.assembly.begin(declared.name.text, self.source, declared.name.at)
         with located(self.source, declared.name.at):
             given = self.shape(declared) if declared.sizes else None
@@ -229,7 +233,8 @@ class _Reader:
                 name = self.assembly.add(axes, (real - zero) * scale)
         return Output(name, shape, _text(declared, "label"))
 
-    def state(self, declared: Declaration, source: Input) -> State:
+    def build_state(self, declared: Declaration, source: Input) -> State:
+        """Return a declared state, with its next value and, outside a scan, its initial one."""
         self.assembly.begin(declared.name.text, self.source, declared.name.at)
         with located(self.source, declared.name.at):
             following = self.value(self.required(declared, "next"), source.shape)
@@ -237,17 +242,19 @@ class _Reader:
             return State(source, following)
         initial = np.zeros(source.shape, source.type.dtype)
         if "initial" in declared.settings:
-            initial[...] = self.setting(declared, "initial", source.shape, source.type)
+            initial[...] = self.read_setting(declared, "initial", source.shape, source.type)
         return State(source, following, initial)
 
-    def program(self) -> Program:
+    def build_program(self) -> Program:
+        """Return the program of the current block, once all its statements have been read."""
         block = self.blocks[-1]
-        outputs = tuple(map(self.output, block.outputs))
-        states = tuple(self.state(*state) for state in block.states)
+        outputs = tuple(map(self.build_output, block.outputs))
+        states = tuple(self.build_state(*state) for state in block.states)
         inputs = tuple(source for _, source in block.inputs)
         return Program(inputs, tuple(self.assembly.nodes), outputs, states)
 
     def begin_scan(self, declared: Declaration) -> None:
+        """Open the block of a scan's step, which sees the file's tables and none of its values."""
         if len(self.shape(declared)) != 1:
             raise Fault("a scan needs its number of steps, as in 'scan steps[20]'")
         if _text(declared, "order") not in ("", "forward", "backward"):
@@ -256,85 +263,95 @@ class _Reader:
             raise Fault(f"scans nest deeper than the limit of {_DEEPEST_SCAN}")
         nodes, self.assembly.nodes = self.assembly.nodes, []
         self.blocks.append(_Block(declared, dict(self.tables), nodes, self.assembly.layer))
-        self.assembly.forget()
+        self.assembly.forget_hoisted()
 
     def end_scan(self) -> None:
+        """Close the current block, and add it as a `Scan` to the block around it."""
         block = self.blocks[-1]
         if not (heading := block.heading):
             raise Fault("there is no scan to end")
         if not block.inputs + block.states:
             raise Fault("this scan has no input and no state")
-        step, (length,) = self.program(), self.shape(heading)
+        step, (length,) = self.build_program(), self.shape(heading)
         self.blocks.pop()
         self.assembly.nodes, self.assembly.layer = block.outer_nodes, block.layer
-        self.assembly.forget()
+        self.assembly.forget_hoisted()
         sequences, initial = (
             tuple(self.value(self.required(d, "of"), (n, *source.shape)) for d, source in ports)
             for n, ports in [(length, block.inputs), (1, block.states)]
         )
         results = tuple(
-            self.result(declared, output.source, (length, *output.shape))
+            self.add_result(declared, output.source, (length, *output.shape))
             for declared, output in zip(block.outputs, step.outputs, strict=True)
         )
-        finals = tuple(self.result(d, source.name, source.shape) for d, source in block.states)
+        finals = tuple(self.add_result(d, source.name, source.shape) for d, source in block.states)
         self.assembly.begin(heading.name.text, self.source, heading.name.at)
         backward = _text(heading, "order") == "backward"
-        name, layer = self.assembly.name(), block.layer or Layer(heading.name.text)
+        name, layer = self.assembly.new_name(), block.layer or Layer(heading.name.text)
         scan = Scan(name, step, length, backward, sequences, initial, results, finals, layer)
         self.assembly.nodes.append(scan)
 
-    def result(self, declared: Declaration, like: str, shape: Shape) -> str:
+    def add_result(self, declared: Declaration, like: str, shape: Shape) -> str:
+        """Define a scan's result under the name in `into`, typed as the step's value `like`."""
         into = self.required(declared, "into")
         if into.kind != "name":
             raise self.source.error(into.at, "expected a name")
         require_size(shape)
         self.assembly.begin(into.text, self.source, into.at)
-        name = self.assembly.add_like(like, shape)
+        name = self.assembly.add_scan_result(like, shape)
         self.define(into, name)
         return name
 
 
 class _ScalarReader(_Reader):
-    """The elements of a port `x` are `x_1`, `x_2` and so on, in row-major order."""
+    """Reads a file in the scalar syntax, in which each formula computes one number.
+
+    The elements of a port `x` are `x_1`, `x_2` and so on, in row-major order.
+    """
 
     def __init__(self, source: Source, arithmetic: Arithmetic, stored: bool) -> None:
         super().__init__(source, arithmetic, stored)
         self.gatherer = Gatherer(arithmetic, self.assembly, exact=stored)
 
     def define(self, name: Term, value: str | Table) -> None:
+        """Bind a name, and give each element of a value a scalar name of its own."""
         super().define(name, value)
         if isinstance(value, Table):
             self.gatherer.add_table(name.text, value)
             return
         shape = self.assembly.values[value].shape
         require_size(shape, _MOST_SCALARS)
-        self.gatherer.add_value(_elements(name.text, shape), value)
+        self.gatherer.add_value(_element_names(name.text, shape), value)
         if not shape:
             self.gatherer.add(name.text, "", self.source.excerpt(name.at, f"{name.text}_1"))
 
-    def formula(self, formula: Formula | Line) -> None:
-        assert isinstance(formula, Line)
+    def add_formula(self, formula: Formula | ScalarFormula) -> None:
+        assert isinstance(formula, ScalarFormula)
         name = formula.name.text
         # With the sign moved onto its number, a subtraction is one more like term of a sum.
         text = self.source.text[formula.start : formula.end].replace(" - ", " +-")
         self.gatherer.add(name, name.rpartition("_")[0], self.source.excerpt(formula.start, text))
 
     def value(self, name: Term, shape: Shape | None) -> str:
+        """Return a value that collects the scalar of this name, or else the port's elements."""
         require_size(shape or (), _MOST_SCALARS)
-        whole = not shape and name.text in self.gatherer.leaves
-        return self.gatherer.collect([name.text] if whole else _elements(name.text, shape or ()))
+        is_scalar = not shape and name.text in self.gatherer.leaves
+        names = [name.text] if is_scalar else _element_names(name.text, shape or ())
+        return self.gatherer.collect(names)
 
     def begin_scan(self, declared: Declaration) -> None:
         raise Fault("a scalar file has no scans")
 
-    def program(self) -> Program:
+    def build_program(self) -> Program:
         self.gatherer.build()
-        return super().program()
+        return super().build_program()
 
 
-def _elements(name: str, shape: Shape) -> list[str]:
+def _element_names(name: str, shape: Shape) -> list[str]:
+    """Return the scalar names of a port's elements: `x_1`, `x_2` and so on."""
     return [f"{name}_{n}" for n in range(1, math.prod(shape) + 1)]
 
 
 def _text(declared: Declaration, key: str) -> str:
+    """Return the text of a setting, or "" if the declaration lacks it."""
     return declared.settings[key].text if key in declared.settings else ""

@@ -1,4 +1,4 @@
-"""The right-hand side of an indexed formula, as an expression."""
+"""Translates an indexed formula, such as `y[i < 4] = sum(j < 8: w[i, j]*x[j])`, into a stage."""
 
 from __future__ import annotations
 
@@ -10,44 +10,51 @@ from ...ir import Axis, Expr, Indirect, Load, Op, Shape, Table, Type
 from ...ir.expr import index, load, lookup
 from ...ir.load import Index
 from .assembly import Assembly, Axes
-from .limits import MOST_TERMS, require_reach, require_size
+from .limits import MOST_TERMS, require_padded_size, require_size
 from .operations import CONSTANTS, Arithmetic, as_affine, as_integer
 from .source import Fault, Source, located
-from .syntax import Recursion, Term, unwound
+from .syntax import Recursion, Term, trampoline
 
 _REDUCTIONS = {"sum": Op.SUM, "product": Op.PRODUCT, "max": Op.LARGEST, "min": Op.SMALLEST}
 _MOST_SCOPES = 64  # in which one shared part is expanded
 
 
-def looked_up(table: object, position: Expr) -> Expr:
+def checked_lookup(table: object, position: Expr) -> Expr:
+    """Return the lookup of an integer in a table with one axis, and refuse other operands."""
     if not isinstance(table, Table) or len(table.shape) != 1 or position.type is not Type.INT:
         raise Fault("'lookup' takes a table with one axis, and an integer")
     return lookup(table, position)
 
 
 @dataclass
-class Indexed:
+class IndexedBuilder:
+    """Builds the stage of one formula. A `scope` is the axes that are defined around a term."""
+
     source: Source
     arithmetic: Arithmetic
     assembly: Assembly
     arrays: Mapping[str, str | Table]  # by the names in the text
-    parts: Mapping[str, Term] = field(default_factory=dict)
-    _outer: Axes = ()
+    parts: Mapping[str, Term] = field(default_factory=dict)  # the formula's `where` clauses
+    _outer: Axes = ()  # the axes of the result
+    # Each part's expression in each scope. None marks one under construction, to detect cycles.
     _built: dict[str, dict[Axes, Expr | None]] = field(default_factory=dict)
 
     def stage(self, ranges: Sequence[Term], value: Term) -> str:
+        """Add the stage that computes `value` over the axes in `ranges`, and return its name."""
         self._outer = self._axes(ranges, ())
-        return self.assembly.finish(self._outer, unwound(self._build(value, self._outer)))
+        return self.assembly.finish(self._outer, trampoline(self._build(value, self._outer)))
 
     def number(self, term: Term) -> int | float:
+        """Return the value of a term that must be a literal, perhaps negated."""
         negated = term.kind == "call" and term.text == "neg" and len(term.args) == 1
         digits = term.args[0] if negated else term
         with located(self.source, term.at):
             if digits.args:
                 raise Fault("expected a number")
-            return self.arithmetic.number("-" * negated + digits.text)
+            return self.arithmetic.parse_number(f"-{digits.text}" if negated else digits.text)
 
     def shape(self, sizes: Sequence[Term]) -> Shape:
+        """Return the shape that a list of integer literals gives."""
         shape: Shape = ()
         for term in sizes:
             with located(self.source, term.at):
@@ -56,6 +63,7 @@ class Indexed:
         return shape
 
     def _axes(self, ranges: Sequence[Term], scope: Axes) -> Axes:
+        """Return the new axes that ranges such as `i < 10` define."""
         axes: Axes = ()
         for term in ranges:
             if term.text != "<" or term.args[0].kind != "name":
@@ -69,12 +77,13 @@ class Indexed:
         return axes
 
     def _build(self, term: Term, scope: Axes) -> Recursion[Expr]:
+        """Return the expression for a term."""
         with located(self.source, term.at):
             if term.kind == "number":
-                return self.arithmetic.constant(self.arithmetic.number(term.text))
+                return self.arithmetic.constant(self.arithmetic.parse_number(term.text))
             if term.kind == "call" and term.text == "lookup" and len(term.args) == 2:
                 table = None if term.args[0].args else self.arrays.get(term.args[0].text)
-                return looked_up(table, (yield self._build(term.args[1], scope)))
+                return checked_lookup(table, (yield self._build(term.args[1], scope)))
             if term.kind == "call":
                 args = []
                 for arg in term.args:
@@ -84,6 +93,7 @@ class Indexed:
             return (yield from rule[term.kind](term, scope))
 
     def _name(self, term: Term, scope: Axes) -> Recursion[Expr]:
+        """Return the expression for a bare name: an axis, a part, a constant or a single number."""
         name = term.text
         if axis := next((axis for axis in scope if axis.name == name), None):
             return index(axis)
@@ -98,10 +108,11 @@ class Indexed:
                 raise Fault(f"{name!r} is defined through itself")
             return value
         if name in CONSTANTS and name not in self.arrays:
-            return self.arithmetic.constant(self.arithmetic.number(name))
+            return self.arithmetic.constant(self.arithmetic.parse_number(name))
         return (yield from self._element(Term("index", name, term.at, (term,)), scope))
 
     def _reduction(self, term: Term, scope: Axes) -> Recursion[Expr]:
+        """Return the expression for a reduction such as `sum(j < 8: body)`."""
         if term.text not in _REDUCTIONS:
             raise Fault(f"{term.text!r} takes no axes", f"these do: {', '.join(_REDUCTIONS)}")
         axes = self._axes(term.args[:-1], scope)
@@ -110,6 +121,10 @@ class Indexed:
         return self.assembly.reduction(_REDUCTIONS[term.text], body, scope, axes, nested)
 
     def _element(self, term: Term, scope: Axes) -> Recursion[Expr]:
+        """Return the load for `array[indices]`, which may leave out the axes of length 1.
+
+        An index may run outside the array only if `else` gives the value that is read there.
+        """
         array, *terms = term.args
         outside = terms.pop() if terms and terms[-1].text == "else" and terms[-1].args else None
         source, view, type = self._array(array)
@@ -123,14 +138,14 @@ class Indexed:
             with located(self.source, position.at):
                 indices.append(_as_index(value))
         fill = self.arithmetic.constant(self.number(outside.args[0]) if outside else 0)
-        number = as_integer(fill) if type is Type.INT else self.arithmetic.promoted(fill).number
+        number = as_integer(fill) if type is Type.INT else self.arithmetic.to_float(fill).number
         read = Load.of(source, view, indices, number)
-        require_reach(read)
+        require_padded_size(read)
         if read.overhangs and not outside:
-            reach, size = read.index[read.overhangs[0]], view[read.overhangs[0]]
+            stray, size = read.index[read.overhangs[0]], view[read.overhangs[0]]
             raise self.source.error(
                 terms[read.overhangs[0]].at,
-                f"this index runs from {reach.low} to {reach.high}, outside 0 to {size - 1}",
+                f"this index runs from {stray.low} to {stray.high}, outside 0 to {size - 1}",
                 "indices count from 0; to pad, end them with 'else 0'",
             )
         if type is Type.INT and not -(1 << 63) <= number < 1 << 63:
@@ -138,6 +153,7 @@ class Indexed:
         return load(read, type)
 
     def _array(self, term: Term) -> tuple[str | Table, Shape, Type]:
+        """Return the source, shape and type of an array's name, or of `reshape(name, sizes)`."""
         reshapes = term.kind == "call" and term.text == "reshape"
         name = term.args[0] if reshapes else term
         if name.kind != "name" or name.text not in self.arrays:
@@ -152,6 +168,7 @@ class Indexed:
 
 
 def _as_index(value: Expr) -> Index:
+    """Return an expression as an index: an affine one, or one read from a table of integers."""
     if affine := as_affine(value):
         return affine
     if value.op is Op.LOAD and value.type is Type.INT:

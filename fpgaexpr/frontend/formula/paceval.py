@@ -1,4 +1,8 @@
-"""A paceval folder as a program from one flat vector to another."""
+"""Reads a paceval folder as a program from one flat vector to another.
+
+The folder holds a list of input variables, a list of formula names with a line for each layer, and
+a text file for each formula.
+"""
 
 from __future__ import annotations
 
@@ -18,17 +22,19 @@ from .syntax import NAME
 
 VARIABLES, LAYERS = "paceval_variablesString.txt", "paceval_layerVariableNames.txt"
 
-Finder = Callable[[str], Source]
+Finder = Callable[[str], Source]  # returns the file of a given name
 
 
 def is_paceval(folder: Path) -> bool:
+    """Return whether a folder holds any of the files that mark a paceval export."""
     places = [folder / name for name in (VARIABLES, LAYERS)]
     places += [folder / "formulas" / VARIABLES, folder / "formulas.zip"]
     return any(place.is_file() for place in places)
 
 
 def read_paceval(folder: Path, type: Type = Type.REAL) -> Program:
-    with _formulas(folder) as find:
+    """Return the program of a paceval folder, which computes in the float type `type`."""
+    with _open_formulas(folder) as find:
         variables, layers = (
             Source.read(folder / name) if (folder / name).exists() else find(name)
             for name in (VARIABLES, LAYERS)
@@ -37,15 +43,16 @@ def read_paceval(folder: Path, type: Type = Type.REAL) -> Program:
 
 
 def read_lists(variables: Source, layers: Source, find: Finder, type: Type) -> Program:
+    """Return the program for paceval's two lists. Its outputs are the last layer's formulas."""
     assembly = Assembly()
     gatherer = Gatherer(PacevalArithmetic(type, type), assembly, exact=type is not Type.REAL)
-    names = [name for line in _lines(variables) for name, _ in line]
+    names = [name for line in _names_by_line(variables) for name, _ in line]
     assembly.begin("x", variables, 0)
-    source = Input(assembly.name("_in"), (len(names),), type)
+    source = Input(assembly.new_name("_in"), (len(names),), type)
     assembly.add_input(source)
     with located(variables, 0):
         gatherer.add_value(names, source.name)
-    lines = _lines(layers)
+    lines = _names_by_line(layers)
     for line in lines:
         family = line[0][0].rpartition("_")[0] or line[0][0]
         assembly.layer = Layer(family)
@@ -58,12 +65,12 @@ def read_lists(variables: Source, layers: Source, find: Finder, type: Type) -> P
     gatherer.build()
     with located(layers, lines[-1][0][1]):
         output = Output(gatherer.collect([name for name, _ in lines[-1]]), (len(lines[-1]),))
-    return assembly.checked(Program((source,), tuple(assembly.nodes), (output,)))
+    return assembly.validate(Program((source,), tuple(assembly.nodes), (output,)))
 
 
 @contextmanager
-def _formulas(folder: Path) -> Iterator[Finder]:
-    """Finds files in `formulas/`, or else in `formulas.zip`."""
+def _open_formulas(folder: Path) -> Iterator[Finder]:
+    """Yield a function that reads a file from `formulas/`, or else from `formulas.zip`."""
     loose, packed = folder / "formulas", folder / "formulas.zip"
     if loose.is_dir() or not packed.is_file():
         yield lambda name: Source.read(loose / name)
@@ -83,13 +90,12 @@ def _formulas(folder: Path) -> Iterator[Finder]:
         yield find
 
 
-def _lines(source: Source) -> list[list[tuple[str, int]]]:
-    """The names on each line that has any, and where they stand."""
+def _names_by_line(source: Source) -> list[list[tuple[str, int]]]:
+    """Return the names on each line that has any, each with its offset in the text."""
     lines = []
     for line in re.finditer(r"\S.*", source.text):
-        lines.append(
-            [(word[0], line.start() + word.start()) for word in re.finditer(r"\S+", line[0])]
-        )
+        words = re.finditer(r"\S+", line[0])
+        lines.append([(word[0], line.start() + word.start()) for word in words])
         for name, at in lines[-1]:
             if not re.fullmatch(NAME, name, re.ASCII):
                 raise source.error(at, f"{name[:20]!a} is not a name", "put spaces between names")

@@ -6,7 +6,7 @@ import json
 from dataclasses import dataclass, field
 
 from .source import Source
-from .syntax import Parser, Term
+from .syntax import Parser, Term, trampoline
 
 NEWEST_FORMAT = 1
 
@@ -19,6 +19,7 @@ _SETTINGS = {
     "layer": {"kind", "line"},
     "table": set(),
 }
+# The choices for each line of the header, with the default first.
 _HEADER = {
     "syntax": ("plain", "scalar"),
     "number": ("real", "float32", "float64", "float80", "float128"),
@@ -27,6 +28,8 @@ _HEADER = {
 
 @dataclass(frozen=True)
 class Declaration:
+    """A statement of the form `keyword name[sizes] key=value ...`, such as an input."""
+
     keyword: str
     name: Term
     sizes: tuple[Term, ...] = ()
@@ -35,6 +38,8 @@ class Declaration:
 
 @dataclass(frozen=True)
 class Formula:
+    """An indexed formula, `name[ranges] = value`. `parts` holds its `where` clauses by name."""
+
     name: Term
     ranges: tuple[Term, ...]
     value: Term
@@ -42,7 +47,7 @@ class Formula:
 
 
 @dataclass(frozen=True, slots=True)
-class Line:
+class ScalarFormula:
     """A scalar formula, whose right-hand side is left as a span of the text."""
 
     name: Term
@@ -50,10 +55,12 @@ class Line:
     end: int
 
 
-Statement = Declaration | Formula | Line
+Statement = Declaration | Formula | ScalarFormula
 
 
 class Statements(Parser):
+    """Parses a whole file on construction, into its `header` and the statements `found`."""
+
     def __init__(self, source: Source) -> None:
         super().__init__(source)
         self.header = {key: choices[0] for key, choices in _HEADER.items()}
@@ -64,12 +71,16 @@ class Statements(Parser):
             self._end_line()
 
     def _end_line(self) -> None:
+        """Require the end of a line, and skip any blank lines after it."""
         if self.kind != "end":
             self.expect_kind("newline", "an operator or the end of the line")
         self.skip_newlines()
 
     def _statement(self, first: Term) -> None:
-        """A keyword is one only where no formula could start with it, so no name is reserved."""
+        """Parse the statement that starts with the word `first`, and record it.
+
+        A keyword is one only where no formula could start with it, so no name is reserved.
+        """
         word = first.text
         if word == "end" and self.kind in ("newline", "end"):
             self.found.append(Declaration(word, first))
@@ -91,6 +102,7 @@ class Statements(Parser):
             raise self.unexpected(f"'=' after {word!r}")
 
     def _header(self, key: Term) -> None:
+        """Parse the value of the header line that starts with `key`."""
         if self.found:
             raise self.source.error(key.at, f"{key.text!r} belongs at the top of the file")
         if key.text != "format":
@@ -101,28 +113,30 @@ class Statements(Parser):
             message = f"this release reads format {NEWEST_FORMAT}, not {self.text[:20]!a}"
             raise self.source.error(self.at, message, "upgrade fpgaexpr")
 
-    def _formula(self, name: Term) -> Formula | Line:
+    def _formula(self, name: Term) -> Formula | ScalarFormula:
+        """Parse the rest of a formula. The right side of a scalar one is skipped, not parsed."""
         if self.header["syntax"] == "scalar":
             start = self.at + 1
             self.expect("=")
             end = self.source.text.find("\n", start)
             end = len(self.source.text) if end < 0 else end
-            self.jump(end)
-            return Line(name, start, end)
+            self.seek(end)
+            return ScalarFormula(name, start, end)
         ranges = self._brackets()
         self.expect("=")
         self.skip_newlines()
         return Formula(name, ranges, self.expression(), {})
 
     def _brackets(self) -> tuple[Term, ...]:
-        items: list[Term] = []
-        if self.accept("["):
-            while not items or self.accept(","):
-                items.append(self.expression())
-            self.expect("]")
-        return tuple(items)
+        """Parse a list in square brackets, if one comes next."""
+        if not self.accept("["):
+            return ()
+        items = trampoline(self._comma_list())
+        self.expect("]")
+        return items
 
     def _declaration(self, keyword: str) -> Declaration:
+        """Parse the name, the sizes and the settings that follow a keyword."""
         name = self._string() if self.kind == "string" and keyword == "layer" else None
         found = Declaration(keyword, name or self.expect_kind("name"), self._brackets())
         if keyword == "table":
@@ -138,6 +152,7 @@ class Statements(Parser):
         return found
 
     def _string(self) -> Term:
+        """Parse a string in double quotes, with JSON's escapes."""
         token = self.expect_kind("string", "text in double quotes")
         try:
             return Term("string", json.loads(token.text), token.at)
