@@ -21,7 +21,6 @@ from .folder.compiled import Compiled
 from .hardware import fit
 from .hardware.choose import choose_mode
 from .job import Job
-from .lowered import Lowered
 from .mode import Mode, require_feasible
 from .progress import step
 from .quantise.arithmetic import quantise
@@ -91,7 +90,7 @@ def _quantise(job: Job, request: Request, mode: Mode) -> Compiled:
     # The search makes many small matrix calls. On a busy machine, BLAS threads that wait for each
     # other slow it many times over, and the result should not depend on how many there are.
     with step(f"Choosing the {request.number} arithmetic"), threadpool_limits(1, "blas"):
-        lowered: Lowered = quantise(model, job.data, request, mode)
+        lowered = quantise(model, job.data, request, mode)
     notes, cautions = job.trace.notes + lowered.notes, job.trace.warnings + lowered.warnings
     rows = job.typical if request.keep_samples else shipped_rows(model, job.data, job.typical)
     return Compiled(model, replace(lowered, notes=notes, warnings=cautions), request, rows)

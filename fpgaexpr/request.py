@@ -14,7 +14,7 @@ from typing import Annotated, Any, NamedTuple, get_type_hints
 from msgspec import Meta
 
 from .device.board import Board
-from .device.cpu import CPUS
+from .device.cpu import CPUS, HOST
 from .records import Count, Flag, matching, notes, one_of
 
 
@@ -126,8 +126,8 @@ class Request(Requirements):
     cpu: Annotated[
         str,
         one_of(CPUS),
-        Option("to tune for (default: host)", None, _C, sweeps=True, set_by_board=True),
-    ] = "host"
+        Option("to tune for (default: this machine)", None, _C, sweeps=True, set_by_board=True),
+    ] = HOST.name
     ram: Annotated[
         Count | None, Option("to stay within", "BYTES", _C, sweeps=True, set_by_board=True)
     ] = None

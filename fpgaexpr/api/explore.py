@@ -18,6 +18,7 @@ import msgspec
 import numpy as np
 
 from ..accuracy.promise import describe
+from ..device.cpu import CPUS
 from ..errors import Error, GoalError, Notice
 from ..folder.archive import dumps
 from ..folder.schema import SCHEMA
@@ -235,7 +236,7 @@ def _emulated_speed(design: Design) -> dict[str, int]:
     from ..targets.c.run import emulator
 
     compiled, manifest = design.compiled, design.manifest_record
-    if not isinstance(manifest, CManifest) or manifest.cpu == "host":
+    if not isinstance(manifest, CManifest) or CPUS[manifest.cpu].is_host:
         return {}
     if emulator.obstacle(manifest.cpu):
         return {}

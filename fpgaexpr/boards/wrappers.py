@@ -131,7 +131,7 @@ def _firmware(board: Board) -> dict[str, str]:
         own["main.cpp"] = "arduino.cpp"
         return {"platformio.ini": "platformio.ini"} | _inside(firmware.FOLDER, own)
     own |= {"board.c": f"{board.family}.c", "Makefile": "firmware.mk"}
-    if board.cpu != "avr":  # avr-libc brings both
+    if not board.chip.libc_starts_up:
         own |= {"start.c": "start.c", "link.ld": "link.ld"}
     return _inside(firmware.FOLDER, own)
 

@@ -45,7 +45,7 @@ _SPEED = Meta(gt=0, le=100, description="a number above 0, up to 100")
 _SETTING = Annotated[
     str, matching(r"\w[\w .:@/-]*", "letters, digits, spaces and . : @ / -, in quotes")
 ]
-_CPU = Annotated[str, one_of(name for name in CPUS if name != "host")]
+_CPU = Annotated[str, one_of(name for name, cpu in CPUS.items() if not cpu.is_host)]
 _FPGA_PIN: Any = Annotated[str, matching(r"[A-Z]{0,2}\d+", "a pin of the part, in quotes")]
 _CHIP_PIN = Annotated[str, matching(r"[12]?\d|3[01]", "a pin of the part, in quotes")]
 _FPGA_RESOURCES: Mapping[str, Any] = {

@@ -95,8 +95,8 @@ def _options_from_1(stored: dict[str, Any]) -> None:
 
 def _options_from_2(stored: dict[str, Any]) -> None:
     """Format 2 held the board as a plain table, and the logic depth that follows from its clock."""
-    del stored["levels"]
-    stored["board"] = stored["board"] and _board(**stored["board"])
+    stored.pop("levels", None)
+    stored["board"] = stored.get("board") and _board(**stored["board"])
 
 
 _MIGRATIONS: Migrations = {

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from msgspec.structs import astuple
 
+from ..device.cpu import CPUS
 from ..errors import Error, Notice, VerificationError
 from ..folder.compiled import STORED, Compiled
 from ..folder.manifest_file import MANIFEST, read_manifest
@@ -67,7 +68,7 @@ def verify(
         few = (tuple(x[:_PROTOCOL_ROWS] for x in side) for side in (inputs, expected))
         check_protocol(folder, manifest, Vectors(*few))
     emulation = None
-    if isinstance(manifest, CManifest) and manifest.cpu != "host":
+    if isinstance(manifest, CManifest) and not CPUS[manifest.cpu].is_host:
         emulation = _emulate(folder, manifest, compiled, inputs, rows)
     device, device_rows = None, 0
     if compiled.request.board is not None:
@@ -168,6 +169,8 @@ def read_verified_manifest(folder: Path, compiled: Compiled) -> Manifest:
     """Read the manifest, and hold it to the design. Callers scale their values by it."""
     manifest = read_manifest(folder)
     wrong = ["target"] if manifest.target != compiled.request.target else []
+    if isinstance(manifest, CManifest) and manifest.cpu != compiled.request.cpu:
+        wrong.append("cpu")
     for side in SIDES:
         found, expected = manifest.tensors(side), port_entries(compiled.lowered, side)
         if len(found) != len(expected) or not all(map(_is_same_port, found, expected)):
