@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from .api.explore import explore
     from .api.program import Program, load, trace
     from .api.recording import formula, recorded
-    from .frontend.tensor import Tensor
+    from .frontend.numpy.tensor import Tensor
     from .verify.verification import Verification
 
 __all__ = [
@@ -38,7 +38,7 @@ __all__ = [
 _HOMES = {
     "Design": "api.design",
     "Program": "api.program",
-    "Tensor": "frontend.tensor",
+    "Tensor": "frontend.numpy.tensor",
     "Verification": "verify.verification",
     "compile": "api.compile",
     "explore": "api.explore",

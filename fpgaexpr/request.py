@@ -23,12 +23,13 @@ class TargetKind(NamedTuple):
 
     default_number: str
     runs_on: str | None  # "fpga" or "cpu"; formulas run on neither
+    explored_numbers: tuple[str, ...] = ()  # what `explore` tries, where it sweeps no interval
     maps_luts: bool = False  # whether its code decides how logic falls into LUTs
 
 
 TARGETS = {
-    "formula": TargetKind("float64", None),
-    "c": TargetKind("float32", "cpu"),
+    "formula": TargetKind("float64", None, ("float32", "float64")),
+    "c": TargetKind("float32", "cpu", ("int8", "int16", "float32")),
     "hls": TargetKind("fixed", "fpga"),
     "verilog": TargetKind("fixed", "fpga", maps_luts=True),
 }

@@ -28,7 +28,7 @@ from ..job import Job
 from ..passes.stateful import run_steps
 from ..progress import step
 from ..report.pages import render
-from ..request import OPTIONS, Request
+from ..request import OPTIONS, TARGETS, Request
 from ..targets.manifest import RECORDS, CManifest
 from ..version import __version__
 from .compile import design_of, prepare_job
@@ -51,7 +51,6 @@ FIGURES = {
     "disagreement": ("% changed class", "measured"),
 }
 _RESULTS = "points.json"
-_NUMBERS = {"c": ["int8", "int16", "float32"], "formula": ["float32", "float64"]}  # by default
 _LANES = (256, 32, 4)  # roughly, at the intervals that are tried by default
 _TOLERANCES = (0.01, 0.04)  # of the narrowest column's spread, if no goal is given
 
@@ -155,7 +154,7 @@ def _combinations(options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
 def _default_sweep(job: Job, options: Request, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return the values to try for options that the user did not give."""
     if not options.is_hardware:
-        return {"number": _NUMBERS[options.target]}
+        return {"number": TARGETS[options.target].explored_numbers}
     sweep: dict[str, Any] = {}
     work = job.model.multiply_accumulates
     if not given.keys() & {"number", "agreement", "tolerance", "max_drop"}:

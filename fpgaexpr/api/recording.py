@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from .. import ir
 from ..errors import Error
-from ..frontend.tensor import Tensor
+from ..frontend.numpy.tensor import Tensor
 from ..frontend.traced import Traced
 from ..ir.expr import replace_nodes, walk
 from ..ir.names import Namer, identifier, table_names

@@ -3,7 +3,7 @@
 # The environment's SLACK is what timing is said to have left, and INTERVAL what HLS achieves.
 
 # Each command: how many plain arguments it takes, and then its options with the values of each.
-# Only what docs/boards.md says was checked is listed, so anything else in a script is an error.
+# Only what docs/internals/vendor-scripts.md says was checked is listed, so anything else in a script is an error.
 set vivado {
     add_files {1 -fileset 1 -norecurse 0}
     apply_bd_automation {1 -rule 1 -config 1}

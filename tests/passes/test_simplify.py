@@ -9,7 +9,7 @@ from torch import nn
 from fpgaexpr.frontend import numpy as from_numpy
 from fpgaexpr.frontend import torch as from_torch
 from fpgaexpr.frontend.layers import windows
-from fpgaexpr.frontend.tensor import Tensor
+from fpgaexpr.frontend.numpy.tensor import Tensor
 from fpgaexpr.ir import Op, Scan
 from fpgaexpr.ir.expr import walk
 from fpgaexpr.passes.simplify import simplify
