@@ -42,6 +42,9 @@ _FEWEST_COPIES, _FEWEST_STREAMS = 16, 6
 _FEWEST_EXTREMES, _MOST_EXTREMES = 16, 1500
 _SCARCE = 0.05  # the share of the samples below which a class gets more than its share of copies
 _POOL = 10  # copies that are drawn for each one that is kept, where a class is scarce
+# Clauses that the samples must meet as measured. Noise moves a copy near a boundary into another
+# class while its label stays, so the copies show hardly any of a real fall in accuracy.
+_NEVER_EXCUSED = (Clause.FLOOR, Clause.DROP, Clause.RECALL, Clause.PRECISION)
 
 
 @dataclass(frozen=True, eq=False)
@@ -260,7 +263,7 @@ class Evaluator:
         few."""
         # Beside their copies the samples are few, so they count only by what chance cannot explain.
         is_excused = kind is Kind.SAMPLES and Kind.COPIES in self.parts
-        slack = -1.0 if is_excused and each.clause is not Clause.FLOOR else 0.0
+        slack = -1.0 if is_excused and each.clause not in _NEVER_EXCUSED else 0.0
         strict = utilisation = each.utilisation(slack)
         is_few, factor = self.typical.stop < _FEW_ROWS, SAFETY_FACTOR
         misses = metrics.default if each.clause is Clause.DEFAULT else metrics.tolerance

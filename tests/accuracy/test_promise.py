@@ -164,3 +164,15 @@ def test_the_figures_are_true_and_stand_with_their_counts(unbalanced, tmp_path):
             assert title in text
     assert all(re.search(r"\d of \d", line) for line in summary.splitlines() if "%" in line)
     assert repr(fx.Design.read(tmp_path / "out")) == summary
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_drop_that_the_samples_show_is_never_called_met(seed):
+    rng = np.random.default_rng(seed)
+    program, draw = classifier(rng, np.full(4, 0.25), np.ones(2))
+    x, labels = draw(400)
+    design = fx.compile(
+        program, "verilog", samples=x, labels=labels, max_drop=1.5, keep_weights=True
+    )
+    before, after = (np.mean(model(x).argmax(1) == labels) for model in (program, design))
+    assert 100 * (before - after) <= 1.5
