@@ -18,7 +18,7 @@ import fpgaexpr as fx
 from fpgaexpr.errors import GoalError
 from fpgaexpr.ir import Type
 from fpgaexpr.ir.evaluate import all_values
-from fpgaexpr.targets.c.plan.arena import Lifetime, place
+from fpgaexpr.targets.c.plan.arena import Lifetime, place_arrays
 from fpgaexpr.targets.c.run import native
 from fuzz.random_programs import random_program
 
@@ -125,7 +125,7 @@ def test_arena_shares_bytes_only_between_arrays_that_never_meet():
     arrays = [
         Lifetime(str(i), int(rng.integers(1, 99)), t, t + i % 4) for i, t in enumerate(starts)
     ]
-    arena = place(arrays, 4)
+    arena = place_arrays(arrays, 4)
     for time in range(24):
         used = np.zeros(arena.size, int)
         for array in (a for a in arrays if a.first <= time <= a.last):

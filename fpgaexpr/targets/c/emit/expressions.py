@@ -13,7 +13,17 @@ from dataclasses import dataclass
 
 from ....ir import Expr, Op, Type
 from ....ir.expr import COMPARISONS, FUNCTIONS, walk
-from ..plan.types import FLOATS, INT16, UINT32, UINT64, Range, Scalar, narrowest
+from ..plan.types import (
+    FLOATS,
+    INT16,
+    UINT32,
+    UINT64,
+    Range,
+    Scalar,
+    known_value,
+    narrowest,
+    shift_range,
+)
 from .text import Text
 from .unit import TranslationUnit
 
@@ -33,36 +43,43 @@ _INFIX = {
     Op.NE: ("!=", OTHER),
 }
 _LIBRARY_NAMES = {Op.ABS: "fabs", Op.ROUND: "rint"}
-_LONGEST_INLINE = 90
+_LONGEST_INLINE = 90  # characters; a longer operand gets a variable
 
 
 @dataclass(frozen=True)
 class Code:
-    """An expression of type `scalar`. Without one it must be cast before any arithmetic."""
+    """A printed expression."""
 
     text: str
-    scalar: Scalar | None
-    binds: int = ATOM
-    constant: int | float | None = None
+    scalar: Scalar | None  # its type; without one it must be cast before any arithmetic
+    binds: int = ATOM  # the precedence of its outermost operator
+    constant: int | float | None = None  # its value, if that is known
 
     def within(self, binds: int) -> str:
+        """Return the text as an operand, in brackets if it binds more loosely than `binds`."""
         return self.text if self.binds <= binds else f"({self.text})"
 
 
 def number(value: int | float) -> Code:
+    """Return a constant, which takes its type from where it is used."""
     return Code(str(value), None, constant=value)
 
 
 class Printer:
-    """Prints one stage's expressions. What is long or used twice gets a line of its own."""
+    """The printer of one stage's expressions. What is long or used twice gets a variable."""
 
     def __init__(self, unit: TranslationUnit, text: Text, ranges: Mapping[Expr, Range]) -> None:
         self.unit, self.text, self.ranges = unit, text, ranges
         self._named = 0
 
     def print(self, root: Expr, leaf: Callable[[Expr], Code], known: Mapping[Expr, Code]) -> Code:
+        """Return the code of an expression, after printing any variables that it needs.
+
+        `leaf` gives the code of loads and indices. `known` has nodes whose code exists already.
+        """
+
         def settled(node: Expr) -> bool:
-            return node in known or self._fixed(node) is not None
+            return node in known or known_value(node, self.ranges) is not None
 
         nodes = list(walk(root, stop=settled))
         uses = Counter(arg for node in nodes if not settled(node) for arg in node.args)
@@ -70,7 +87,7 @@ class Printer:
         for node in nodes:
             if node in known:
                 continue
-            if (value := self._fixed(node)) is not None:
+            if (value := known_value(node, self.ranges)) is not None:
                 done[node] = number(value)
                 continue
             code = self._operation(node, [done[a] for a in node.args]) if node.args else leaf(node)
@@ -80,6 +97,7 @@ class Printer:
         return done[root]
 
     def name(self, code: Code, scalar: Scalar) -> Code:
+        """Print a variable for the code's value, unless it is already a name or a constant."""
         if code.constant is not None or (code.text.isidentifier() and code.scalar == scalar):
             return code
         self._named += 1
@@ -89,43 +107,42 @@ class Printer:
         return Code(variable, scalar)
 
     def cast(self, code: Code, scalar: Scalar) -> Code:
-        """The same value as an operand, an argument or a right-hand side of this type."""
+        """Return the same value as an operand, an argument or a right-hand side of this type."""
         if code.constant is not None:
             literal = self.unit.literal(code.constant, scalar)
             return Code(literal, scalar, ATOM if literal[0].isalnum() else UNARY)
-        return code if code.scalar == scalar else self._typed(code, scalar)
+        return code if code.scalar == scalar else self._explicit_cast(code, scalar)
 
-    def _typed(self, code: Code, scalar: Scalar) -> Code:
+    def _explicit_cast(self, code: Code, scalar: Scalar) -> Code:
         return Code(f"({self.unit.type_name(scalar)}){code.within(UNARY)}", scalar, UNARY)
 
-    def _leading(self, code: Code, scalar: Scalar) -> Code:
-        """An operand that decides the type of its operation, as an integer literal would not."""
+    def _typed_operand(self, code: Code, scalar: Scalar) -> Code:
+        """Return an operand that sets the type of its operation, as a bare integer would not."""
         exact = self.cast(code, scalar)
-        return self._typed(exact, scalar) if code.constant is not None and scalar.limits else exact
-
-    def _fixed(self, node: Expr) -> int | float | None:
-        if node.op is Op.CONST:
-            return node.number
-        if node.type is not Type.INT:
-            return None
-        if node.op in COMPARISONS and node.args[0] is node.args[1] and node.args[0] in self.ranges:
-            return int(node.op in (Op.LE, Op.EQ))
-        low, high = self.ranges[node]
-        return low if low == high else None
+        return (
+            self._explicit_cast(exact, scalar)
+            if code.constant is not None and scalar.limits
+            else exact
+        )
 
     def working(self, *nodes: Expr, also: Range = (0, 0)) -> Scalar:
+        """Return the type to compute in, which holds the nodes' values and the range `also`."""
         if nodes[-1].type is not Type.INT:
             return FLOATS[nodes[-1].type]
-        return narrowest(also, *(self.ranges[node] for node in nodes), least=self.unit.word)
+        return narrowest(
+            also, *(self.ranges[node] for node in nodes), least=self.unit.cpu.word_bytes
+        )
 
     def _result(self, text: str, scalar: Scalar, binds: int) -> Code:
+        """Return an operation's result, cast back if C may have promoted it to `int`."""
         code = Code(text, scalar, binds)
-        return self._typed(code, scalar) if scalar.size < 4 else code  # C may have widened it
+        return self._explicit_cast(code, scalar) if scalar.size < 4 else code
 
     def _call(self, function: str, scalar: Scalar, args: list[Code], result: Scalar) -> Code:
         return Code(f"{function}({', '.join(self.cast(a, scalar).text for a in args)})", result)
 
     def _operation(self, node: Expr, args: list[Code]) -> Code:
+        """Return the code of a node, given the code of its arguments."""
         op, unit = node.op, self.unit
         if op is Op.LOOKUP:
             position = self.cast(args[0], self.working(node.args[0]))
@@ -134,7 +151,7 @@ class Printer:
             return self._select(node, *args)
         if op is Op.TO_FLOAT:
             source = self.cast(args[0], args[0].scalar or self.working(node.args[0]))
-            return self._typed(source, FLOATS[node.type])
+            return self._explicit_cast(source, FLOATS[node.type])
         if op is Op.TO_INT:
             return self._to_int(node, args[0])
         if op in (Op.TO_BITS, Op.FROM_BITS):
@@ -148,7 +165,9 @@ class Printer:
         if op in _INFIX:
             return self.infix(op, scalar, *args)
         if op is Op.NEG:
-            return self._result(f"-{self._leading(args[0], scalar).within(ATOM)}", scalar, UNARY)
+            return self._result(
+                f"-{self._typed_operand(args[0], scalar).within(ATOM)}", scalar, UNARY
+            )
         if op in (Op.MIN, Op.MAX):
             return self.extreme(op, scalar, *args)
         if op is Op.ABS and not scalar.signed:
@@ -161,14 +180,18 @@ class Printer:
         return self._call(unit.helper(op.value, scalar), scalar, args, result)
 
     def infix(self, op: Op, scalar: Scalar, a: Code, b: Code) -> Code:
+        """Return `a op b`, computed in `scalar`. Operands of bit operators get brackets for
+        clarity.
+        """
         symbol, binds = _INFIX[op]
-        left = self.cast(a, scalar) if b.constant is None else self._leading(a, scalar)
+        left = self.cast(a, scalar) if b.constant is None else self._typed_operand(a, scalar)
         loosest = UNARY if binds == OTHER and op not in COMPARISONS else min(binds, SUM)
         right = self.cast(b, scalar).within(min(loosest, binds - 1))
         text = f"{left.within(loosest)} {symbol} {right}"
         return Code(text, None, OTHER) if op in COMPARISONS else self._result(text, scalar, binds)
 
     def extreme(self, op: Op, scalar: Scalar, a: Code, b: Code) -> Code:
+        """Return the minimum or the maximum of two values, as a call of a helper."""
         kind = op.value
         if scalar.limits is None and b.constant is not None and not math.isnan(b.constant):
             kind = "at_least" if op is Op.MAX else "at_most"  # one test fewer
@@ -181,43 +204,51 @@ class Printer:
         return self.choose(condition.text, chosen, otherwise, scalar)
 
     def choose(self, condition: str, chosen: Code, otherwise: Code, scalar: Scalar) -> Code:
-        first = (self.cast if otherwise.constant is None else self._leading)(chosen, scalar)
+        """Return the conditional expression `condition ? chosen : otherwise`."""
+        first = (self.cast if otherwise.constant is None else self._typed_operand)(chosen, scalar)
         text = f"{condition} ? {first.within(SUM)} : {self.cast(otherwise, scalar).within(SUM)}"
         return self._result(text, scalar, OTHER)
 
     def _shift(self, node: Expr, value: Code, count: Code) -> Code:
+        """Return a shift, in a form that C defines for every count in its proved range."""
         most, counter = self.ranges[node.args[1]][1], self.working(node.args[1])
+        also = shift_range(node, self.ranges, self.unit.cpu.word_bytes)
+        scalar = self.working(node, node.args[0], also=also)
         if node.op is Op.SHL:  # shifting a negative left is undefined, and multiplying is not
-            scalar = self.working(node, node.args[0], also=(0, 1 << most))
             factor = number(1 << most)
             if count.constant is None:
                 by = self.cast(count, counter).within(UNARY)
                 factor = self._result(
-                    f"{self._leading(number(1), scalar).text} << {by}", scalar, OTHER
+                    f"{self._typed_operand(number(1), scalar).text} << {by}", scalar, OTHER
                 )
             return self.infix(Op.MUL, scalar, value, factor)
-        scalar = self.working(node.args[0])
-        if most >= 8 * scalar.size:  # as is shifting by the whole width; a sign bit ends the same
-            scalar = self.working(node.args[0], also=(-1, 0))
+        if most >= 8 * self.working(node.args[0]).size:
             longest = number(min(most, 8 * scalar.size - 1))
             fixed = count.constant is not None
             count = longest if fixed else self.extreme(Op.MIN, counter, count, longest)
         by = self.cast(count, counter).within(UNARY)
-        return self._result(f"{self._leading(value, scalar).within(UNARY)} >> {by}", scalar, OTHER)
+        return self._result(
+            f"{self._typed_operand(value, scalar).within(UNARY)} >> {by}", scalar, OTHER
+        )
 
     def _to_int(self, node: Expr, value: Code) -> Code:
-        """Converting is undefined beyond the integer type, so the limits are tested first."""
+        """Convert a float with saturation. C's cast is undefined out of range, so test first."""
         real, scalar = FLOATS[node.args[0].type], self.working(node)
         value = self.name(self.cast(value, real), real)
         low, high = node.limits
-        inside = self._typed(value, scalar)
-        bounds = [_rounded_inward(limit, side, real) for limit, side in ((low, 1), (high, -1))]
+        inside = self._explicit_cast(value, scalar)
+        bounds = _round_inward(low, high, real)
         above, below = (self.cast(number(bound), real).text for bound in bounds)
         capped = self.choose(f"{value.text} <= {below}", inside, number(high), scalar)
         return self.choose(f"{value.text} >= {above}", capped, number(low), scalar)
 
 
-def _rounded_inward(limit: int, direction: int, real: Scalar) -> float:
-    """The nearest float that is not beyond an integer limit."""
-    spare = max(abs(limit).bit_length() - (24 if real.size == 4 else 53), 0)
-    return float(-(-limit >> spare) << spare if direction > 0 else limit >> spare << spare)
+def _round_inward(low: int, high: int, real: Scalar) -> tuple[float, float]:
+    """Return the lowest and the highest float that lie within two integer limits."""
+    precision = 24 if real.size == 4 else 53  # constants of the wide formats are doubles
+
+    def round_down(limit: int) -> int:
+        dropped = max(abs(limit).bit_length() - precision, 0)
+        return limit >> dropped << dropped
+
+    return float(-round_down(-low)), float(round_down(high))

@@ -1,4 +1,4 @@
-"""Indices as C."""
+"""Prints affine indices, and the tests that keep them within bounds."""
 
 from __future__ import annotations
 
@@ -9,21 +9,24 @@ from ....ir.load import Index
 
 
 def affine_text(value: Affine, variable: Callable[[Axis], str]) -> str:
-    """With the longest step first."""
+    """Print an index with its longest step first. `variable` names each axis."""
     terms = sorted(value.terms, key=lambda term: -abs(term[1]))
     named = tuple((Axis(variable(axis), axis.size), step) for axis, step in terms)
     return str(Affine(named, value.offset)).replace("*", " * ")
 
 
 def reach(value: Affine) -> int:
-    """No partial sum of the printed index is larger."""
+    """Return a bound on the magnitude of every partial sum of a printed index."""
     return abs(value.offset) + sum(abs(step) * axis.size for axis, step in value.terms)
 
 
 def inside(load: Load, position: Callable[[Index], str]) -> str:
-    """The condition under which a load that overhangs reads its source."""
+    """Return the condition under which a padded load reads its source, and not its fill."""
     tests = []
     for index, size in ((load.index[d], load.view[d]) for d in load.overhangs):
         at = position(index)
-        tests += [f"{at} >= 0"] * (index.low < 0) + [f"{at} < {size}"] * (index.high >= size)
+        if index.low < 0:
+            tests.append(f"{at} >= 0")
+        if index.high >= size:
+            tests.append(f"{at} < {size}")
     return " && ".join(tests)

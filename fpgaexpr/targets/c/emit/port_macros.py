@@ -38,8 +38,10 @@ def port_macros(design: str, port: Port, ports: Sequence[Port]) -> Iterator[str]
 
 
 def varying_run(values: Array, shape: Shape) -> tuple[Array, int]:
-    """For numbers that broadcast to `shape`, return the shortest table in which element `i` has the
-    entry `i // stride % len(table)`, and that stride."""
+    """Compress numbers that broadcast to `shape` into the shortest table, and a stride.
+
+    Element `i`, in row-major order, has the entry `i // stride % len(table)`.
+    """
     array = np.array(values, ndmin=len(shape))
     if array.min() == array.max():
         return array.ravel()[:1], 1
@@ -55,13 +57,17 @@ def _is_taken(port: Port, ports: Sequence[Port]) -> bool:
 
 
 def _own_names(ports: Sequence[Port]) -> dict[Port, str]:
-    """Return the model's names as distinct identifiers. If one could be mistaken for another
-    port's name in C, as `input1` can, they all start with `port_`."""
-    start, namer = "port_" * any(_is_taken(port, ports) for port in ports), Namer()
+    """Return the model's names for the ports, as distinct identifiers.
+
+    If one could be mistaken for another port's name in C, as `input1` can, all start with `port_`.
+    """
+    namer = Namer()
+    start = "port_" if any(_is_taken(port, ports) for port in ports) else ""
     return {port: namer.fresh(start + identifier(port.label)) for port in ports}
 
 
 def _by_element(key: str, values: Array, shape: Shape) -> dict[str, str]:
+    """Return one macro if all elements share a number, and otherwise those of a table."""
     table, stride = varying_run(values, shape)
     if len(table) == 1:
         return {key: f"({table.item()!r})"}

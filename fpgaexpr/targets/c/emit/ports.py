@@ -20,12 +20,14 @@ _WIDE = {FLOATS[type].dtype: type for type in (Type.FLOAT80, Type.FLOAT128)}
 
 @dataclass(frozen=True, eq=False)
 class Port:
-    name: str  # input, or input0 and input1
+    """An input or an output of the generated function."""
+
+    name: str  # its name in C: input, or input0 and input1
     value: str  # its name in the program
     label: str  # its name in the model
     shape: Shape
     encoding: Encoding
-    limits: tuple[Array, Array] | None = None
+    limits: tuple[Array, Array] | None = None  # the lowest and highest stored inputs
 
     @property
     def scalar(self) -> Scalar:
@@ -37,7 +39,10 @@ class Port:
 
 
 def ports(lowered: Lowered, planned: Program) -> tuple[list[Port], list[Port]]:
-    """`planned` may clamp the inputs, and may take its outputs from copies."""
+    """Return the inputs and the outputs.
+
+    `planned` is the program after scheduling, which may take its outputs from copies.
+    """
     program, inputs, outputs = lowered.program, [], []
     for i, (source, encoding) in enumerate(zip(program.inputs, lowered.inputs, strict=True)):
         limits = None if source.low is None or source.high is None else (source.low, source.high)
@@ -53,6 +58,7 @@ def ports(lowered: Lowered, planned: Program) -> tuple[list[Port], list[Port]]:
 
 
 def vector_files(lowered: Lowered, vectors: Vectors) -> dict[str, bytes]:
+    """Return the files of inputs and expected outputs that the bench replays, by path."""
     return {
         INPUT_VECTORS: to_records(vectors.inputs, [e.dtype for e in lowered.inputs]),
         OUTPUT_VECTORS: to_records(vectors.outputs, [e.dtype for e in lowered.outputs]),
@@ -60,7 +66,7 @@ def vector_files(lowered: Lowered, vectors: Vectors) -> dict[str, bytes]:
 
 
 def to_records(arrays: Sequence[Array], dtypes: Sequence[str]) -> bytes:
-    """A record for each row, which holds that row of every array as C lays it out."""
+    """Serialise arrays as a record for each row, with that row of each as C lays it out."""
     columns = []
     for array, dtype in zip(arrays, dtypes, strict=True):
         if dtype in _WIDE:
@@ -74,7 +80,7 @@ def to_records(arrays: Sequence[Array], dtypes: Sequence[str]) -> bytes:
 
 
 def from_records(raw: bytes, shapes: Sequence[Shape], dtypes: Sequence[str]) -> tuple[Array, ...]:
-    """The arrays in whole records. Raises ValueError if there is a part of one."""
+    """Invert `to_records`. Raise ValueError if the last record is incomplete."""
     widths = [math.prod(s) * BY_DTYPE[d].size for s, d in zip(shapes, dtypes, strict=True)]
     records = np.frombuffer(raw, np.uint8).reshape(-1, sum(widths))
     parts = np.split(records, np.cumsum(widths)[:-1], axis=1)

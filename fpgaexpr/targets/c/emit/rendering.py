@@ -14,6 +14,7 @@ from .port_macros import port_macros
 
 
 def code_templates(*folders: Path) -> jinja2.Environment:
+    """Return a Jinja2 environment for source code, in which an undefined name is an error."""
     return jinja2.Environment(
         loader=jinja2.FileSystemLoader(folders),
         undefined=jinja2.StrictUndefined,
@@ -31,9 +32,10 @@ def _environment() -> jinja2.Environment:
 
 
 def render(template: str, /, **values: Any) -> str:
+    """Fill in a template of C or HLS, named without its `.j2`."""
     return _environment().get_template(f"{template}.j2").render(values)
 
 
 def macros() -> object:
-    """The macros of helpers.c.j2, as attributes."""
+    """Return an object whose attributes are the macros of helpers.c.j2."""
     return _environment().get_template("helpers.c.j2").module

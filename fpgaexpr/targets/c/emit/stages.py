@@ -1,4 +1,4 @@
-"""One stage as one function."""
+"""Prints one stage as one function."""
 
 from __future__ import annotations
 
@@ -18,15 +18,15 @@ from ....ir.load import Index
 from ....ir.names import comment, identifier
 from ....ir.types import strides
 from ...formula.recurring import stage_formula
-from ..plan.fit import LoopPlan, scratch_name
 from ..plan.nest import Nest
+from ..plan.plans import LoopPlan, scratch_name
 from ..plan.types import FLOATS, Scalar, narrowest
-from .expressions import OTHER, Code, Printer, number
+from .expressions import ATOM, OTHER, Code, Printer, number
 from .indices import affine_text, inside, reach
 from .text import WIDTH, Text, call, plus
 from .unit import TranslationUnit
 
-NO_AXIS = Axis("#none", 1)
+NO_AXIS = Axis("#none", 1)  # stands in where a stage has no loop to cut into strips
 
 # Names that are neither keywords nor taken by the code here. The printer's own axes start with #.
 _SAFE_AXIS = re.compile(r"(?!do|if|or)[a-z]([a-z]|[0-9]*)")
@@ -35,7 +35,7 @@ _LONGEST_FORMULA = 12  # lines
 
 
 @dataclass(frozen=True)
-class Function:
+class StageFunction:
     """A printed stage. It takes these arrays of the plan, and then the row if it has one."""
 
     symbol: str
@@ -44,7 +44,7 @@ class Function:
 
 
 class StageWriter:
-    """Plain loops. A subclass may print sums in another way."""
+    """The printer of a stage in plain loops. A subclass may print sums in another way."""
 
     def __init__(self, unit: TranslationUnit, plan: LoopPlan, nest: Nest) -> None:
         self.unit, self.plan, self.nest, self.stage = unit, plan, nest, nest.stage
@@ -52,22 +52,27 @@ class StageWriter:
         self.text = Text()
         self.printer = Printer(unit, self.text, nest.ranges)
 
-    def write(self) -> Function:
+    def write(self) -> StageFunction:
+        """Print the stage's function into the unit, and return how to call it."""
         known = len(self.unit.defined)
         with self.text.block(""):
             self._prepare_buffer()
             self.body()
-        return Function(*self._define(str(self.text)), tuple(self.unit.defined[known:]))
+        return StageFunction(*self._define(str(self.text)), tuple(self.unit.defined[known:]))
 
     def body(self) -> None:
+        """Print the loops that compute every element of the stage, or of its row."""
         for binding, lane in self.strips(self.nest.loops, self.nest.lanes):
             known = self._reduce(lane, binding) if self.stage.reductions else {}
             with self._when_complete(known, lane, binding), self.across(lane):
-                self.finish(binding, known)
+                self.epilogue(binding, known)
 
     def strips(self, axes: Sequence[Axis], width: int) -> Iterator[tuple[Binding, Axis]]:
-        """Loops over the axes, with the last in strips of lanes. It yields inside the loops for
-        the whole strips, and once more if some lanes are left over."""
+        """Print loops over the axes, with the last strip-mined into strips of `width` lanes.
+
+        Yield a binding of the last axis and the axis of the lanes: once inside the loops over the
+        full strips, and once more if lanes are left over. The caller prints the body each time.
+        """
         *outer, last = axes or [NO_AXIS]
         width = min(width, last.size)
         strip, left = Axis(last.name, last.size // width), last.size % width
@@ -81,16 +86,18 @@ class StageWriter:
                     yield {last: Affine.of(lane) + (last.size - left)}, lane
 
     def across(self, lane: Axis) -> AbstractContextManager[None]:
-        """A loop that a compiler is to vectorise on the host, and to unroll elsewhere."""
-        unrolls = lane.size > 1 and self.unit.cpu != "host"
+        """Open a loop over lanes, for the compiler to vectorise if it can, or else to unroll."""
+        unrolls = lane.size > 1 and not self.unit.cpu.vectorises
         return self.loops([lane], self.unit.helper("unroll") if unrolls else "")
 
-    def finish(self, binding: Binding, known: Mapping[Expr, Code]) -> None:
+    def epilogue(self, binding: Binding, known: Mapping[Expr, Code]) -> None:
+        """Print what computes and stores one element, given the `known` code of its reductions."""
         value = self.printer.cast(self.print(self.stage.value, binding, known), self.buffer.scalar)
         position = self.affine(self.nest.target.address.substitute(binding))
         self.text.line(f"{self.stage.name}[{position}] = {value.text};")
 
     def print(self, root: Expr, binding: Binding, known: Mapping[Expr, Code] | None = None) -> Code:
+        """Return the code of an expression, with its axes replaced as `binding` says."""
         return self.printer.print(root, lambda leaf: self._leaf(leaf, binding), known or {})
 
     def loops(self, axes: Iterable[Axis], hint: str = "") -> AbstractContextManager[None]:
@@ -100,6 +107,7 @@ class StageWriter:
         return affine_text(value, self._variable)
 
     def _variable(self, axis: Axis) -> str:
+        """Return the name of an axis's loop variable, which clashes with no other name."""
         if axis.name.startswith("#") and all(own.name != axis.name for own in self.stage.domain):
             return axis.name[1:]
         if _SAFE_AXIS.fullmatch(axis.name):
@@ -108,6 +116,7 @@ class StageWriter:
         return f"{identifier(axis.name)}_{place}"
 
     def _reduce(self, lane: Axis, binding: Binding) -> dict[Expr, Code]:
+        """Print the accumulators and the reduction's loops, and return each reduction's result."""
         nest, text = self.nest, self.text
         length, at = (f"[{lane.size}]", "[lane]") if lane.size > 1 else ("", "")
         known = {}
@@ -131,6 +140,7 @@ class StageWriter:
         return known
 
     def _accumulate(self, totals: Mapping[Expr, Code], binding: Binding) -> None:
+        """Print the statements that take one term into each accumulator."""
         for node, total in totals.items():
             scalar, op = self.nest.accumulator(node), REDUCTIONS[node.op]
             term = self.printer.cast(self.print(node.args[0], binding), scalar)
@@ -141,17 +151,19 @@ class StageWriter:
                 self.text.line(f"{total.text} = {combine(op, scalar, total, term).text};")
 
     def _identity(self, node: Expr) -> int | float:
+        """Return the value from which a reduction starts."""
         low, high = self.nest.ranges.get(node, (-math.inf, math.inf))
         return {Op.SUM: 0, Op.PRODUCT: 1, Op.LARGEST: low, Op.SMALLEST: high}[node.op]
 
     def _partial(self, i: int, binding: Binding) -> str:
+        """Return the element that keeps reduction `i` between the calls for successive rows."""
         return f"partial{i}[{self.affine(row_major(self.stage.axes).substitute(binding))}]"
 
     @contextmanager
     def _when_complete(
         self, totals: Mapping[Expr, Code], lane: Axis, binding: Binding
     ) -> Iterator[None]:
-        """Where the caller steps through a reduction axis, only its last row finishes."""
+        """If the caller steps through a reduction, save the totals and test for its last row."""
         row = self.nest.row
         guard: AbstractContextManager[None] = nullcontext()
         if row in self.stage.reduce_axes:
@@ -163,6 +175,7 @@ class StageWriter:
             yield
 
     def _leaf(self, node: Expr, binding: Binding) -> Code:
+        """Return the code of an index or a load, with a test of bounds if the load needs one."""
         if node.op is Op.INDEX:
             return self._index(node.affine.substitute(binding))
         load = self.nest.reads[node].substitute(binding)
@@ -181,11 +194,12 @@ class StageWriter:
         return self.printer.choose(condition, found, number(load.fill), self.printer.working(node))
 
     def _index(self, value: Affine) -> Code:
+        """Return an index as a value, computed in a wider type if `int` could overflow."""
         if not value.terms:
             return number(value.offset)
         scalar, text = narrowest((-reach(value), reach(value))), self.affine(value)
-        if scalar.size <= self.unit.word:
-            return Code(text, None, OTHER if " " in text or "-" in text else 0)
+        if scalar.size <= self.unit.cpu.word_bytes:
+            return Code(text, None, OTHER if " " in text or "-" in text else ATOM)
         cast = f"({self.unit.type_name(scalar)})"
         return Code(re.sub(r"\b(?=[a-z])", cast, text), scalar, OTHER)
 
@@ -195,16 +209,18 @@ class StageWriter:
         return f"(int){self.unit.read(index.table, self.affine(index.position))[0]}"
 
     def _address(self, load: Load) -> str:
-        jumps = [
-            f"{stride} * " * (stride > 1) + self._position(index)
+        """Return the flat position of a load's element: its affine part, plus looked-up indices."""
+        terms = [
+            f"{stride} * {self._position(index)}" if stride > 1 else self._position(index)
             for index, stride in zip(load.index, strides(load.view), strict=True)
             if isinstance(index, Indirect)
         ]
-        plain = [self.affine(load.address)] * (load.address != Affine() or not jumps)
-        return " + ".join(plain + jumps)
+        if load.address != Affine() or not terms:
+            terms.insert(0, self.affine(load.address))
+        return " + ".join(terms)
 
     def _prepare_buffer(self) -> None:
-        """Fill the margins, or move a window on by a row."""
+        """Print what fills the margins of the stage's buffer, or slides its window by a row."""
         buffer, row, text = self.buffer, self.nest.row, self.text
         if buffer.rows is None:
             if buffer.extents != buffer.shape:
@@ -224,26 +240,25 @@ class StageWriter:
                 text.lines([self._fill(older, length), "return;"])
 
     def _fill_margins(self) -> None:
+        """Print, for each dimension, a loop over the dimensions outside it that fills both ends."""
         extents = self.buffer.extents
-        for d, (margin, stride) in enumerate(
-            zip(self.buffer.margins, strides(extents), strict=True)
-        ):
-            line = Axis("#line", math.prod(extents[:d]))
-            start = Affine.of(line) * (extents[d] * stride)
-            with self.loops([line] if any(margin) else []):
-                for first, width in zip((0, extents[d] - margin[1]), margin, strict=True):
+        for d, (before, after) in enumerate(self.buffer.margins):
+            line, stride = Axis("#line", math.prod(extents[:d])), strides(extents)[d]
+            with self.loops([line] if before or after else []):
+                for first, width in (0, before), (extents[d] - after, after):
                     if width:
-                        self.text.line(
-                            self._fill(self.affine(start + first * stride), width * stride)
-                        )
+                        start = (Affine.of(line) * extents[d] + first) * stride
+                        self.text.line(self._fill(self.affine(start), width * stride))
 
     def _fill(self, offset: object, length: int) -> str:
+        """Return the statement that writes `length` elements of padding from `offset` on."""
         buffer = self.buffer
         value = self.printer.cast(number(buffer.fill), buffer.scalar).text
         function = self.unit.helper("fill", buffer.scalar)
         return f"{function}({plus(buffer.name, offset)}, {length}, {value});"
 
     def _define(self, body: str) -> tuple[str, tuple[str, ...]]:
+        """Print the function around its body, and return its symbol and its array arguments."""
         stage, unit, words = self.stage, self.unit, set(re.findall(r"\w+", body))
         arrays = {stage.name: _parameter(unit, stage.name, self.buffer.scalar, True)}
         for name in filter(words.__contains__, stage.reads):
@@ -262,7 +277,7 @@ class StageWriter:
 
 
 def heading(stage: Stage, table_names: Mapping[Table, str]) -> list[str]:
-    """The comment before a stage: its layer and its formula."""
+    """Return the lines of the comment before a stage, which give its layer and its formula."""
     layer = stage.layer
     title = ", ".join(comment(part) for part in (layer.name, layer.kind, layer.line) if part)
     formula = stage_formula(stage, table_names)

@@ -9,6 +9,8 @@ WIDTH = 100
 
 
 class Text:
+    """Lines of C, indented by the blocks that are open. Preprocessor lines are not indented."""
+
     def __init__(self) -> None:
         self._lines: list[str] = []
         self._depth = 0
@@ -21,11 +23,13 @@ class Text:
             self.line(line)
 
     def invoke(self, function: str, arguments: Iterable[str]) -> None:
+        """Print a call as a statement."""
         *lines, last = call(function, arguments)
         self.lines([*lines, f"{last};"])
 
     @contextmanager
     def block(self, opening: str) -> Iterator[None]:
+        """Put braces around the lines printed in this context, after `opening`."""
         self.line(f"{opening} {{".lstrip())
         self._depth += 1
         yield
@@ -34,7 +38,7 @@ class Text:
 
     @contextmanager
     def loops(self, counts: Iterable[tuple[str, int]], hint: str = "") -> Iterator[None]:
-        """A loop for each variable that takes several values. `hint` goes before the innermost."""
+        """Open a loop for each variable whose count exceeds 1, with `hint` before the innermost."""
         needed = [(variable, count) for variable, count in counts if count > 1]
         with ExitStack() as stack:
             for variable, count in needed:
@@ -49,16 +53,16 @@ class Text:
 
 
 def call(function: str, arguments: Iterable[str]) -> list[str]:
-    """The lines of a call or a declaration, with one argument to a line if it is long."""
+    """Return the lines of a call or a declaration, with one argument to a line if it is long."""
     listed = list(arguments)
-    whole = f"{function}({', '.join(listed)})"
-    if len(whole) <= WIDTH - 8:
-        return [whole]
+    joined = f"{function}({', '.join(listed)})"
+    if len(joined) <= WIDTH - 8:
+        return [joined]
     return [f"{function}(", *(f"    {a}," for a in listed[:-1]), f"    {listed[-1]})"]
 
 
 def plus(pointer: str, offset: object) -> str:
-    """A pointer moved by a number or by a printed sum, which is added whole to stay in bounds."""
+    """Return C for a pointer plus an offset. A sum is bracketed, so no step leaves the array."""
     text = str(offset)
     if text == "0":
         return pointer

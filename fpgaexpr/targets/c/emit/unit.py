@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from ....errors import Error
-from ....ir import Array, Program, Table, Type
+from ....device.cpu import HOST, Cpu
+from ....ir import Array, Program, Table
 from ....ir.names import Namer, identifier, table_names
 from ..plan.nest import Dot
 from ..plan.types import (
@@ -16,29 +16,31 @@ from ..plan.types import (
     FLOAT64,
     FLOAT80,
     FLOAT128,
-    INT32,
     INT64,
     INT128,
     Scalar,
-    narrowest,
+    table_type,
 )
 from .ports import Port
 from .rendering import macros
 from .text import WIDTH, Text
 
-_LARGEST_AVR_ARRAY = 32767
+_FLOAT_NAMES = {FLOAT32: "float", FLOAT64: "double", FLOAT80: "long double"}
+# C has no literal for these, since a minus sign is an operator on a number that would overflow.
+_LOWEST_INTEGERS = {-(1 << 31): "INT32_MIN", -(1 << 63): "INT64_MIN"}
 
 
 class TranslationUnit:
-    """`name` is the prefix of every symbol."""
+    """One source file as it is being printed. `name` is the prefix of every symbol."""
 
-    def __init__(self, name: str, cpu: str, program: Program) -> None:
-        self.name, self.cpu = name, cpu
+    def __init__(self, name: str, cpu: Cpu | str, program: Program) -> None:
+        self.name = name
+        self.cpu = HOST if isinstance(cpu, str) else cpu  # HLS computes in the host's types
         self.table_names = table_names(program)
-        self.dots: dict[Dot, str] = {}
-        self.helpers: dict[str, str] = {}  # each after those that it uses
+        self.dots: dict[Dot, str] = {}  # the symbol of each dot product printed so far
+        self.helpers: dict[str, str] = {}  # text by symbol, each after those that it uses
         self.body = Text()
-        self.scalars: set[Scalar] = set()
+        self.scalars: set[Scalar] = set()  # the types named so far
         self.defined: list[str] = []  # the symbols of tables and functions, in order
         self.table_bytes = 0
         self.code_bytes = 0  # an estimate
@@ -46,28 +48,22 @@ class TranslationUnit:
         self._namer = Namer()
 
     @property
-    def word(self) -> int:
-        """The bytes of the narrowest type to compute in."""
-        return 2 if self.cpu == "avr" else 4
-
-    @property
     def linkage(self) -> str:
-        """What a stage's definition starts with."""
+        """Return the macro that starts the definition of a stage or a dot product."""
         return self.helper("stage")
 
     def type_name(self, scalar: Scalar) -> str:
+        """Return C's name for a type, and note that the unit uses it."""
         self.scalars.add(scalar)
-        if scalar is INT128 and self.cpu not in ("host", "hls"):
-            raise Error(
-                f"the design needs integers of more than 64 bits, which {self.cpu} does not have",
-                help="loosen the accuracy goal, or use --number int16",
-            )
-        named = {FLOAT32: "float", FLOAT64: "double", FLOAT80: "long double"}
-        own = scalar in (FLOAT128, INT128)
-        return named.get(scalar) or f"{f'{self.name}_' if own else ''}{scalar.dtype}_t"
+        if scalar in (FLOAT128, INT128):
+            return f"{self.name}_{scalar.dtype}_t"
+        return _FLOAT_NAMES.get(scalar, f"{scalar.dtype}_t")
 
     def helper(self, kind: str, scalar: Scalar | None = None, **details: Any) -> str:
-        """The name of a function or macro from helpers.c.j2, which is then part of the unit."""
+        """Add a function or a macro of helpers.c.j2 to the unit, once, and return its symbol.
+
+        A function is specialised to `scalar`. A macro has no type, and its symbol is in capitals.
+        """
         parts = [self.name, kind, *map(str, details.values()), *([scalar.dtype] if scalar else [])]
         symbol = "_".join(parts) if scalar else "_".join(parts).upper()
         if symbol not in self.helpers:
@@ -77,65 +73,60 @@ class TranslationUnit:
         return symbol
 
     def literal(self, value: int | float, scalar: Scalar) -> str:
+        """Return the C for a number, as an operand of this type."""
         if isinstance(value, int) and scalar.limits:
-            if not narrowest((value, value)).size <= 8 or (scalar is INT128 and value >> 63 > 0):
-                high, low = self.literal(value >> 62, scalar), value & (1 << 62) - 1
-                return f"(({self.type_name(scalar)}){high} * {1 << 62} + {low})"
-            lowest = {-(1 << 31): INT32, -(1 << 63): INT64}.get(value)
-            return (
-                f"{lowest.dtype.upper()}_MIN" if lowest else f"{value}{'u' * (not scalar.signed)}"
-            )
+            if scalar is INT128 and not INT64.holds((value, value)):  # C has no such literals
+                high, low = divmod(value, 1 << 62)
+                return (
+                    f"(({self.type_name(scalar)}){self.literal(high, scalar)} * {1 << 62} + {low})"
+                )
+            return _LOWEST_INTEGERS.get(value, str(value) if scalar.signed else f"{value}u")
         if not math.isfinite(value):
             special = self.helper("nan" if math.isnan(value) else "infinity")
-            return f"{'-' * (value < 0)}({self.type_name(scalar)}){special}"
+            return f"{'-' if value < 0 else ''}({self.type_name(scalar)}){special}"
         if scalar is FLOAT32:
             return f"{np.float32(value)!s}f"
         # Constants of the wide formats are doubles, and a suffix would make them other numbers.
-        return f"{'' if scalar is FLOAT64 else f'({self.type_name(scalar)})'}{float(value)!r}"
+        cast = "" if scalar is FLOAT64 else f"({self.type_name(scalar)})"
+        return f"{cast}{float(value)!r}"
 
     def read(self, table: Table, position: str) -> tuple[str, Scalar]:
-        """An element of a table, and its type."""
+        """Return the C for a table's element, and its type. The first read prints the table."""
         if table not in self._tables:
-            if table.type is Type.INT:
-                scalar = narrowest((int(table.data.min()), int(table.data.max())))
-            else:
-                scalar = FLOAT32 if table.type is Type.FLOAT32 else FLOAT64
+            scalar = table_type(table)
             self._tables[table] = self.define(table.name, table.data, scalar), scalar
         symbol, scalar = self._tables[table]
         return self._element(symbol, scalar, position), scalar
 
-    def vectors(self, port: Port, rows: Array) -> str:
-        """Element `i` of row `row` of a port's test vectors. Wide floats are rounded to doubles."""
+    def define_vectors(self, port: Port, rows: Array) -> str:
+        """Print a port's test vectors as a table, and return the C for element `i` of `row`.
+
+        Wide floats are rounded to doubles.
+        """
         scalar = port.scalar if port.scalar.size <= 8 else FLOAT64
         with np.errstate(over="ignore"):
             symbol = self.define(port.name, rows.astype(scalar.dtype), scalar)
         return self._element(symbol, scalar, f"{port.count} * row + i")
 
     def _element(self, symbol: str, scalar: Scalar, position: str) -> str:
-        if self.cpu == "avr":
+        if self.cpu.tables_in_program_memory:
             return f"{self.helper('read', scalar)}(&{symbol}[{position}])"
         return f"{symbol}[{position}]"
 
-    def packed(self, table: Table, scalar: Scalar, alignment: int) -> str:
-        """The name of a table that a dot product reads."""
+    def define_weights(self, table: Table, scalar: Scalar) -> str:
+        """Print the aligned table that a dot product reads, once, and return its symbol."""
         if table not in self._tables or self._tables[table][1] != scalar:
-            aligned = self.helper("aligned", to=alignment)
+            aligned = self.helper("aligned", to=self.cpu.alignment)
             self._tables[table] = self.define(table.name, table.data, scalar, aligned), scalar
         return self._tables[table][0]
 
     def define(self, hint: str, data: Array, scalar: Scalar, attribute: str = "") -> str:
-        """Print a constant array, ahead of the function that is being written."""
+        """Print a constant array ahead of the function being written, and return its symbol."""
         symbol = f"{self.name}_{self._namer.fresh(identifier(hint), '_table')}"
         self.defined.append(symbol)
         self.table_bytes += data.size * scalar.size
-        if self.cpu == "avr":
+        if self.cpu.tables_in_program_memory:
             attribute = self.helper("flash")
-            if data.size * scalar.size > _LARGEST_AVR_ARRAY or self.table_bytes >= 1 << 16:
-                raise Error(
-                    f"the table {hint!r} is beyond what an AVR's 16-bit pointers reach: "
-                    "32 kB for one table and 64 kB for all",
-                    help="use --number int8, a smaller model, or a 32-bit --cpu",
-                )
         declaration = f"static const {self.type_name(scalar)} {symbol}[{data.size}]"
         self.body.line(f"{declaration} {attribute}".rstrip() + " = {")
         self.body.lines(self.rows(data, scalar))
@@ -143,7 +134,7 @@ class TranslationUnit:
         return symbol
 
     def rows(self, data: Array, scalar: Scalar) -> list[str]:
-        """The lines of an array's initialiser."""
+        """Return the lines of an array's initialiser."""
         values = data.ravel().tolist()
         if scalar.limits and scalar.size < 4:
             items = list(map(str, values))

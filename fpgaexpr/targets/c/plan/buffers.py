@@ -10,29 +10,31 @@ from ....ir import Affine, Load, Shape
 from ....ir.types import strides
 from .types import Scalar
 
-_MOST_GROWTH = 4  # a concatenation overhangs by whole operands, and is better tested than padded
+# Margins may make a dimension this many times longer. A concatenation reads entire operands beyond
+# its sources, and is better served by a test than by padding.
+_MOST_GROWTH = 4
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """A row-major array. Its `margins` hold `fill`, so that padded reads need no tests.
-
-    With `rows`, it is a window: only that many rows of the first dimension, the newest last.
-    """
+    """A value's row-major array. Its margins hold `fill`, so that padded reads need no tests."""
 
     name: str
     shape: Shape
     scalar: Scalar
-    margins: tuple[tuple[int, int], ...]
+    margins: tuple[tuple[int, int], ...]  # the elements before and after each dimension
     fill: int | float = 0
+    # If set, the array is a sliding window of so many rows of the first dimension, the newest last.
     rows: int | None = None
 
     @staticmethod
     def plain(name: str, shape: Shape, scalar: Scalar) -> Buffer:
+        """Return a buffer that holds all of a value, with no margins."""
         return Buffer(name, shape, scalar, ((0, 0),) * len(shape))
 
     @property
     def extents(self) -> Shape:
+        """Return the shape of the array in memory."""
         padded = [size + sum(margin) for size, margin in zip(self.shape, self.margins, strict=True)]
         return tuple(padded if self.rows is None else [self.rows, *padded[1:]])
 
@@ -42,10 +44,14 @@ class Buffer:
 
     @property
     def size(self) -> int:
+        """Return the array's size in bytes."""
         return self.count * self.scalar.size
 
     def locate(self, load: Load, newest: Affine | None = None) -> Load:
-        """The same read, of the array in memory. `newest` is the last row that a window holds."""
+        """Translate a load of the value into a load of the array in memory.
+
+        For a window, `newest` is the row of the value that it holds last when the load happens.
+        """
         view, index = list(load.view), list(load.index)
         for dimension, extent in enumerate(self.extents):
             shift = Affine.of(self.margins[dimension][0])
@@ -54,14 +60,17 @@ class Buffer:
                 shift = Affine.of(self.rows - 1) - newest
             elif extent == self.shape[dimension]:
                 continue
-            seen = seen_as(self.shape, dimension, load)
+            seen = view_dimension(self.shape, dimension, load)
             assert seen is not None
             view[seen], index[seen] = extent, shift + affine_index(load, seen)
         return replace(load, view=tuple(view), index=tuple(index))
 
 
-def seen_as(shape: Shape, dimension: int, load: Load) -> int | None:
-    """Which dimension of the load's view is this one of the value, whole and read affinely."""
+def view_dimension(shape: Shape, dimension: int, load: Load) -> int | None:
+    """Return the dimension of a load's view that is `dimension` of a value of this shape.
+
+    Return None if the view splits or merges that dimension, or indexes it through a table.
+    """
     wanted = shape[dimension], strides(shape)[dimension]
     for seen, found in enumerate(zip(load.view, strides(load.view), strict=True)):
         if found == wanted and wanted[0] > 1 and isinstance(load.index[seen], Affine):
@@ -70,25 +79,26 @@ def seen_as(shape: Shape, dimension: int, load: Load) -> int | None:
 
 
 def affine_index(load: Load, dimension: int) -> Affine:
+    """Return a load's index in a dimension that is known not to be indexed through a table."""
     index = load.index[dimension]
     assert isinstance(index, Affine)
     return index
 
 
 def common_fill(loads: Sequence[Load]) -> int | float | None:
-    """What all the loads find outside the value, or None if they differ."""
+    """Return what all the loads read outside the value, or None if they differ."""
     fills = {repr(load.fill): load.fill for load in loads if load.overhangs}
     return None if len(fills) > 1 else next(iter(fills.values()), 0)
 
 
-def with_margins(buffer: Buffer, loads: Sequence[Load]) -> Buffer:
-    """The buffer, padded wherever one of its loads overhangs and all see the dimension whole."""
+def add_margins(buffer: Buffer, loads: Sequence[Load]) -> Buffer:
+    """Pad each dimension of a buffer as far as its loads reach, if they all see it intact."""
     fill = common_fill(loads)
     if fill is None:
         return buffer
     margins = []
     for dimension, size in enumerate(buffer.shape):
-        seen = [(load, seen_as(buffer.shape, dimension, load)) for load in loads]
+        seen = [(load, view_dimension(buffer.shape, dimension, load)) for load in loads]
         indices = [load.index[d] for load, d in seen if d is not None]
         before = max([0, *(-index.low for index in indices)])
         after = max([0, *(index.high + 1 - size for index in indices)])

@@ -8,22 +8,27 @@ from dataclasses import replace
 
 import numpy as np
 
+from ....device.cpu import Cpu
 from ....ir import Axis, Expr, Op, Stage, Table, Type
 from ....ir.affine import extent
 from ....ir.expr import walk
 from .buffers import Buffer
-from .nest import Contraction, Dot, Nest, Steps, factors
-from .tiles import Kernel, float_kernel, integer_kernel
+from .kernels import Kernel, float_kernel, integer_kernel
+from .nest import WIDENED_BYTES, Contraction, Dot, Nest, Steps, weighted_sum
 from .types import FLOATS, narrowest
 
-_MOST_NESTED_STEPS = 4
-_FEWEST_COLUMNS = 2
+_MOST_NESTED_STEPS = 4  # loops in a kernel that reads in place; deeper operands are gathered
+_FEWEST_COLUMNS = 2  # a single column shares no input, so gains nothing from a tile
 
 
-def with_dots(nest: Nest, cpu: str, buffers: Mapping[str, Buffer]) -> Nest | None:
-    """The nest with every reduction as a contraction, if they all can be."""
+def use_dot_products(nest: Nest, cpu: Cpu, buffers: Mapping[str, Buffer]) -> Nest | None:
+    """Return the nest with every reduction as a dot product, or None if one cannot be.
+
+    The columns are the output axes on which only the weights depend. The pixel axis is the one that
+    tiles most cheaply of those on which no weight depends.
+    """
     stage = nest.stage
-    pairs = [pair for node in stage.reductions if (pair := factors(node))]
+    pairs = [pair for node in stage.reductions if (pair := weighted_sum(node))]
     if not pairs or len(pairs) < len(stage.reductions) or nest.row in stage.reduce_axes:
         return None
     columns = [a for a in nest.loops if all(a in w.axes and a not in x.axes for w, x in pairs)]
@@ -31,33 +36,40 @@ def with_dots(nest: Nest, cpu: str, buffers: Mapping[str, Buffer]) -> Nest | Non
     if extent(columns) < _FEWEST_COLUMNS:
         return None
     kernels = [
-        _kernel(nest, cpu, node, *pair) for node, pair in zip(stage.reductions, pairs, strict=True)
+        _choose_kernel(nest, cpu, node, *pair)
+        for node, pair in zip(stage.reductions, pairs, strict=True)
     ]
     if kernels[0] is None or None in kernels:
         return None
 
     def cost(axis: Axis, kernel: Kernel = kernels[0]) -> float:
-        return kernel.cost(axis.size, extent(columns), *kernel.tile(axis.size, extent(columns)))
+        return kernel.cost(
+            axis.size, extent(columns), *kernel.best_tile(axis.size, extent(columns))
+        )
 
     pixel = min(reversed(pixels), key=cost, default=None)
     loops = tuple(axis for axis in nest.loops if axis not in columns and axis != pixel)
     nest = replace(nest, loops=loops, pixel=pixel, columns=tuple(columns))
-    alike = len({(k, nest.accumulator(n)) for k, n in zip(kernels, stage.reductions, strict=True)})
-    tall = pixel.size if pixel and alike == 1 else 1  # siblings must agree on their pixels
-    found = [
-        _contraction(nest, node, *pair, kernel, kernel.tile(tall, extent(columns)), buffers)
+    kinds = {(k, nest.accumulator(n)) for k, n in zip(kernels, stage.reductions, strict=True)}
+    # The sums of a stage are finished together, so their tiles must be equally high.
+    height = pixel.size if pixel and len(kinds) == 1 else 1
+    contractions = [
+        _plan_contraction(
+            nest, node, *pair, kernel, kernel.best_tile(height, extent(columns)), buffers
+        )
         for node, pair, kernel in zip(stage.reductions, pairs, filter(None, kernels), strict=True)
     ]
-    return replace(nest, contractions=tuple(found))
+    return replace(nest, contractions=tuple(contractions))
 
 
-def _kernel(nest: Nest, cpu: str, node: Expr, weight: Expr, operand: Expr) -> Kernel | None:
+def _choose_kernel(nest: Nest, cpu: Cpu, node: Expr, weight: Expr, operand: Expr) -> Kernel | None:
+    """Return the processor's best kernel for the sum `node`, or None if none applies."""
     if node.type is Type.INT:
         return integer_kernel(cpu, *(nest.ranges[n] for n in (weight, operand, node)))
     return float_kernel(cpu, FLOATS[node.type])
 
 
-def _contraction(
+def _plan_contraction(
     nest: Nest,
     node: Expr,
     weight: Expr,
@@ -66,6 +78,11 @@ def _contraction(
     tile: tuple[int, int],
     buffers: Mapping[str, Buffer],
 ) -> Contraction:
+    """Decide whether a kernel reads its operand in place or from a patch, and in what order.
+
+    It reads in place if the operand is an affine load within bounds, of a type that the kernel
+    takes and in few enough loops.
+    """
     integer, order = node.type is Type.INT, nest.inner
     terms = -(-extent(order) // kernel.depth) * kernel.depth
     copied = kernel.operand or (narrowest(nest.ranges[operand]) if integer else FLOATS[node.type])
@@ -81,21 +98,28 @@ def _contraction(
     address, stored = load.address, buffers[str(load.source)].scalar
     if integer:  # only a float sum has an order of its own
         order = tuple(sorted(order, key=lambda axis: -abs(address.step(axis))))
-    steps = _merged([(axis.size, address.step(axis)) for axis in order])
+    steps = _merge_loops([(axis.size, address.step(axis)) for axis in order])
     in_place = kernel.operand is None and len(steps) <= _MOST_NESTED_STEPS
     if in_place and (not integer or stored.size <= copied.size):
         stride = address.step(nest.pixel) if nest.pixel else 0
         dot = replace(dot, steps=steps, pixel_stride=stride, operand=stored)
         return Contraction(node, weight, operand, order, dot, patched=False)
-    widens = kernel.operand and stored.size == 1 and steps[-1][1] == 1 and steps[-1][0] >= 4
+    widens = (
+        kernel.operand and stored.size == 1 and steps[-1][1] == 1 and steps[-1][0] >= WIDENED_BYTES
+    )
     return Contraction(node, weight, operand, order, dot, True, steps if widens else ())
 
 
 def _shows_sign_of_zero(total: Expr, stage: Stage) -> bool:
-    """False if the sum is only added to a bias with no -0, after which both zeros are alike."""
+    """Return whether the result could differ if a float sum gave -0 in place of +0.
+
+    It cannot if the sum is only added to a bias with no -0, after which both zeros are alike.
+    """
     users = [node for node in walk(stage.value) if total in node.args]
     for user in users:
-        bias = user.args[user.args[0] is total] if user.op is Op.ADD else user
+        if user.op is not Op.ADD:
+            return True
+        bias = user.args[1] if user.args[0] is total else user.args[0]
         if not bias.reads_table or bias.load.overhangs:
             return True
         assert isinstance(bias.load.source, Table)
@@ -104,8 +128,8 @@ def _shows_sign_of_zero(total: Expr, stage: Stage) -> bool:
     return not users
 
 
-def _merged(steps: Sequence[tuple[int, int]]) -> Steps:
-    """The same walk, with each loop that continues the one inside it joined to that one."""
+def _merge_loops(steps: Sequence[tuple[int, int]]) -> Steps:
+    """Join each loop that continues the one inside it to that one. The walk stays the same."""
     merged = [(1, 1)]
     for size, stride in reversed(steps):
         inner, inner_stride = merged[0]

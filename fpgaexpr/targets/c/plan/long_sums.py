@@ -1,29 +1,37 @@
-"""Cuts long integer sums into parts, so that each stays within what a packed dot product holds."""
+"""Cuts long integer sums into parts, so that each stays within what a paired kernel holds."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from ....ir import Affine, Axis, Expr, Op, Program, Stage, Type
+from ....ir import Affine, Axis, Expr, Program, Stage, Type
 from ....ir.expr import replace_nodes, substitute
-from ....ir.intervals import Interval, intervals
+from ....ir.intervals import intervals
+from ....ir.match import sum_of_products
 
-_MOST_PARTS = 16
+_MOST_PARTS = 16  # each part costs a call and an array of sums
 
 
-def with_short_sums(program: Program, limit: int) -> Program:
-    """Where a few equal parts would do, aim for sums below `limit` in size. No value changes."""
+def split_long_sums(program: Program, limit: int) -> Program:
+    """Cut sums with byte weights into a few equal parts, aiming at magnitudes below `limit`.
+
+    No value changes. A part that still exceeds the limit merely gets a slower kernel.
+    """
     found = intervals(program)
 
-    def shortened(node: Stage) -> Stage:
+    def split(node: Stage) -> Stage:
         ranges = found.nodes[node.name]
-        if not node.reductions or not all(_has_byte_weights(r, ranges) for r in node.reductions):
+
+        def is_byte_table(factor: Expr) -> bool:
+            return factor.reads_table and ranges[factor].bits <= 8
+
+        sums = [sum_of_products(total, Type.INT, is_byte_table) for total in node.reductions]
+        if not sums or not all(sums):
             return node
         largest = max(max(-i.low, i.high) for i in found.partials[node.name].values())
         if largest < limit:
             return node
-        fewest = largest * 9 // (limit * 8) + 1  # parts are not quite alike
+        fewest = largest * 9 // (limit * 8) + 1  # an eighth to spare, as parts are not alike
         ways = [
             (parts, axis)
             for parts in range(fewest, _MOST_PARTS + 1)
@@ -32,17 +40,11 @@ def with_short_sums(program: Program, limit: int) -> Program:
         ]
         return _cut(node, *ways[0]) if ways else node
 
-    return program.map_stages(shortened)
-
-
-def _has_byte_weights(total: Expr, ranges: Mapping[Expr, Interval]) -> bool:
-    term = total.args[0]
-    if (total.op, term.op, total.type) != (Op.SUM, Op.MUL, Type.INT):
-        return False
-    return any(f.reads_table and ranges[f].bits <= 8 for f in term.args)
+    return program.map_stages(split)
 
 
 def _cut(stage: Stage, parts: int, axis: Axis) -> Stage:
+    """Replace each reduction by a sum of `parts` reductions, over equal stretches of an axis."""
     part = Axis(axis.name, axis.size // parts)
     totals = {}
     for node in stage.reductions:

@@ -6,32 +6,34 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 
+from ....device.cpu import Cpu
 from ....ir import Stage, Table, Type
 from ....ir.affine import extent
 from ....ir.domain import gather
 from ....ir.expr import element, walk
 from .buffers import Buffer
-from .dots import with_dots
+from .dots import use_dot_products
 from .nest import Nest
 
-_MOST_UNROLLED_TERMS = 32
-_WIDEST_UNROLLED_WINDOW = 7
-_LARGEST_UNROLLED_EXPRESSION = 24
-_HOST_LANES = 64
-_LANES = {"cortex-m4": 5, "cortex-m0": 3, "rv32imc": 8, "avr": 1}
-_FINISHED_TOGETHER = {"cortex-m4": 16, "cortex-m0": 8, "rv32imc": 8}
+_MOST_UNROLLED_TERMS = 32  # of a reduction that is written out, so that the loop around vectorises
+# Without vectors, unrolling costs flash, so only small things are unrolled.
+_WIDEST_UNROLLED_WINDOW = 7  # terms
+_LARGEST_UNROLLED_EXPRESSION = 24  # nodes
 
 
-def tuned(nest: Nest, cpu: str, buffers: Mapping[str, Buffer], most_scratch: float) -> Nest:
-    """A plain nest, rearranged with no change to its bits. Dot products are used unless they
-    would take more than `most_scratch` bytes."""
+def tune_loops(nest: Nest, cpu: Cpu, buffers: Mapping[str, Buffer], most_scratch: float) -> Nest:
+    """Rearrange a plain nest for speed, with no change to the bits that it computes.
+
+    Use dot products, unless their scratch arrays would take more than `most_scratch` bytes.
+    Otherwise choose the order of the loops, their lanes and how much of the reduction to unroll.
+    """
     stage = nest.stage
-    width = _width(stage, cpu)
-    blocked = with_dots(nest, cpu, buffers)
-    if blocked and blocked.scratch_bytes <= most_scratch:
-        return replace(blocked, lanes=1 if width == 1 else _FINISHED_TOGETHER.get(cpu, 1))
+    width = _most_lanes(stage, cpu)
+    tiled = use_dot_products(nest, cpu, buffers)
+    if tiled and tiled.scratch_bytes <= most_scratch:
+        return replace(tiled, lanes=1 if width == 1 else cpu.epilogue_lanes)
     terms, unrolled, loops = extent(nest.inner), 0, nest.loops
-    if cpu == "host":
+    if cpu.vectorises:
         if terms <= _MOST_UNROLLED_TERMS:
             unrolled, width = len(nest.inner), 1
     else:
@@ -41,26 +43,23 @@ def tuned(nest: Nest, cpu: str, buffers: Mapping[str, Buffer], most_scratch: flo
         if width > 1 and nest.inner and nest.inner[-1].size <= _WIDEST_UNROLLED_WINDOW:
             unrolled = len(nest.inner) if terms <= _WIDEST_UNROLLED_WINDOW else 1
     size = loops[-1].size if loops else 1
-    return replace(
-        nest, unrolled=unrolled, loops=loops, lanes=math.ceil(size / math.ceil(size / width))
-    )
+    strips = math.ceil(size / width)  # as few as the width allows, and then as even as can be
+    return replace(nest, unrolled=unrolled, loops=loops, lanes=math.ceil(size / strips))
 
 
-def _width(stage: Stage, cpu: str) -> int:
-    """The most lanes that pay: none where loops cost little beside the arithmetic in them."""
-    if cpu == "host":
-        return _HOST_LANES
+def _most_lanes(stage: Stage, cpu: Cpu) -> int:
+    """Return the most lanes that pay, which is 1 where looping costs little beside arithmetic."""
     nodes = list(walk(stage.value))
-    floats = {node.type for node in nodes} - {Type.INT}
-    in_hardware = not floats or (cpu == "cortex-m4" and floats == {Type.FLOAT32})
-    return _LANES[cpu] if in_hardware and len(nodes) <= _LARGEST_UNROLLED_EXPRESSION else 1
+    in_hardware = all(n.type is Type.INT or n.type.value in cpu.hardware_floats for n in nodes)
+    is_cheap = in_hardware and len(nodes) <= _LARGEST_UNROLLED_EXPRESSION
+    return cpu.lanes if cpu.vectorises or is_cheap else 1
 
 
-def with_tables_in_order(nest: Nest, cpu: str) -> Nest:
+def reorder_tables(nest: Nest, cpu: Cpu) -> Nest:
     """Store each table in the order that the loops visit it, unless that would repeat elements."""
     pixel = [nest.pixel] if nest.pixel else []
-    order = [*([nest.row] if nest.row else []), *nest.loops, *pixel, *nest.columns, *nest.inner]
-    if nest.loops and not nest.contractions and (cpu == "host" or nest.lanes > 1):
+    order = [*nest.outer, *pixel, *nest.columns, *nest.inner]
+    if nest.loops and not nest.contractions and (cpu.vectorises or nest.lanes > 1):
         order.sort(key=lambda axis: axis == nest.loops[-1])  # its elements are read side by side
     packed = {contraction.weight for contraction in nest.contractions}
     reads = dict(nest.reads)

@@ -8,26 +8,32 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ....ir import Array, Axis, Expr, Load, Op, Stage, Table, Type
+from ....ir import Affine, Array, Axis, Expr, Load, Stage, Table, Type
 from ....ir.affine import extent
 from ....ir.domain import gather
-from .tiles import Kernel
+from ....ir.match import sum_of_products
+from .kernels import Kernel
 from .types import FLOATS, Range, Scalar, narrowest
 
 Steps = tuple[tuple[int, int], ...]  # nested loops, outermost first: each a count and a stride
 
+WIDENED_BYTES = 4  # the bytes that the helper `widen` turns into halfwords at once
+
 
 @dataclass(frozen=True)
 class Dot:
-    """One instance of a kernel: `blocks * lanes` sums for each of `pixels` pixels."""
+    """One dot-product function: a kernel specialised to a tile and to a walk through memory.
+
+    A call computes `blocks * lanes` sums for each of `pixels` pixels, a block at a time.
+    """
 
     kernel: Kernel
     pixels: int
     lanes: int
     blocks: int
     steps: Steps  # through one pixel's inputs
-    pixel_stride: int
-    operand: Scalar
+    pixel_stride: int  # in elements, from one pixel's inputs to the next one's
+    operand: Scalar  # the type of the inputs
     sum: Scalar
     from_zero: bool  # whether a sum must start from +0, or may start from its first product
     calls: int  # in one inference, roughly
@@ -37,41 +43,51 @@ class Dot:
         return math.prod(count for count, _ in self.steps)
 
     @property
+    def kernel_steps(self) -> Steps:
+        """Return the loops of the kernel, which takes `depth` terms of a patch at each step."""
+        depth = self.kernel.depth
+        return ((self.terms // depth, depth),) if depth > 1 else self.steps
+
+    @property
     def sum_strides(self) -> tuple[int, int]:
-        """Between the sums of neighbouring pixels, and of neighbouring columns."""
-        by_pixel = self.kernel.name in ("vector", "portable")
+        """Return the distances between the sums of neighbouring pixels and columns."""
+        by_pixel = self.kernel.routine in ("vector", "portable")
         return (self.blocks * self.lanes, 1) if by_pixel else (1, self.pixels)
 
 
 @dataclass(frozen=True)
 class Contraction:
-    """A sum of `weight * operand`, as a dot product over `order`.
-
-    The dot product reads the operand in place, or else from a patch. A patch of bytes that lie in
-    `runs` is widened four at a time, which swaps the middle two.
-    """
+    """A stage's sum of `weight * operand`, and the dot product that computes it."""
 
     node: Expr
     weight: Expr
     operand: Expr
-    order: tuple[Axis, ...]
+    order: tuple[Axis, ...]  # the reduction axes as the dot product visits them
     dot: Dot
-    patched: bool
+    patched: bool  # whether the operand is first gathered into a patch, as in im2col
+    # If the patch is widened from runs of adjacent bytes, the loops over them. Widening takes four
+    # bytes at a time and swaps the middle two, so the weights are swapped to match.
     runs: Steps = ()
 
-    def weights(self, groups: Sequence[Axis], columns: Sequence[Axis]) -> Array:
-        """The weights in the order that the kernel reads them, one row for each group."""
+    def pack_weights(self, groups: Sequence[Axis], columns: Sequence[Axis]) -> Array:
+        """Return the weights in the order that the kernel reads them, padded with zeros.
+
+        There is a row for each point of `groups`, the outer loops on which the weights depend. A
+        row runs through blocks, then terms, then lanes, then the terms of one instruction.
+        """
         dot, kernel, load = self.dot, self.dot.kernel, self.weight.load
         assert isinstance(load.source, Table)
         axes = [*groups, *columns, *self.order]
-        data = np.broadcast_to(gather(load, load.source.data[None], axes)[0], _shape(axes))
+        data = np.broadcast_to(
+            gather(load, load.source.data[None], axes)[0], [axis.size for axis in axes]
+        )
         data = data.reshape(extent(groups), extent(columns), extent(self.order))
         if self.runs:
             run = self.runs[-1][0]
             place = np.arange(data.shape[2]).reshape(-1, run)
-            whole = run // 4 * 4
-            place[:, 1:whole:4] += 1
-            place[:, 2:whole:4] -= 1
+            widened = run - run % WIDENED_BYTES
+            place[:, 1:widened:WIDENED_BYTES] += 1
+            place[:, 2:widened:WIDENED_BYTES] -= 1
             data = data[:, :, place.ravel()]
         spare = (0, dot.blocks * dot.lanes - data.shape[1]), (0, dot.terms - data.shape[2])
         data = np.pad(data, ((0, 0), *spare))
@@ -83,32 +99,34 @@ class Contraction:
 
 @dataclass(frozen=True, eq=False)
 class Nest:
-    """`loops` are the output axes, outermost first, but for `row`, which the caller steps through.
-
-    The innermost loop computes `lanes` elements together. With contractions, `pixel` and then
-    `columns` run inside the loops.
-    """
+    """The loop nest of one stage."""
 
     stage: Stage
     ranges: Mapping[Expr, Range]  # of integer nodes; a reduction's covers its partial results
     reads: Mapping[Expr, Load]  # where in memory each load finds its element
-    target: Load
-    row: Axis | None
-    loops: tuple[Axis, ...]
+    target: Load  # where in memory each result is stored
+    row: Axis | None  # in a row pipeline, the axis that the caller steps through
+    loops: tuple[Axis, ...]  # the other output axes, outermost first, less `pixel` and `columns`
     unrolled: int = 0  # how many of the innermost reduction axes are written out
-    lanes: int = 1
+    lanes: int = 1  # the elements that the innermost loop computes together
+    # With contractions, tiles of `pixel` by `columns` run inside the loops.
     contractions: tuple[Contraction, ...] = ()
     pixel: Axis | None = None
     columns: tuple[Axis, ...] = ()
 
     @property
+    def outer(self) -> tuple[Axis, ...]:
+        """Return the row axis, if there is one, and then the axes of the loops."""
+        return (self.row, *self.loops) if self.row else self.loops
+
+    @property
     def inner(self) -> tuple[Axis, ...]:
-        """The reduction axes that one call runs through."""
+        """Return the reduction axes that one call runs through."""
         return tuple(axis for axis in self.stage.reduce_axes if axis != self.row)
 
     @property
     def scratch(self) -> dict[str, tuple[Scalar, int]]:
-        """The type and length of each working array."""
+        """Return the type and length of each working array, by name."""
         arrays = {}
         for i, contraction in enumerate(self.contractions):
             dot = contraction.dot
@@ -125,19 +143,18 @@ class Nest:
         return sum(scalar.size * length for scalar, length in self.scratch.values())
 
     def accumulator(self, node: Expr) -> Scalar:
+        """Return the type that holds a reduction's terms and its partial results."""
         if node.type is not Type.INT:
             return FLOATS[node.type]
         return narrowest(self.ranges[node], self.ranges[node.args[0]], least=4)
 
 
-def _shape(axes: Sequence[Axis]) -> tuple[int, ...]:
-    return tuple(axis.size for axis in axes)
+def loop_axes(steps: Steps, prefix: str) -> tuple[list[Axis], Affine]:
+    """Return a numbered axis for each of the nested loops, and the offset that they reach."""
+    axes = [Axis(f"{prefix}{depth}", count) for depth, (count, _) in enumerate(steps)]
+    return axes, sum((Affine.of(a) * s for a, (_, s) in zip(axes, steps, strict=True)), Affine())
 
 
-def factors(node: Expr) -> tuple[Expr, Expr] | None:
-    """The weight and the operand of a sum of products."""
-    term = node.args[0]
-    if node.op is not Op.SUM or term.op is not Op.MUL:
-        return None
-    a, b = term.args
-    return (a, b) if a.reads_table else (b, a) if b.reads_table else None
+def weighted_sum(node: Expr) -> tuple[Expr, Expr] | None:
+    """Return the weight and the operand if the node sums products with a table's elements."""
+    return sum_of_products(node, weight=lambda factor: factor.reads_table)

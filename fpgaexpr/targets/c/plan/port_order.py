@@ -14,9 +14,10 @@ from ....passes.renaming import redirected
 
 
 def channels_last_inside(program: Program) -> Layout:
-    """As `channels_last`, but inputs and outputs keep the model's order.
+    """Lay values out channels last, but keep the inputs and outputs in the model's order.
 
-    An input that is read with padding is copied too, since only a copy can be given margins.
+    Stages are added to transpose them. An input that is read with padding is copied too, since only
+    a copy can be given margins.
     """
     layout = channels_last(program)
     namer, orders = Namer(program.names()), dict(layout.orders)
@@ -26,15 +27,17 @@ def channels_last_inside(program: Program) -> Layout:
         order = orders.pop(source.name)
         readers = [node for node in nodes if source.name in node.reads]
         moved = len(order.blocks()) > 1
-        if not moved and not any(_overhangs(node, source.name) for node in readers):
+        if not moved and not any(_reads_padded(node, source.name) for node in readers):
             continue
-        if len(readers) == 1 and (plain := _elementwise(before[readers[0].name], readers[0])):
+        if len(readers) == 1 and (
+            plain := _as_transposing_stage(before[readers[0].name], readers[0])
+        ):
             nodes[nodes.index(readers[0])] = plain
             continue
         name = namer.derived(source.name, "arranged")
         layer = Layer(source.label or source.name, "input")
         nodes = [redirected(node, {source.name: name}) for node in nodes]
-        nodes.insert(0, _copy(name, source.name, source.type, order, layer))
+        nodes.insert(0, _copy_stage(name, source.name, source.type, order, layer))
     given = {source.name for source in program.inputs}
     outputs: list[Output] = []
     for output in program.outputs:
@@ -43,18 +46,16 @@ def channels_last_inside(program: Program) -> Layout:
             back = Order(order.permuted_shape, tuple(map(order.axes.index, range(len(order.axes)))))
             type = program.values[output.source].type
             layer = Layer(output.label or output.source, "output")
-            nodes.append(_copy(name, output.source, type, back, layer))
+            nodes.append(_copy_stage(name, output.source, type, back, layer))
             output = replace(output, source=name)
         outputs.append(output)
     return Layout(Program(program.inputs, tuple(nodes), tuple(outputs), program.states), orders)
 
 
-def with_separate_states(program: Program, namer: Namer) -> Program:
+def separate_states(program: Program, namer: Namer) -> Program:
     """Copy each state that is handed on as it is, so that states can be updated one at a time."""
     nodes = [
-        replace(node, step=with_separate_states(node.step, namer))
-        if isinstance(node, Scan)
-        else node
+        replace(node, step=separate_states(node.step, namer)) if isinstance(node, Scan) else node
         for node in program.nodes
     ]
     entering: Mapping[str, Shape] = {s.input.name: s.input.shape for s in program.states}
@@ -63,19 +64,22 @@ def with_separate_states(program: Program, namer: Namer) -> Program:
         if state.next in entering:
             name = namer.derived(state.next, "kept")
             order, layer = Order.unchanged(entering[state.next]), Layer(state.next, "state")
-            nodes.append(_copy(name, state.next, state.input.type, order, layer))
+            nodes.append(_copy_stage(name, state.next, state.input.type, order, layer))
             state = replace(state, next=name)
         states.append(state)
     return replace(program, nodes=tuple(nodes), states=tuple(states))
 
 
-def _overhangs(node: Node, name: str) -> bool:
+def _reads_padded(node: Node, name: str) -> bool:
     loads = node.loads if isinstance(node, Stage) else ()
     return any(read.load.source == name and read.load.overhangs for read in loads)
 
 
-def _elementwise(before: Node, after: Node) -> Stage | None:
-    """A stage that can do the copying itself: it reads as before, and writes in the new order."""
+def _as_transposing_stage(before: Node, after: Node) -> Stage | None:
+    """Return a stage that reads as `before` and writes in the order of `after`, if possible.
+
+    An elementwise reader of an input can do that, which saves a stage that only transposes.
+    """
     if not isinstance(before, Stage) or not isinstance(after, Stage) or before.reductions:
         return None
     if len(before.reads) > 1 or set(before.axes) != set(after.axes):
@@ -83,7 +87,8 @@ def _elementwise(before: Node, after: Node) -> Stage | None:
     return replace(before, axes=after.axes)
 
 
-def _copy(name: str, source: str, type: Type, order: Order, layer: Layer) -> Stage:
+def _copy_stage(name: str, source: str, type: Type, order: Order, layer: Layer) -> Stage:
+    """Return a stage that copies the value `source`, with its axes permuted by `order`."""
     axes = numbered_axes(order.shape)
     value = load(Load.of(source, order.shape, axes), type)
     return Stage(name, tuple(axes[d] for d in order.axes if axes[d].size > 1), (), value, layer)

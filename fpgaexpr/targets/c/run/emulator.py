@@ -10,6 +10,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from .... import progress
+from ....device.cpu import CPUS
 from ....errors import Error
 from ....ir import Array
 from ....table import table
@@ -25,7 +26,10 @@ _MOST_ROWS = 64
 
 @dataclass(frozen=True)
 class LayerCost:
-    """Of one inference. Cycles are estimates on Cortex-M, true on AVR, and unknown on RISC-V."""
+    """What one layer, or all of them, costs in one inference.
+
+    Cycles are estimates on Cortex-M, exact on AVR, and unknown on RISC-V.
+    """
 
     layer: str
     instructions: int | None
@@ -36,6 +40,8 @@ class LayerCost:
 
 @dataclass(frozen=True, eq=False)
 class Emulation:
+    """The results and the costs of a run in an emulator."""
+
     outputs: tuple[Array, ...]  # of as many of the first rows as there was time for
     layers: tuple[LayerCost, ...]
     total: LayerCost
@@ -43,6 +49,7 @@ class Emulation:
 
     @property
     def measured(self) -> dict[str, int]:
+        """Return the total figures that are known, by name."""
         figures = {**vars(self.total), "stack_bytes": self.stack_bytes}
         return {key: value for key, value in figures.items() if isinstance(value, int)}
 
@@ -52,9 +59,11 @@ class Emulation:
 
 
 def obstacle(cpu: str) -> str | None:
-    """What must be installed before code for this microcontroller can be emulated."""
-    packages = ["elftools"] if cpu == "avr" else ["elftools", "unicorn", "capstone"]
-    if cpu == "avr" and not (compilers.cross(cpu) and shutil.which("simavr")):
+    """Return what to install before this microcontroller can be emulated, or None if nothing."""
+    packages = ["elftools"]
+    if CPUS[cpu].emulator == "unicorn":
+        packages += ["unicorn", "capstone"]
+    elif not (compilers.cross(cpu) and shutil.which("simavr")):
         return "install avr-gcc, avr-libc and simavr"
     if not all(map(find_spec, packages)) or compilers.cross(cpu) is None:
         return "pip install 'fpgaexpr[mcu]'"
@@ -68,12 +77,12 @@ def run(
     options: Sequence[str] = ("-O2",),
     compiler: compilers.Compiler | None = None,
 ) -> Emulation:
-    """`options` go to the compiler. The first row is the one that is costed."""
+    """Build a folder with the compiler's `options`, emulate its first rows, and cost the first."""
     cpu = manifest.cpu
     if missing := obstacle(cpu):
         raise Error(f"there is no emulator for {cpu}", help=missing)
-    if cpu == "avr":
-        from .avr import execute
+    if CPUS[cpu].emulator == "simavr":
+        from .simavr import execute
     else:
         from .machine import execute
 
@@ -90,10 +99,11 @@ def run(
     instructions, cycles = (sum(c.values()) or None for c in (trace.instructions, trace.cycles))
     ram = trace.static_bytes + trace.stack_bytes + sum(job.input_sizes + job.output_sizes)
     total = LayerCost("total", instructions, cycles, trace.flash_bytes, ram)
-    return Emulation(outputs, _layers(manifest, trace), total, trace.stack_bytes)
+    return Emulation(outputs, _layer_costs(manifest, trace), total, trace.stack_bytes)
 
 
-def _layers(manifest: CManifest, trace: EmulatorTrace) -> tuple[LayerCost, ...]:
+def _layer_costs(manifest: CManifest, trace: EmulatorTrace) -> tuple[LayerCost, ...]:
+    """Add up the costs of each layer's stages. A layer's RAM is that of its largest stage."""
     stages: dict[str, list[CStageEntry]] = {}
     for stage in manifest.stages:
         stages.setdefault(stage.layer, []).append(stage)

@@ -18,10 +18,12 @@ _BUILD_SECONDS = 900
 
 @dataclass
 class EmulatorTrace:
+    """What an emulator finds: the outputs, and the time and memory that they took."""
+
     results: list[bytes] = field(default_factory=list)  # a record for each row that was run
     instructions: Counter[str] = field(default_factory=Counter)  # by stage, for the first row
     cycles: Counter[str] = field(default_factory=Counter)
-    sizes: Counter[str] = field(default_factory=Counter)  # of symbols
+    sizes: Counter[str] = field(default_factory=Counter)  # the bytes of each symbol
     flash_bytes: int = 0
     static_bytes: int = 0
     stack_bytes: int = 0
@@ -37,6 +39,7 @@ class Image:
 
     @property
     def sizes(self) -> Counter[str]:
+        """Return the bytes of each symbol, its specialised copies included."""
         sizes: Counter[str] = Counter()
         for name, _, size in self.symbols:
             sizes[name] += size
@@ -45,6 +48,8 @@ class Image:
 
 @dataclass(frozen=True)
 class EmulatorJob:
+    """A C folder, with the compiler, its options and a scratch folder to build it in."""
+
     folder: Path
     manifest: CManifest
     compiler: Compiler
@@ -53,10 +58,12 @@ class EmulatorJob:
 
     @property
     def input_sizes(self) -> list[int]:
+        """Return the bytes of each input."""
         return self._sizes("inputs")
 
     @property
     def output_sizes(self) -> list[int]:
+        """Return the bytes of each output."""
         return self._sizes("outputs")
 
     def _sizes(self, side: Side) -> list[int]:
@@ -74,10 +81,10 @@ class EmulatorJob:
             timeout=_BUILD_SECONDS,
             what=f"building the C for {self.manifest.cpu}",
         )
-        return _read(self.scratch / "image.elf")
+        return _read_image(self.scratch / "image.elf")
 
 
-def _read(path: Path) -> Image:
+def _read_image(path: Path) -> Image:
     from elftools.elf.constants import SH_FLAGS
     from elftools.elf.elffile import ELFFile
     from elftools.elf.sections import SymbolTableSection

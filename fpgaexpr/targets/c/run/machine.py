@@ -10,16 +10,17 @@ from typing import Any
 import unicorn as _unicorn
 from unicorn import arm_const, riscv_const
 
+from ....device.cpu import CPUS, Cpu
 from ....errors import VerificationError
-from .cycles import TAKEN_BRANCH, block_cost
+from .cycles import block_cost
 from .job import EmulatorJob, EmulatorTrace, Image
 
 unicorn: Any = _unicorn  # it claims to be typed, but is not
 
 _FLASH, _RAM, _PORTS, _STACK = 0, 0x2000_0000, 0x3000_0000, 0x3800_0000
 _REGION_SIZE, _STACK_SIZE = 1 << 27, 1 << 16
-_RETURN = _FLASH + _REGION_SIZE - 16
-_PAINT = b"\xa5"
+_RETURN = _FLASH + _REGION_SIZE - 16  # the return address, at which emulation stops
+_PAINT = b"\xa5"  # fills the stack, so that its deepest use shows
 _START_SECONDS, _SLOWEST_OPERATIONS_A_SECOND = 15, 1e5
 
 _LINKER_SCRIPT = f"""
@@ -35,12 +36,13 @@ SECTIONS {{
 
 
 def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
+    """Link the design with no C library, and call it on each record of inputs."""
     sizes = job.input_sizes + job.output_sizes
     addresses = list(accumulate((-(-size // 8) * 8 for size in sizes), initial=_PORTS))[:-1]
     (job.scratch / "link.ld").write_text(_LINKER_SCRIPT)
     options = ["-ffreestanding", "-fbuiltin", "-Wl,-T,link.ld", *job.compiler.bare]
-    image = job.build("bare_main.c", options, addresses=addresses)
-    machine = _Machine(job.manifest.cpu, image)
+    image = job.build("unicorn_main.c", options, addresses=addresses)
+    machine = _Machine(CPUS[job.manifest.cpu], image)
     ports = list(zip(addresses, sizes, strict=True))
     seconds = _START_SECONDS + job.manifest.operations / _SLOWEST_OPERATIONS_A_SECOND
 
@@ -63,19 +65,22 @@ def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
 
 
 class _Machine:
-    def __init__(self, cpu: str, image: Image) -> None:
-        self.cpu, self.image, self.thumb = cpu, image, cpu != "rv32imc"
-        if self.thumb:
+    """An emulated core, with a program in its memory."""
+
+    def __init__(self, cpu: Cpu, image: Image) -> None:
+        self.cpu, self.image = cpu, image
+        if cpu.instruction_set == "thumb":
             self.engine = unicorn.Uc(unicorn.UC_ARCH_ARM, unicorn.UC_MODE_THUMB)
-            self.engine.ctl_set_cpu_model(getattr(arm_const, f"UC_CPU_ARM_CORTEX_M{cpu[-1]}"))
-            self.sp, self.link, self.pc = (
-                getattr(arm_const, f"UC_ARM_REG_{name}") for name in ("SP", "LR", "PC")
-            )
+            registers = "UC_ARM_REG_SP", "UC_ARM_REG_LR", "UC_ARM_REG_PC"
+            constants: Any = arm_const
+            self.return_address = _RETURN | 1  # an odd address keeps the core in Thumb state
         else:
             self.engine = unicorn.Uc(unicorn.UC_ARCH_RISCV, unicorn.UC_MODE_RISCV32)
-            self.sp, self.link, self.pc = (
-                getattr(riscv_const, f"UC_RISCV_REG_{name}") for name in ("SP", "RA", "PC")
-            )
+            registers = "UC_RISCV_REG_SP", "UC_RISCV_REG_RA", "UC_RISCV_REG_PC"
+            constants, self.return_address = riscv_const, _RETURN
+        self.sp, self.link, self.pc = (getattr(constants, name) for name in registers)
+        if cpu.core_model:
+            self.engine.ctl_set_cpu_model(getattr(constants, cpu.core_model))
         self.engine.mem_map(_FLASH, _REGION_SIZE, unicorn.UC_PROT_READ | unicorn.UC_PROT_EXEC)
         for start, size in (_RAM, _REGION_SIZE), (_PORTS, _REGION_SIZE // 2), (_STACK, _STACK_SIZE):
             self.engine.mem_map(start, size, unicorn.UC_PROT_READ | unicorn.UC_PROT_WRITE)
@@ -84,17 +89,20 @@ class _Machine:
             self.engine.mem_write(address, data)
 
     def call(self, seconds: float) -> None:
+        """Run one inference, and raise an error if it crashes or takes more than `seconds`."""
         self.engine.reg_write(self.sp, _STACK + _STACK_SIZE)
-        self.engine.reg_write(self.link, _RETURN + self.thumb)
+        self.engine.reg_write(self.link, self.return_address)
         try:
             self.engine.emu_start(self.image.entry, _RETURN, timeout=int(seconds * 1e6))
         except unicorn.UcError as error:
-            raise VerificationError(f"the generated C crashed on {self.cpu}: {error}") from None
+            raise VerificationError(
+                f"the generated C crashed on {self.cpu.name}: {error}"
+            ) from None
         if self.engine.reg_read(self.pc) != _RETURN:
-            raise VerificationError(f"the generated C did not finish on {self.cpu}")
+            raise VerificationError(f"the generated C did not finish on {self.cpu.name}")
 
     def profile(self, seconds: float, stages: dict[str, str], trace: EmulatorTrace) -> None:
-        """Call, and charge each block to the stage whose function was entered last."""
+        """Run one inference, and charge each block to the stage whose function was entered last."""
         entries = {at & ~1: stages[name] for name, at, _ in self.image.symbols if name in stages}
         runs: Counter[tuple[str, int, int]] = Counter()
         jumps: Counter[str] = Counter()
@@ -113,4 +121,4 @@ class _Machine:
             instructions, cycles = block_cost(bytes(self.engine.mem_read(address, size)), self.cpu)
             trace.instructions[name] += times * instructions
             trace.cycles[name] += times * cycles
-        trace.cycles.update({name: times * TAKEN_BRANCH[self.cpu] for name, times in jumps.items()})
+        trace.cycles.update({name: times * self.cpu.branch_cycles for name, times in jumps.items()})

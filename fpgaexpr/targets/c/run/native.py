@@ -44,7 +44,10 @@ def run(
     probe: bool = False,
     options: Sequence[str] = ("-O2",),
 ) -> Run:
-    """`options` go to the compiler."""
+    """Build a folder's bench with the compiler's `options`, and run it on stored inputs.
+
+    With `probe`, also collect the inner values.
+    """
     rows, folder = len(inputs[0]), folder.resolve()
     language, label = ("c++", "HLS C++") if isinstance(manifest, HlsManifest) else ("c", "C")
     compiler = compilers.host(language)
@@ -70,15 +73,16 @@ def run(
                 [scratch / "bench", "inputs.bin", "-o", "outputs.bin"],
                 cwd=scratch,
                 env=compiler.env,
-                timeout=_patience(manifest, rows),
+                timeout=_timeout(manifest, rows),
                 what=f"the generated {label}",
             )
         outputs = read_outputs(_contents(scratch / "outputs.bin"), manifest, rows)
-        probes = _probes(_contents(scratch / "probes.bin"), manifest, rows) if probe else {}
+        probes = _read_probes(_contents(scratch / "probes.bin"), manifest, rows) if probe else {}
     return Run(outputs, probes)
 
 
 def read_outputs(raw: bytes, manifest: CManifest | HlsManifest, rows: int) -> tuple[Array, ...]:
+    """Decode the bench's output records, and require one for each of `rows` inferences."""
     ports = manifest.outputs
     try:
         outputs = from_records(raw, [p.shape for p in ports], [p.dtype for p in ports])
@@ -89,8 +93,8 @@ def read_outputs(raw: bytes, manifest: CManifest | HlsManifest, rows: int) -> tu
     return outputs
 
 
-def _patience(manifest: CManifest | HlsManifest, rows: int) -> float:
-    """Seconds after which the code counts as hung."""
+def _timeout(manifest: CManifest | HlsManifest, rows: int) -> float:
+    """Return the seconds after which the code counts as hung."""
     wide = manifest.number in ("float80", "float128")
     speed = _SLOWEST_WIDE_OPERATIONS_A_SECOND if wide else _SLOWEST_OPERATIONS_A_SECOND
     return math.ceil(_START_SECONDS + rows * manifest.operations / speed)
@@ -100,8 +104,8 @@ def _contents(path: Path) -> bytes:
     return path.read_bytes() if path.exists() else b""
 
 
-def _probes(raw: bytes, manifest: CManifest | HlsManifest, rows: int) -> dict[str, Array]:
-    """The values that were seen whole: an edit may have removed or changed a probe."""
+def _read_probes(raw: bytes, manifest: CManifest | HlsManifest, rows: int) -> dict[str, Array]:
+    """Decode the inner values that were seen in full, as an edit may have removed a probe."""
     seen: dict[int, bytearray] = {}
     position = 0
     while position + 16 <= len(raw):

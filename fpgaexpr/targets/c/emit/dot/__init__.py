@@ -22,7 +22,7 @@ _ASSEMBLERS: dict[str, type[Assembler]] = {
 
 
 def dot_product(unit: TranslationUnit, dot: Dot) -> str:
-    """The name of the function, which is printed when it is first needed."""
+    """Return the symbol of a dot-product function, which is printed when first needed."""
     if dot not in unit.dots:
         unit.dots[dot] = f"{unit.name}_dot{len(unit.dots)}"
         unit.defined.append(unit.dots[dot])
@@ -31,12 +31,13 @@ def dot_product(unit: TranslationUnit, dot: Dot) -> str:
 
 
 def _definition(unit: TranslationUnit, dot: Dot, symbol: str) -> Text:
-    text, kernel = Text(), dot.kernel.name
+    """Print the kernel under its guard macro, and the portable loops as its fallback."""
+    text, kernel = Text(), dot.kernel.routine
     x, w, sums = map(unit.type_name, (dot.operand, dot.kernel.weight, dot.sum))
     parameters = [f"const {x} *restrict x", f"const {w} *restrict w", f"{sums} *restrict sums"]
     text.line(
         f"/* Sums of {dot.terms} products: {dot.blocks} x {dot.lanes} columns "
-        f"for {dot.pixels} pixel{'s' * (dot.pixels > 1)}. */"
+        f"for {dot.pixels} pixel{'s' if dot.pixels > 1 else ''}. */"
     )
     if kernel != "portable":
         text.line(f"#if {unit.helper(kernel)}")
@@ -50,7 +51,7 @@ def _definition(unit: TranslationUnit, dot: Dot, symbol: str) -> Text:
             with text.block(""):
                 code = _ASSEMBLERS[kernel](dot).function()
                 text.lines(["__asm__(", *(f'    "{line}\\n"' for line in code), ");"])
-                unit.code_bytes += len(code) * (2 if kernel == "thumb1" else 4)
+                unit.code_bytes += len(code) * _ASSEMBLERS[kernel].instruction_bytes
         text.line("#else")
     text.lines(call(f"{unit.linkage} void {symbol}", parameters))
     with text.block(""):

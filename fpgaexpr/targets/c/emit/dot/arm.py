@@ -9,22 +9,24 @@ from .assembler import Assembler, Batching, Cursor
 
 
 class _Thumb2(Batching):
+    """The instructions that the Thumb-2 kernels share."""
+
     def add(self, register: str, amount: int) -> None:
         name = "add" if amount > 0 else "sub"
-        for shift in (24, 16):
-            if part := abs(amount) & 0xFF << shift:
-                self.emit(f"{name} {register}, {register}, #{part}")
-        if part := abs(amount) & 0xF000:
-            self.emit(f"{name} {register}, {register}, #{part}")
-        if part := abs(amount) & 0xFFF:
-            self.emit(f"{name}w {register}, {register}, #{part}")
+        # An immediate is a shifted byte, or twelve bits in the instruction's wide form.
+        for mask, form in (0xFF000000, ""), (0xFF0000, ""), (0xF000, ""), (0xFFF, "w"):
+            if part := abs(amount) & mask:
+                self.emit(f"{name}{form} {register}, {register}, #{part}")
 
     def constant(self, register: str, value: int) -> None:
         self.emit(f"movw {register}, #{value & 0xFFFF}")
-        self.emit(*[f"movt {register}, #{value >> 16}"] * (value > 0xFFFF))
+        if value > 0xFFFF:
+            self.emit(f"movt {register}, #{value >> 16}")
 
 
 class Smlad(_Thumb2):
+    """The integer kernel for the DSP extension, whose SMLAD sums two 16-bit products at once."""
+
     products_in_a_loop = 512
     weight_bytes = 4
 
@@ -67,7 +69,7 @@ class Smlad(_Thumb2):
             for x, total in zip(inputs, self.accumulators[lane * len(inputs) :], strict=False):
                 operands = f"{total}, {weight}, {x}"
                 if self.dot.sum.size == 8:
-                    self.emit(*(f"mov {half}, #0" for half in total.split(", ") * fresh))
+                    self.emit(*(f"mov {half}, #0" for half in total.split(", ") if fresh))
                     self.emit(f"smlald {operands}")
                 else:
                     self.emit(f"smuad {operands}" if fresh else f"smlad {operands}, {total}")
@@ -81,7 +83,7 @@ class Smlad(_Thumb2):
 
 
 class Vfp(_Thumb2):
-    """Multiplies and adds apart: that keeps the bits, and is a cycle quicker than fusing them."""
+    """The float32 kernel. It multiplies and adds apart, which keeps the bits and saves a cycle."""
 
     products_in_a_loop = 144
     weight_bytes = 4
@@ -95,9 +97,9 @@ class Vfp(_Thumb2):
         used = 16 if count + dot.pixels <= 6 else 32  # the caller owns those from s16
         self.spare = [f"s{n}" for n in range(count, used)]
         # With one pixel, a product can take its weight's register.
-        self._products = [self.spare.pop() for _ in range(2 * (dot.pixels > 1))]
-        self._waiting: list[str] = []
-        self._saved = ["{s16-s31}"] * (used > 16)
+        self._products = [self.spare.pop() for _ in range(2 if dot.pixels > 1 else 0)]
+        self._waiting: list[str] = []  # an addition, held back until its product is ready
+        self._saved = ["{s16-s31}"] if used > 16 else []
         self._counters = ["r3", "r12", *(f"r{4 + n}" for n in range(len(dot.steps) - 1))]
 
     def enter(self) -> None:
@@ -140,16 +142,18 @@ class Vfp(_Thumb2):
             self._products.reverse()
             product = self._products[0] if self._products else weight
             self.emit(f"vmul.f32 {product}, {weight}, {x}", *self._waiting)
-            self._waiting = [f"vadd.f32 {total}, {total}, {product}"]  # not ready straight away
+            self._waiting = [f"vadd.f32 {total}, {total}, {product}"]
 
     def store(self) -> None:
         self.emit(f"vstmia r2!, {{{', '.join(self.accumulators)}}}")
 
 
 class Thumb1(Assembler):
-    """Sums stay in the high registers, which can be added to and little else."""
+    """The paired kernel for plain Thumb. Sums stay in the high registers, which can only add."""
 
     products_in_a_loop = 96
+    instruction_bytes = 2
+    _BRANCH_REACH = 120  # instructions, within the 256 bytes of a conditional branch
 
     def __init__(self, dot: Dot) -> None:
         super().__init__(dot)
@@ -180,7 +184,8 @@ class Thumb1(Assembler):
 
     def repeat(self, slot: int, label: str, instructions: int) -> None:
         self.emit(f"ldr r3, [sp, #{slot}]", "subs r3, #1", f"str r3, [sp, #{slot}]")
-        self.emit(*([f"bne {label}"] if instructions < 120 else ["beq 0f", f"b {label}", "0:"]))
+        is_near = instructions < self._BRANCH_REACH
+        self.emit(*([f"bne {label}"] if is_near else ["beq 0f", f"b {label}", "0:"]))
 
     def clear(self) -> None:
         self.emit("movs r3, #0", *(f"mov {total}, r3" for total in self.accumulators))
@@ -190,12 +195,12 @@ class Thumb1(Assembler):
         width = "b" if operand.size == 1 else "h"
         for step, position in enumerate(inputs):
             self.emit(f"ldr{width} r2, [r0, #{self.offset(self.x, position)}]")
-            self.emit(
-                *[f"sxt{width} r2, r2"] * operand.signed, f"ldmia r1!, {{{', '.join(words)}}}"
-            )
+            if operand.signed:
+                self.emit(f"sxt{width} r2, r2")
+            self.emit(f"ldmia r1!, {{{', '.join(words)}}}")
             self.w.position = self.next_weights(4 * len(words)) + 4 * len(words)
             take, totals = "mov" if fresh and step == 0 else "add", iter(self.accumulators)
-            for word in words:
+            for word in words:  # two pairs: of each, the low byte and then the halfword
                 for unpack, product in [
                     ([f"sxtb r3, {word}"], "r3"),
                     ([f"sxth r3, {word}"], "r3"),
@@ -213,9 +218,10 @@ class Thumb1(Assembler):
         self.emit("str r2, [sp]")
 
     def _constant(self, register: str, value: int) -> None:
+        """Build a number in a register a byte at a time, as Thumb has no wider immediate."""
         first, *others = value.to_bytes((value.bit_length() + 7) // 8, "big")
         self.emit(f"movs {register}, #{first}")
         for byte in others:
-            self.emit(
-                f"lsls {register}, {register}, #8", *[f"adds {register}, #{byte}"] * (byte > 0)
-            )
+            self.emit(f"lsls {register}, {register}, #8")
+            if byte:
+                self.emit(f"adds {register}, #{byte}")

@@ -24,12 +24,16 @@ class Cursor:
 
 
 class Assembler(ABC):
-    """The stack frame holds where the next sums go, and then a counter for each level of loop."""
+    """The printer of one dot product in assembly. A subclass gives the instructions.
+
+    The stack frame holds where the next sums go, and then a counter for each level of loop.
+    """
 
     products_in_a_loop: int  # enough to hide the cost of looping
-    weights_per_load = 1
-    x: Cursor
-    w: Cursor
+    instruction_bytes = 4  # for the estimate of flash
+    weights_per_load = 1  # the lanes whose weights share a register
+    x: Cursor  # into the inputs
+    w: Cursor  # into the weights
     accumulators: Sequence[str]  # by lane, then by pixel
     spare: Sequence[str]  # registers for inputs and weights
 
@@ -40,22 +44,26 @@ class Assembler(ABC):
         worthwhile = math.isqrt(dot.calls * dot.blocks * dot.terms // dot.kernel.depth)
         products = dot.pixels * dot.lanes * dot.kernel.depth
         self._most_steps = max(min(self.products_in_a_loop // products, worthwhile), 1)
-        self.frame = 8 * math.ceil((len(dot.steps) + 2) / 2)
+        self.frame = 8 * math.ceil((len(dot.steps) + 2) / 2)  # bytes, aligned as the ABI asks
         self._labels = self.depth = self._weights_read = 0
         self._pending: list[int] = []  # where each step that is still to be printed finds its input
         self._fresh = False  # whether the accumulators have yet to be given a value
 
     @abstractmethod
-    def enter(self) -> None: ...
+    def enter(self) -> None:
+        """Save the caller's registers, and make the stack frame."""
 
     @abstractmethod
-    def leave(self) -> None: ...
+    def leave(self) -> None:
+        """Restore the caller's registers, and return."""
 
     @abstractmethod
-    def add(self, register: str, amount: int) -> None: ...
+    def add(self, register: str, amount: int) -> None:
+        """Add a constant of either sign to a register."""
 
     @abstractmethod
-    def set_counter(self, slot: int, count: int) -> None: ...
+    def set_counter(self, slot: int, count: int) -> None:
+        """Start the loop counter that belongs to this offset in the frame."""
 
     @abstractmethod
     def repeat(self, slot: int, label: str, instructions: int) -> None:
@@ -71,13 +79,12 @@ class Assembler(ABC):
 
     @abstractmethod
     def steps(self, inputs: Sequence[int], fresh: bool) -> None:
-        """Straight code for steps with inputs at these positions. `fresh` ones begin the sums."""
+        """Print straight code for steps with inputs at these offsets. `fresh` starts the sums."""
 
     def function(self) -> list[str]:
+        """Return the instructions of the complete function."""
         dot, size = self.dot, self.dot.operand.size
-        steps = tuple((count, stride * size) for count, stride in dot.steps)
-        if dot.kernel.depth > 1:
-            steps = ((dot.terms // dot.kernel.depth, dot.kernel.depth * size),)
+        steps = tuple((count, stride * size) for count, stride in dot.kernel_steps)
 
         def block() -> None:
             self._fresh, rest, start = True, steps, 0
@@ -97,7 +104,7 @@ class Assembler(ABC):
         self.lines += instructions
 
     def offset(self, cursor: Cursor, position: int) -> int:
-        """What a load adds to the cursor to reach a position. Moves the cursor if it must."""
+        """Return the offset by which a load reaches a position. Move the cursor if need be."""
         if position - cursor.position not in cursor.reach:
             self.move(cursor, position - cursor.reach.start)
         return position - cursor.position
@@ -108,28 +115,33 @@ class Assembler(ABC):
             cursor.position = position
 
     def next_weights(self, size: int) -> int:
-        """The position of the next `size` bytes of weights."""
+        """Consume the next `size` bytes of weights, and return their position."""
         self._weights_read += size
         return self._weights_read - size
 
     def _walk(self, steps: Steps, start: int) -> None:
+        """Print nested loops over the inputs from `start` on, each unrolled as far as pays."""
         if not steps:
             self._pending.append(start)
             return
         (count, stride), inner = steps[0], steps[1:]
         most = max(self._most_steps // math.prod(n for n, _ in inner), 1)
-        each = max(
-            n for n in range(1, min(most, count) + 1) if n + count % n <= most
-        )  # with those left over
+        # The loop's body and the iterations left over after it are both written out.
+        each = max(n for n in range(1, min(most, count) + 1) if n + count % n <= most)
 
-        def some(first: int, last: int) -> None:
+        def write_out(first: int, last: int) -> None:
             for i in range(first, last):
                 self._walk(inner, start + i * stride)
 
-        self._loop(count // each, each * stride, lambda: some(0, each))
-        some(count - count % each, count)
+        self._loop(count // each, each * stride, lambda: write_out(0, each))
+        write_out(count - count % each, count)
 
     def _loop(self, count: int, stride: int, body: Callable[[], None]) -> None:
+        """Print a loop that runs `body` `count` times, on inputs that are `stride` bytes apart.
+
+        The body is printed once, so the cursors are then set to where the last iteration leaves
+        them.
+        """
         if count == 1:
             body()
             return
@@ -152,18 +164,20 @@ class Assembler(ABC):
         self._weights_read, self.depth = read + count * length, self.depth - 1
 
     def _flush(self) -> None:
+        """Print the steps that have been collected, as one run of straight code."""
         if self._pending:
             self.steps(self._pending, self._fresh)
             self._pending, self._fresh = [], False
 
 
 class Batching(Assembler):
-    """Loads come in bursts that fill every spare register, as loads in a row cost least."""
+    """An assembler whose loads come in bursts that fill every spare register, which costs least."""
 
-    weight_bytes: int
+    weight_bytes: int  # that one load takes
 
     @abstractmethod
-    def load(self, register: str, cursor: Cursor, position: int) -> None: ...
+    def load(self, register: str, cursor: Cursor, position: int) -> None:
+        """Load the element at a position of the inputs or the weights into a register."""
 
     @abstractmethod
     def multiply(self, word: int, weight: str, inputs: Sequence[str], fresh: bool) -> None:

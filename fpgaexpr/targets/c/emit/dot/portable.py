@@ -5,26 +5,26 @@ from __future__ import annotations
 from itertools import product
 
 from .....ir import Affine, Axis
-from ...plan.nest import Dot
-from ...plan.tiles import VECTOR_BYTES
+from ...plan.kernels import VECTOR_BYTES
+from ...plan.nest import Dot, loop_axes
 from ..indices import affine_text
 from ..text import Text
 from ..unit import TranslationUnit
 
 
 def portable_loops(unit: TranslationUnit, dot: Dot, text: Text) -> None:
+    """Print a dot product's body in standard C, for weights packed as its kernel packs them."""
     kernel, total = dot.kernel, unit.type_name(dot.sum)
-    steps, depth = dot.steps, kernel.depth
-    if depth > 1:
-        steps = ((dot.terms // depth, depth),)
-    terms, offset = _walk(steps)
+    depth = kernel.depth
+    terms, offset = loop_axes(dot.kernel_steps, "k")
     block, pixel = Axis("block", dot.blocks), Axis("pixel", dot.pixels)
     part, together = Axis("part", depth), 2 if kernel.paired else 1
     lane = Axis("lane", dot.lanes // together)
     x = _at("x", offset + Affine.of(pixel) * dot.pixel_stride + part)
     w = _at("w", Affine.of(lane) * depth + part)
     first = Affine.of(pixel) * dot.lanes + Affine.of(lane) * together
-    unroll = unit.helper("unroll") if kernel.name == "portable" and unit.cpu != "host" else ""
+    unrolls = kernel.routine == "portable" and not unit.cpu.vectorises
+    unroll = unit.helper("unroll") if unrolls else ""
     with text.loops(_counts(block)):
         text.line(f"{total} acc[{dot.pixels * dot.lanes}] = {{0}};")
         with text.loops(_counts(*terms)):
@@ -46,11 +46,14 @@ def portable_loops(unit: TranslationUnit, dot: Dot, text: Text) -> None:
 
 
 def vector_loops(unit: TranslationUnit, dot: Dot, text: Text) -> None:
-    """Columns come in groups as wide as the widest vector. Narrower ones take several passes."""
+    """Print a dot product's body on the vector types of GCC and Clang.
+
+    Columns come in groups as wide as the widest vector. A narrower one takes several passes.
+    """
     scalar, size, bytes_ = unit.type_name(dot.sum), dot.sum.size, unit.helper("vector")
     width = VECTOR_BYTES // size
     groups, pixels = range(dot.lanes // width), range(dot.pixels)
-    terms, offset = _walk(dot.steps)
+    terms, offset = loop_axes(dot.steps, "k")
     attributes = f"vector_size({bytes_}), aligned({size}), may_alias"
     text.line(f"typedef {scalar} vector __attribute__(({attributes}));")
     passes = f"for (int part = 0; part < {width}; part += {bytes_} / {size})"
@@ -67,11 +70,6 @@ def vector_loops(unit: TranslationUnit, dot: Dot, text: Text) -> None:
             text.line(f"weights += {dot.lanes};")
         for p, g in product(pixels, groups):
             text.line(f"*(vector *)(totals + {p * dot.sum_strides[0] + g * width}) = acc{p}_{g};")
-
-
-def _walk(steps: tuple[tuple[int, int], ...]) -> tuple[list[Axis], Affine]:
-    axes = [Axis(f"k{depth}", count) for depth, (count, _) in enumerate(steps)]
-    return axes, sum((Affine.of(a) * s for a, (_, s) in zip(axes, steps, strict=True)), Affine())
 
 
 def _counts(*axes: Axis) -> list[tuple[str, int]]:

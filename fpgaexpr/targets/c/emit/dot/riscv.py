@@ -10,9 +10,12 @@ from .assembler import Batching, Cursor
 # a0 and a1 are the cursors, and a2 is scratch. The caller's registers come last.
 _FREE = [*(f"a{n}" for n in range(3, 8)), *(f"t{n}" for n in range(7))]
 _SAVED = ["ra", *(f"s{n}" for n in range(12))]
+_BRANCH_REACH = 900  # instructions, within the 4 kB of a conditional branch
 
 
 class Rv32(Batching):
+    """The integer kernel for RV32IM, which takes one product at a time."""
+
     products_in_a_loop = 160
 
     def __init__(self, dot: Dot) -> None:
@@ -24,7 +27,7 @@ class Rv32(Batching):
         self.accumulators, self.spare = used[:count], used[count:]
         self.weight_bytes = dot.kernel.weight.size
         self._saved = {r: self.frame + 4 * i for i, r in enumerate(used[len(_FREE) :])}
-        self.frame = -(-(self.frame + 4 * len(self._saved)) // 16) * 16
+        self.frame = -(-(self.frame + 4 * len(self._saved)) // 16) * 16  # as the ABI asks
 
     def enter(self) -> None:
         self.emit(f"addi sp, sp, -{self.frame}", "sw a2, 0(sp)")
@@ -45,7 +48,7 @@ class Rv32(Batching):
 
     def repeat(self, slot: int, label: str, instructions: int) -> None:
         self.emit(f"lw a2, {slot}(sp)", "addi a2, a2, -1", f"sw a2, {slot}(sp)")
-        near = instructions < 900
+        near = instructions < _BRANCH_REACH
         self.emit(*([f"bnez a2, {label}"] if near else ["beqz a2, 0f", f"j {label}", "0:"]))
 
     def clear(self) -> None:
@@ -58,8 +61,10 @@ class Rv32(Batching):
 
     def multiply(self, word: int, weight: str, inputs: Sequence[str], fresh: bool) -> None:
         for x, total in zip(inputs, self.accumulators[word * len(inputs) :], strict=False):
-            self.emit(f"mul {total if fresh else 'a2'}, {weight}, {x}")
-            self.emit(*[f"add {total}, {total}, a2"] * (not fresh))
+            if fresh:
+                self.emit(f"mul {total}, {weight}, {x}")
+            else:
+                self.emit(f"mul a2, {weight}, {x}", f"add {total}, {total}, a2")
 
     def store(self) -> None:
         self.emit("lw a2, 0(sp)")

@@ -14,13 +14,16 @@ from fractions import Fraction
 from ....hardware.schedule.loops import Schedule
 from ....hardware.schedule.window import Window
 from ....ir import Affine, Axis, Load, Program, Stage
-from .buffers import affine_index, common_fill, seen_as
-from .nest import factors
+from .buffers import affine_index, common_fill, view_dimension
+from .nest import weighted_sum
 
 
 @dataclass(frozen=True)
 class Firing:
-    """`calls` can exceed the rows of the stage: later calls put padding into its window."""
+    """When one stage of a row pipeline is called: `calls` times, every `period` ticks from `start`.
+
+    Calls beyond the rows of the stage put padding into its window.
+    """
 
     stage: Stage
     row: Axis
@@ -31,11 +34,13 @@ class Firing:
 
 @dataclass(frozen=True)
 class RowPipeline:
-    firings: tuple[Firing, ...]
-    windows: Mapping[str, int]  # the rows held of each value that is never whole
-    newest: Mapping[tuple[str, str], Affine]  # by reader and value: its last row, at that time
+    """Consecutive stages that share one loop over ticks, with line buffers between them."""
 
-    passing: frozenset[str]  # windows of one row that is read only in the tick that writes it
+    firings: tuple[Firing, ...]
+    windows: Mapping[str, int]  # the rows held of each value that is never stored in full
+    # By reader and value: the value's latest row when the reader runs, by the reader's row.
+    newest: Mapping[tuple[str, str], Affine]
+    transient: frozenset[str]  # windows of one row that is read only in the tick that writes it
 
     @property
     def ticks(self) -> int:
@@ -53,15 +58,19 @@ class _Edge:
     last: int
 
 
-def streams(program: Program, cuts: Collection[int]) -> Iterator[RowPipeline]:
-    """The longest runs of stages that can share a loop. None spans a node whose place is a cut."""
+def find_row_pipelines(program: Program, cuts: Collection[int]) -> Iterator[RowPipeline]:
+    """Group consecutive stages greedily into pipelines, and yield those that save memory.
+
+    A node whose position is in `cuts` never joins the nodes before it.
+    """
     run: list[Stage] = []
     found: RowPipeline | None = None
     for position, node in enumerate(program.nodes):
-        joins = isinstance(node, Stage) and run and position not in cuts
-        if isinstance(node, Stage) and joins and (longer := _stream(program, [*run, node])):
-            run, found = [*run, node], longer
-            continue
+        if isinstance(node, Stage) and run and position not in cuts:
+            longer = _build_pipeline(program, [*run, node])
+            if longer is not None:
+                run, found = [*run, node], longer
+                continue
         if found and found.windows:
             yield found
         run, found = [node] if isinstance(node, Stage) else [], None
@@ -69,7 +78,13 @@ def streams(program: Program, cuts: Collection[int]) -> Iterator[RowPipeline]:
         yield found
 
 
-def _stream(program: Program, stages: Sequence[Stage]) -> RowPipeline | None:
+def _build_pipeline(program: Program, stages: Sequence[Stage]) -> RowPipeline | None:
+    """Return the pipeline of these stages, or None if they cannot run a row at a time.
+
+    Each stage takes the first row axis along which it moves forward through its writers' rows. It
+    starts at the tick when the last row that it first needs is written. By then the writer has
+    reached row `lead`, so the window must hold the rows from `first` to `lead`.
+    """
     rows: dict[str, Axis] = {}
     edges: list[_Edge] = []
     for stage in stages:
@@ -104,13 +119,17 @@ def _stream(program: Program, stages: Sequence[Stage]) -> RowPipeline | None:
         for stage, name in zip(stages, rows, strict=True)
     ]
     late = {e.writer for e in edges if (starts[e.reader] - starts[e.writer]) % periods[e.writer]}
-    passing = frozenset(name for name, depth in depths.items() if depth == 1) - late
-    return RowPipeline(tuple(firings), depths, newest, passing)
+    transient = frozenset(name for name, depth in depths.items() if depth == 1) - late
+    return RowPipeline(tuple(firings), depths, newest, transient)
 
 
 def _row_candidates(stage: Stage) -> list[Axis]:
-    """Its first axis, or else the first that it reduces, with the partial results kept."""
-    pools = stage.reduce_axes and not any(map(factors, stage.reductions))
+    """Return the axes that could be a stage's rows, the better first.
+
+    One is its first output axis. A pooling can also step through its first reduction axis, and keep
+    its partial results between calls.
+    """
+    pools = stage.reduce_axes and not any(map(weighted_sum, stage.reductions))
     candidates = [*stage.axes[:1], *(stage.reduce_axes[:1] if pools else ())]
     return [axis for axis in candidates if axis.size > 1]
 
@@ -118,18 +137,23 @@ def _row_candidates(stage: Stage) -> list[Axis]:
 def _edge(
     program: Program, stage: Stage, row: Axis, load: Load, rows: Mapping[str, Axis]
 ) -> _Edge | None:
+    """Return which rows a load needs, or None unless they advance with the reader's `row`."""
     writer = next(node for node in program.stages() if node.name == load.source)
-    seen = seen_as(writer.shape, 0, load) if rows[writer.name] in writer.axes else None
+    seen = view_dimension(writer.shape, 0, load) if rows[writer.name] in writer.axes else None
     if seen is None or (step := affine_index(load, seen).step(row)) <= 0:
         return None
     of_rows = Load.of(writer.name, writer.shape[:1], [load.index[seen]])
-    whole_row = Schedule(stage, {axis: axis.size for axis in stage.domain if axis != row})
-    window = Window.of(of_rows, whole_row)
+    one_row = Schedule(stage, {axis: axis.size for axis in stage.domain if axis != row})
+    window = Window.of(of_rows, one_row)
     return _Edge(writer.name, stage.name, step, window.dead.offset, window.needed.offset - 1)
 
 
 def _periods(names: Sequence[str], edges: Sequence[_Edge]) -> dict[str, int] | None:
-    """Ticks between rows: a reader with a stride of two works half as often as its writer."""
+    """Return the ticks between each stage's rows, or None if two paths disagree.
+
+    These are the balance equations of synchronous dataflow: a reader with a stride of two works
+    half as often as its writer.
+    """
     periods: dict[str, Fraction] = {}
     for name in names:
         pending = [] if name in periods else [(name, Fraction(1))]
@@ -147,7 +171,7 @@ def _periods(names: Sequence[str], edges: Sequence[_Edge]) -> dict[str, int] | N
 
 
 def _is_private(program: Program, name: str, members: Collection[str]) -> bool:
-    """Whether only the stream reads the value, and always with the same padding."""
+    """Return whether only the members read a value, and always with the same padding."""
     readers = [node for node in program.nodes if name in node.reads]
     if name in program.sinks or any(node.name not in members for node in readers):
         return False

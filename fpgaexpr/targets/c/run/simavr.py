@@ -11,13 +11,14 @@ from .job import EmulatorJob, EmulatorTrace
 
 # Each with its bytes of RAM and of flash that 16-bit pointers reach.
 _CHIPS = {"atmega328p": (2048, 32768), "atmega1284p": (16384, 65536)}
-_FIRMWARE_RAM, _FIRMWARE_FLASH = 96, 2048
-_MOST_VECTOR_BYTES = 2048
+_FIRMWARE_RAM, _FIRMWARE_FLASH = 96, 2048  # bytes that the harness takes
+_MOST_VECTOR_BYTES = 2048  # of inputs, which are linked into the flash
 _MOST_OPERATIONS = 5_000_000
 _START_SECONDS, _SLOWEST_OPERATIONS_A_SECOND = 15, 2e4
 
 
 def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
+    """Run as many of the records as fit, on the smallest chip that holds the design."""
     manifest = job.manifest
     rows = min(_MOST_VECTOR_BYTES // len(records[0]), _MOST_OPERATIONS // manifest.operations)
     records = records[: max(rows, 1)]
@@ -31,7 +32,7 @@ def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
             help="pass --ram, or use --number int8",
         )
     watch = f"-D{manifest.name.upper()}_WATCH=fpgaexpr_watch"
-    image = job.build("avr_main.c", [f"-mmcu={chips[0]}", watch], records=records)
+    image = job.build("simavr_main.c", [f"-mmcu={chips[0]}", watch], records=records)
     seconds = _START_SECONDS + len(records) * manifest.operations / _SLOWEST_OPERATIONS_A_SECOND
     report = process.run(
         ["sh", "-c", f"exec simavr -m {chips[0]} -f 16000000 image.elf 2>&1"],
@@ -41,6 +42,7 @@ def execute(job: EmulatorJob, records: Sequence[bytes]) -> EmulatorTrace:
     )
 
     def sent(tag: str) -> bytes:
+        """Return the bytes that the firmware sent under a tag."""
         return bytes.fromhex("".join(re.findall(f"<{tag}([0-9a-f]*)>", report)))
 
     results, size, counts = sent("R"), sum(job.output_sizes), sent("T")

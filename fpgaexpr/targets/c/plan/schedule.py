@@ -1,0 +1,181 @@
+"""Makes the plan for a processor: rewrites the program, then arranges its loops to fit the RAM."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from ....device.cpu import Cpu
+from ....ir import Affine, Axis, Load, Op, Program, Scan, Stage, Type
+from ....ir.check import check_lowered
+from ....ir.expr import walk
+from ....ir.intervals import intervals
+from ....ir.names import Namer
+from ....lowered import Lowered
+from ....mode import Infeasible
+from ....passes.layout import Layout
+from ....passes.pipeline import Pass, record, run_passes
+from ....passes.ports import clamp_inputs
+from .buffers import Buffer, add_margins
+from .kernels import KERNELS, PAIRED_SUM_LIMIT
+from .limits import require_supported
+from .liveness import allocate_arena
+from .long_sums import split_long_sums
+from .loops import reorder_tables, tune_loops
+from .nest import Nest
+from .plans import CpuPlan, LoopPlan
+from .port_order import channels_last_inside, separate_states
+from .row_pipelines import RowPipeline, find_row_pipelines
+from .types import BY_DTYPE, FLOATS, Scalar, narrowest
+
+_STACK_BYTES_A_PORT = 16  # for its pointer, in the two entry functions
+
+
+def schedule_for_cpu(lowered: Lowered, cpu: Cpu, ram: int | None) -> CpuPlan | Infeasible:
+    """Return the fastest plan that takes at most `ram` bytes, or else say what the least is."""
+    least = None
+    for plan in _candidates(_plain_plan(lowered, _rewrite(lowered, cpu)), cpu):
+        if ram is None or plan.ram_bytes <= ram:
+            require_supported(plan.loops, cpu)
+            return plan
+        if least is None or plan.ram_bytes < least.ram_bytes:
+            least = plan
+    assert least is not None
+    return Infeasible(
+        f"the design does not fit {ram} bytes of RAM; the least is {least.ram_bytes}: "
+        f"{least.arena.size} of arena, {least.loops.port_bytes} of inputs and outputs, "
+        f"and {least.stack_bytes} of stack",
+        way_out=f"pass --ram {least.ram_bytes}, or use a narrower --number",
+    )
+
+
+def _rewrite(lowered: Lowered, cpu: Cpu) -> Layout:
+    """Run the passes that prepare a program for a processor. None changes an output's bits."""
+    limits = [BY_DTYPE[encoding.dtype].limits for encoding in lowered.inputs]
+    passes: list[Pass] = [
+        ("clamp_inputs", lambda program: clamp_inputs(program, limits)),
+        ("separate_states", lambda program: separate_states(program, Namer(program.names()))),
+    ]
+    layout = channels_last_inside(run_passes(lowered.program, passes, check_lowered))
+    program = record("channels_last", layout.program, check_lowered)
+    if any(KERNELS[name].paired for name in cpu.kernels):
+        program = record(
+            "split_long_sums", split_long_sums(program, PAIRED_SUM_LIMIT), check_lowered
+        )
+    orders = {name: o for name, o in layout.orders.items() if name in lowered.program.values}
+    return Layout(program, orders)
+
+
+def _candidates(plain: LoopPlan, cpu: Cpu) -> Iterator[CpuPlan]:
+    """Yield plans from the fastest on, each of which gives up more speed to save RAM.
+
+    First more and more stages run a row at a time, those around the largest values first. Then the
+    smallest of those plans gives up its dot products, those with the most scratch memory first.
+    """
+    ports = len(plain.program.inputs) + len(plain.program.outputs)
+    stack = cpu.stack_bytes + ports * _STACK_BYTES_A_PORT
+
+    def candidate(pipelines: tuple[RowPipeline, ...], most_scratch: float = math.inf) -> CpuPlan:
+        loops = _tune(plain, cpu, pipelines, most_scratch)
+        return CpuPlan(cpu, loops, allocate_arena(loops, cpu), stack, most_scratch < math.inf)
+
+    crossing, tried = _crossing_bytes(plain), []
+    for most in sorted({0, *crossing}, reverse=True):
+        cuts = {position for position, size in enumerate(crossing) if size <= most}
+        tried.append(candidate(tuple(find_row_pipelines(plain.program, cuts))))
+        yield tried[-1]
+    smallest = min(tried, key=lambda plan: plan.ram_bytes).loops
+    sizes = {nest.scratch_bytes for nest in smallest.nests.values() if nest.contractions}
+    yield from (candidate(smallest.pipelines, size - 1) for size in sorted(sizes, reverse=True))
+
+
+def _plain_plan(lowered: Lowered, layout: Layout) -> LoopPlan:
+    """Return a plan with an unpadded buffer for each value, and plain loops for each stage."""
+    program = layout.program
+    found = intervals(program)
+    ranges = {name: (interval.low, interval.high) for name, interval in found.values.items()}
+    outputs = tuple(BY_DTYPE[encoding.dtype] for encoding in lowered.outputs)
+    buffers: dict[str, Buffer] = {}
+    nests = {}
+
+    def add(part: Program, given_types: Mapping[str, Scalar]) -> None:
+        for name, value in part.values.items():
+            scalar = given_types.get(name) or FLOATS.get(value.type) or narrowest(ranges[name])
+            buffers[name] = Buffer.plain(name, value.shape, scalar)
+        for node in part.nodes:
+            if isinstance(node, Scan):
+                pairs = zip(node.step.inputs, node.sequences, strict=True)
+                add(node.step, {source.name: buffers[name].scalar for source, name in pairs})
+                continue
+            proved = {n: (i.low, i.high) for n, i in found.nodes[node.name].items()}
+            for reduction, partial in found.partials[node.name].items():
+                low, high = proved[reduction]
+                proved[reduction] = min(low, partial.low), max(high, partial.high)
+            reads = {n: n.load for n in walk(node.value) if n.op is Op.LOAD}
+            target = Load.of(node.name, node.shape, node.axes)
+            nests[node.name] = Nest(node, proved, reads, target, None, node.axes)
+
+    plan = LoopPlan(program, layout.orders, outputs, buffers, ranges, nests)
+    ports = {s.name: BY_DTYPE[e.dtype] for s, e in zip(program.inputs, lowered.inputs, strict=True)}
+    add(program, ports | {name: outputs[i] for name, i in plan.in_place.items()})
+    return plan
+
+
+def _tune(
+    plan: LoopPlan, cpu: Cpu, pipelines: tuple[RowPipeline, ...], most_scratch: float
+) -> LoopPlan:
+    """Return a plain plan with padded buffers, these row pipelines, and loops for the processor."""
+    buffers = dict(plan.buffers)
+    _pad_buffers(plan, plan.program, buffers)
+    rows: dict[str, Axis] = {}
+    newest: dict[tuple[str, str], Affine] = {}
+    for pipeline in pipelines:
+        buffers.update({n: replace(buffers[n], rows=held) for n, held in pipeline.windows.items()})
+        rows.update({firing.stage.name: firing.row for firing in pipeline.firings})
+        newest.update(pipeline.newest)
+    nests = {}
+    for name, nest in plan.nests.items():
+        row, reads = rows.get(name), dict(nest.reads)
+        for node in nest.stage.loads:
+            source = str(node.load.source)
+            reads[node] = buffers[source].locate(node.load, newest.get((name, source)))
+        target = buffers[name].locate(nest.target, Affine.of(row or 0))
+        loops = tuple(axis for axis in nest.loops if axis != row)
+        located = replace(nest, reads=reads, target=target, row=row, loops=loops)
+        nests[name] = reorder_tables(tune_loops(located, cpu, buffers, most_scratch), cpu)
+    return replace(plan, buffers=buffers, nests=nests, pipelines=pipelines)
+
+
+def _pad_buffers(plan: LoopPlan, program: Program, buffers: dict[str, Buffer]) -> None:
+    """Give margins to the buffers of a program's stages, by replacing them in `buffers`.
+
+    An output, a state or a scan's sequence is copied as one flat array, and so has none.
+    """
+    scans = [node for node in program.nodes if isinstance(node, Scan)]
+    stages = [node for node in program.nodes if isinstance(node, Stage)]
+    copied_flat = {*program.sinks, *(name for scan in scans for name in scan.reads)}
+    loads: dict[object, list[Load]] = {stage.name: [] for stage in stages}
+    for node in (node for stage in stages for node in stage.loads):
+        loads.get(node.load.source, []).append(node.load)
+    for stage in stages:
+        if stage.name not in copied_flat:
+            padded = add_margins(buffers[stage.name], loads[stage.name])
+            if stage.type is Type.INT and any(load.overhangs for load in loads[stage.name]):
+                fill = int(padded.fill)
+                padded = replace(padded, scalar=narrowest(plan.ranges[stage.name], (fill, fill)))
+            buffers[stage.name] = padded
+    for scan in scans:
+        _pad_buffers(plan, scan.step, buffers)
+
+
+def _crossing_bytes(plan: LoopPlan) -> list[int]:
+    """Return, for each node, the bytes that earlier nodes hand to it or to later ones."""
+    nodes = plan.program.nodes
+    last_read = {name: position for position, node in enumerate(nodes) for name in node.reads}
+    crossing = [0] * len(nodes)
+    for position, node in enumerate(nodes):
+        for name in node.writes:
+            for later in range(position + 1, last_read.get(name, 0) + 1):
+                crossing[later] += plan.buffers[name].size
+    return crossing
