@@ -1,4 +1,4 @@
-"""The script that `toolchain` runs to install a conda-forge package: SPEC PREFIX CACHE.
+"""The script that `tools` runs to install a conda-forge package: fetch.py SPEC PREFIX CACHE.
 
 It draws progress bars on standard error, and prints the reason for a failure.
 """
@@ -14,6 +14,7 @@ import rattler
 
 
 async def install(spec: str, prefix: Path, cache: Path) -> None:
+    """Solve a package's dependencies, and install them all into the folder `prefix`."""
     records = await rattler.solve(
         ["conda-forge"],
         [spec],

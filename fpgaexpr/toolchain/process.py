@@ -22,7 +22,10 @@ def run(
     timeout: float | None = None,
     what: str | None = None,
 ) -> str:
-    """The command's standard output. `what` names the job in errors: "building the C code"."""
+    """Run a command and return its standard output, or raise an error with part of its log.
+
+    `what` names the job in errors, as in "building the C code".
+    """
     program = Path(command[0]).name
     what = what or program
     try:
@@ -46,7 +49,7 @@ def run(
         try:
             output, complaints = process.communicate(timeout=timeout)
         except BaseException as interruption:
-            _end(process)
+            _kill(process)
             if isinstance(interruption, subprocess.TimeoutExpired):
                 raise VerificationError(f"{what} did not finish within {timeout:g} s") from None
             raise
@@ -55,11 +58,12 @@ def run(
     if "No space left on device" in complaints:
         raise Error(f"{what} failed: the disk is full", help="free some space, or set TMPDIR")
     raise VerificationError(
-        f"{what} {_ending(process.returncode)}{_excerpt(output)}{_excerpt(complaints)}"
+        f"{what} {_describe_exit(process.returncode)}{_excerpt(output)}{_excerpt(complaints)}"
     )
 
 
-def _end(process: subprocess.Popen[str]) -> None:
+def _kill(process: subprocess.Popen[str]) -> None:
+    """Kill a process and, where there are process groups, all that it started."""
     with suppress(ProcessLookupError):
         if os.name == "posix":
             os.killpg(process.pid, signal.SIGKILL)
@@ -67,14 +71,14 @@ def _end(process: subprocess.Popen[str]) -> None:
             process.kill()
 
 
-def _ending(status: int) -> str:
+def _describe_exit(status: int) -> str:
     if status < 0:
         return f"crashed: {signal.strsignal(-status)}"
     return f"failed with status {status}"
 
 
 def _excerpt(text: str) -> str:
-    """Both ends of a log: compilers put the cause first, and test benches last."""
+    """Return both ends of a log, since compilers put the cause first and test benches last."""
     lines, half = text.strip().splitlines(), _LINES_SHOWN // 2
     if len(lines) > _LINES_SHOWN:
         lines = [*lines[:half], "...", *lines[-half:]]

@@ -27,7 +27,11 @@ endmodule
 
 
 def run_yosys(work: Path, sources: Sequence[str], recipe: str) -> None:
-    """`work` holds the sources and their memory files, and gains one_chain.map and yosys.log."""
+    """Read Verilog sources into Yosys, and run the commands in `recipe` on them.
+
+    `work` holds the sources and their memory files. It gains yosys.log, and one_chain.map for the
+    recipe to use.
+    """
     yosys = tools.find("yosys")
     (work / "one_chain.map").write_text(_ONE_CHAIN_PER_ADDER)
     (work / "synthesis.ys").write_text(f"read_verilog -defer {' '.join(sources)}\n{recipe}\n")

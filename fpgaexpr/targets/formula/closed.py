@@ -10,11 +10,14 @@ from ...errors import Error
 
 MOST_CHARACTERS = 50_000_000
 
-_NAME = re.compile(r"(\b[a-z]\w*_\d+\b)")
+_NAME = re.compile(r"(\b[a-z]\w*_\d+\b)")  # of one element, such as dense_12
 
 
 def require_closable(formulas: Mapping[str, str], wanted: Sequence[str]) -> None:
-    """Each formula comes after those that it reads."""
+    """Raise an error if substituting into the `wanted` formulas would make them too long.
+
+    `formulas` maps names to texts, each after those that it reads. Only lengths are computed.
+    """
     sizes: dict[str, int] = {}
     for name, text in formulas.items():
         reads = (read for read in _NAME.findall(text) if read in sizes)
@@ -28,10 +31,11 @@ def require_closable(formulas: Mapping[str, str], wanted: Sequence[str]) -> None
 
 
 def closed_formulas(formulas: Mapping[str, str], wanted: Sequence[str]) -> dict[str, str]:
-    """The wanted formulas, with every intermediate variable substituted."""
+    """Return the wanted formulas, with every intermediate variable substituted."""
     require_closable(formulas, wanted)
 
-    def substituted(name: str) -> str:
+    def expand(name: str) -> str:
+        """Substitute with a stack of its own, since a chain of variables can be very long."""
         texts, stack = [], _NAME.split(formulas[name])[::-1]
         while stack:
             part = stack.pop()
@@ -41,4 +45,4 @@ def closed_formulas(formulas: Mapping[str, str], wanted: Sequence[str]) -> dict[
                 texts.append(part)
         return "".join(texts)
 
-    return {name: substituted(name) for name in wanted if name in formulas}
+    return {name: expand(name) for name in wanted if name in formulas}

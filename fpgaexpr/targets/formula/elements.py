@@ -13,26 +13,28 @@ from ...ir import Array, Expr, Op, Shape, Stage, Table, Type
 from ...ir.domain import gather
 from ...ir.evaluate import node_values
 from ...ir.expr import is_reduction
-from .naming import known_numbers
+from .intermediates import static_nodes
 from .notation import ATOM, LOOSE, SIGN, Form, Gap, numerals, spell
 
-_PIECES_AT_ONCE = 1 << 20
+_PIECES_AT_ONCE = 1 << 20  # bounds the memory that joining takes
 
 
 @dataclass(frozen=True)
 class Series:
-    """How a reduction is written. With `leads`, the separator also comes before the first term."""
+    """How a reduction is written out term by term."""
 
     opening: str
     separator: str
     closing: str = ""
-    binds: int = ATOM
-    needs: int = LOOSE
-    leads: bool = False
+    binds: int = ATOM  # the precedence of the result
+    needs: int = LOOSE  # the least precedence that a term may have without brackets
+    separator_first: bool = False  # whether the separator also comes before the first term
 
 
 @dataclass(frozen=True)
 class Dialect:
+    """A syntax for scalar formulas: how it writes operations, reductions and numbers."""
+
     name: str
     form: Callable[[Expr], Form | None]  # None for an operation that it lacks
     series: Mapping[Op, Series]
@@ -41,24 +43,33 @@ class Dialect:
     float32: bool = False  # whether its readers know the format, and round short spellings to it
 
 
-def element_names(pattern: str, count: int, first: int = 1) -> Array:
-    return np.array([pattern.format(n) for n in range(first, first + count)], object)
+def element_names(prefix: str, count: int) -> Array:
+    """Return the names `prefix_1` to `prefix_count`, as an array."""
+    return np.array([f"{prefix}_{n + 1}" for n in range(count)], object)
 
 
 def element_formulas(stage: Stage, dialect: Dialect, names: Mapping[str, Array]) -> list[str]:
-    """In row-major order. `names` has the text for each element of what the stage reads."""
+    """Return the formula of each element of a stage, in row-major order.
+
+    `names` gives the text for each element of each value that the stage reads.
+    """
     writer = _Writer(stage, dialect, names)
-    return _joined(list(writer.pieces(stage.value, LOOSE)), writer.outer, len(stage.axes))
+    return _join(list(writer.pieces(stage.value, LOOSE)), writer.outer, len(stage.axes))
 
 
 class _Writer:
+    """The writer of all a stage's formulas at once, on arrays of text over the stage's domain."""
+
     def __init__(self, stage: Stage, dialect: Dialect, names: Mapping[str, Array]) -> None:
         self.stage, self.dialect, self.names = stage, dialect, names
-        self.known = known_numbers(stage.value)
+        self.known = static_nodes(stage.value)
         self.outer = stage.shape + (1,) * len(stage.reduce_axes)
 
     def pieces(self, root: Expr, needs: int) -> Iterator[Array]:
-        """Arrays of text that broadcast to the domain."""
+        """Yield an expression's text from left to right, as arrays that broadcast to the domain.
+
+        Both sides of a fixed choice are yielded, each with empty text where it is not `shown`.
+        """
         stack = [(spell(root, self.form, needs), np.array(True))]
         while stack:
             parts, shown = stack[-1]
@@ -71,14 +82,15 @@ class _Writer:
                 stack.append((spell(otherwise, self.form, part.needs), shown & ~taken))
                 stack.append((spell(chosen, self.form, part.needs), shown & taken))
             elif shown.any():
-                text = np.array(part, object) if isinstance(part, str) else self.fill(part)
+                text = np.array(part, object) if isinstance(part, str) else self.gap_texts(part)
                 yield text if shown.all() else np.where(shown, text, np.array("", object))
 
     def is_fixed_choice(self, node: Expr) -> bool:
-        """Such as a concatenation, where each element needs only its own side."""
+        """Return whether a node selects by position, so that an element needs only its own side."""
         return node.op is Op.SELECT and node.args[0] in self.known and node not in self.known
 
     def form(self, node: Expr) -> Form | None:
+        """Return how the dialect writes a node, or None if its text differs between elements."""
         if not node.args or node in self.known or is_reduction(node) or self.is_fixed_choice(node):
             return None
         if form := self.dialect.form(node):
@@ -89,17 +101,22 @@ class _Writer:
         )
 
     def values(self, node: Expr) -> Array:
+        """Evaluate a node that reads no input, at each point of the domain."""
         return node_values(replace(self.stage, value=node), {})[node][0, ...]
 
-    def fill(self, gap: Gap) -> Array:
+    def gap_texts(self, gap: Gap) -> Array:
+        """Return the text of a load, a reduction or a known number, at each point of the domain."""
         node = gap.node
         if node.op is Op.LOAD:
-            return self.loaded(node, gap.needs)
+            return self.load_texts(node, gap.needs)
         if is_reduction(node) and node not in self.known:
             return self.series(node, gap.needs)
         return self.numbers(self.values(node), node.type, gap.needs)
 
     def numbers(self, values: Array, type: Type, needs: int) -> Array:
+        """Return numbers as text. A negative one is wrapped if it `needs` to bind tighter than a
+        sign.
+        """
         if type is not Type.INT:
             values, type = values.astype(float), type if self.dialect.float32 else Type.REAL
         texts = numerals(values, type)
@@ -112,7 +129,8 @@ class _Writer:
     def negative(self, text: str) -> str:
         return "(-0.0)" if text == "-0.0" else self.dialect.negative.format(text[1:])
 
-    def loaded(self, node: Expr, needs: int) -> Array:
+    def load_texts(self, node: Expr, needs: int) -> Array:
+        """Return the name or the number that a load reads, at each point of the domain."""
         source = node.load.source
         if isinstance(source, Table):
             texts = self.numbers(source.data, node.type, needs)
@@ -122,17 +140,18 @@ class _Writer:
         return gather(replace(node.load, fill=fill), texts[None], self.stage.domain)[0, ...]
 
     def series(self, node: Expr, needs: int) -> Array:
+        """Return a reduction with all its terms written out, for each output element."""
         series, (term,), rank = self.dialect.series[node.op], node.args, len(self.stage.axes)
         shape = tuple(axis.size for axis in self.stage.domain)
-        if math.prod(shape[rank:]) == 1 and not series.leads:
+        if math.prod(shape[rank:]) == 1 and not series.separator_first:
             series = Series("(", "", ")")
         pieces = list(self.pieces(term, series.needs))
-        idle = {Op.LARGEST: -math.inf, Op.SMALLEST: math.inf}.get(node.op)
-        if term.op is Op.LOAD and term.load.fill == idle:
-            padding = self.numbers(np.array(idle), term.type, series.needs).item()
-            pieces = [_without(padding, np.broadcast_to(pieces[0], shape), rank)]
-        texts = _joined([np.array(series.separator, object), *pieces], shape, rank)
-        skipped = 0 if series.leads else len(series.separator)
+        identity = {Op.LARGEST: -math.inf, Op.SMALLEST: math.inf}.get(node.op)
+        if term.op is Op.LOAD and term.load.fill == identity:
+            padding = self.numbers(np.array(identity), term.type, series.needs).item()
+            pieces = [_replace_padding(padding, np.broadcast_to(pieces[0], shape), rank)]
+        texts = _join([np.array(series.separator, object), *pieces], shape, rank)
+        skipped = 0 if series.separator_first else len(series.separator)
         opening, closing = series.opening, series.closing
         if series.binds < needs:
             opening, closing = f"({opening}", f"{closing})"
@@ -140,16 +159,19 @@ class _Writer:
         return np.array(texts, object).reshape(self.outer)
 
 
-def _without(padding: str, terms: Array, rank: int) -> Array:
-    """Where infinite padding stands, repeat a real term, which every dialect can write."""
+def _replace_padding(padding: str, terms: Array, rank: int) -> Array:
+    """Replace a pooling's infinite padding by a real term, which any dialect can write."""
     rows = terms.reshape(math.prod(terms.shape[:rank]), -1)
     real = rows != padding
     first = np.take_along_axis(rows, real.argmax(1)[:, None], 1)
     return np.where(real, rows, first).reshape(terms.shape)
 
 
-def _joined(pieces: Sequence[Array], shape: Shape, rank: int) -> list[str]:
-    """For each point of the first `rank` dimensions, every piece at every point of the rest."""
+def _join(pieces: Sequence[Array], shape: Shape, rank: int) -> list[str]:
+    """Concatenate the pieces into one text for each point of the first `rank` dimensions.
+
+    A text runs through the remaining dimensions in row-major order, with every piece at each point.
+    """
     size = math.prod(shape)
     merged = [pieces[0]]
     for piece in pieces[1:]:

@@ -5,10 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from ...ir import Expr, Op, Program, Scan, Shape, Table
-from ...ir.expr import FUNCTIONS
 from ...ir.load import Index
 from ...ir.names import comment, table_names
-from .notation import ATOM, BITS, LOOSE, POWER, PRODUCT, SIGN, SUM, Form, infix, numeral, plain_form
+from .notation import (
+    ATOM,
+    BITS,
+    LOOSE,
+    NAMED_UNARY,
+    POWER,
+    PRODUCT,
+    SIGN,
+    SUM,
+    Form,
+    infix,
+    numeral,
+    plain_form,
+)
 from .recurring import Recurring
 
 _PREAMBLE = r"""\documentclass{article}
@@ -17,12 +29,11 @@ _PREAMBLE = r"""\documentclass{article}
 \allowdisplaybreaks
 \begin{document}"""
 
-_BIG = {Op.SUM: r"\sum", Op.PRODUCT: r"\prod", Op.LARGEST: r"\max", Op.SMALLEST: r"\min"}
-_ONE_ARGUMENT = FUNCTIONS - {Op.POW} | {Op.ROUND, Op.BIT_LENGTH, Op.TO_BITS, Op.FROM_BITS}
+_BIG_OPERATORS = {Op.SUM: r"\sum", Op.PRODUCT: r"\prod", Op.LARGEST: r"\max", Op.SMALLEST: r"\min"}
 _FORMS = {
     **{
         op: Form(rf"\operatorname{{{op.value.replace('_', ' ')}}}\left(@0\right)")
-        for op in _ONE_ARGUMENT
+        for op in NAMED_UNARY
     },
     **{op: Form(rf"\{op.value}\left(@0, @1\right)") for op in (Op.MIN, Op.MAX)},
     **{
@@ -49,17 +60,19 @@ _FORMS = {
 
 
 def latex_document(program: Program) -> str:
-    """The values of the tables are left to the `.fx` file."""
+    """Return a LaTeX document of the formulas. The tables' values are left to the `.fx` file."""
     rows = "\\\\\n".join(_rows(program, table_names(program)))
     return f"{_PREAMBLE}\n\\begin{{flalign*}}\n{rows} &\n\\end{{flalign*}}\n\\end{{document}}\n"
 
 
 def notebook(program: Program) -> str:
+    """Return the formulas as display mathematics, for a Jupyter notebook."""
     rows = "\\\\\n".join(_rows(program, table_names(program)))
     return f"$$\\begin{{aligned}}\n{rows}\n\\end{{aligned}}$$"
 
 
 def _rows(program: Program, tables: Mapping[Table, str]) -> Iterator[str]:
+    """Yield the rows of an aligned environment: the inputs, each layer's stages and the outputs."""
     shapes = {name: value.shape for name, value in program.values.items()}
     for source in program.sources:
         yield rf"& \text{{input }} {_name(source.name)} : {_shape(source.shape)}"
@@ -72,7 +85,7 @@ def _rows(program: Program, tables: Mapping[Table, str]) -> Iterator[str]:
         if isinstance(node, Scan):
             yield from _scan_rows(node, tables)
         else:
-            yield from _Mathematics(node, tables, shapes).rows()
+            yield from _LatexNotation(node, tables, shapes).rows()
     for state in program.states:
         yield rf"& \text{{next }} {_name(state.input.name)} = {_name(state.next)}"
     for output in program.outputs:
@@ -94,14 +107,17 @@ def _shape(shape: Shape) -> str:
     return r" \times ".join(map(str, shape or (1,)))
 
 
-class _Mathematics(Recurring):
+class _LatexNotation(Recurring):
+    """The indexed formula of one stage, in LaTeX."""
+
     brackets = (r"\left(", r"\right)")
 
     def rows(self) -> Iterator[str]:
+        """Yield the stage's equation, and then one for each of its shared parts."""
         value, parts = self.equations()
         axes = self.stage.axes
         head = _name(self.stage.name) + _subscript([self.axes[axis].name for axis in axes])
-        yield rf"& \quad {head} = {value} \qquad {_flat(self.ranges(axes))}"
+        yield rf"& \quad {head} = {value} \qquad {_escape_underscores(self.ranges(axes))}"
         yield from (rf"& \qquad \text{{where }} {name} = {text}" for name, text in parts)
 
     def part_name(self, count: int) -> str:
@@ -122,13 +138,14 @@ class _Mathematics(Recurring):
         return _FORMS.get(node.op) or plain_form(node, {})
 
     def reduction(self, node: Expr) -> Form:
-        ranges = _flat(self.ranges(self.stage.reduce_axes))
-        return Form(f"{_BIG[node.op]}_{{{ranges}}} @0", SUM, (PRODUCT,))
+        ranges = _escape_underscores(self.ranges(self.stage.reduce_axes))
+        return Form(f"{_BIG_OPERATORS[node.op]}_{{{ranges}}} @0", SUM, (PRODUCT,))
 
     def index(self, index: Index) -> str:
-        return _flat(super().index(index).replace("*", " "))
+        return _escape_underscores(super().index(index).replace("*", " "))
 
     def load(self, node: Expr) -> str:
+        """Return a load with its indices as a subscript, and any reshaping as a superscript."""
         read, (name, reshaped) = node.load, self.source(node)
         text = _name(name)
         if reshaped and read.view:
@@ -141,9 +158,9 @@ class _Mathematics(Recurring):
 
 
 def _subscript(indices: list[str]) -> str:
-    return f"_{{{_flat(', '.join(indices))}}}" if indices else ""
+    return f"_{{{_escape_underscores(', '.join(indices))}}}" if indices else ""
 
 
-def _flat(text: str) -> str:
-    """Underscores as characters, and not as subscripts."""
+def _escape_underscores(text: str) -> str:
+    """Make underscores print as characters, and not start subscripts."""
     return text.replace(r"\_", "_").replace("_", r"\_")

@@ -12,29 +12,29 @@ import numpy as np
 from ...ir import Array, Expr, Op, Table, Type
 from ...ir.expr import FUNCTIONS, walk
 
-# How tightly a form holds together.
+# The levels of precedence, from the loosest to the tightest.
 LOOSE, COMPARISON, BITS, SUM, PRODUCT, SIGN, POWER, ATOM = range(8)
 
 
 @dataclass(frozen=True)
 class Form:
-    """`@0`, `@1` and `@2` stand for arguments, bracketed if they bind less than `needs` says."""
+    """How an operation is written."""
 
-    template: str
-    binds: int = ATOM
-    needs: tuple[int, ...] = (LOOSE,) * 3
+    template: str  # in which @0, @1 and @2 stand for the arguments
+    binds: int = ATOM  # its precedence
+    needs: tuple[int, ...] = (LOOSE,) * 3  # an argument of lower precedence gets brackets
 
 
 @dataclass(frozen=True)
 class Gap:
-    """A node that the notation leaves to its caller."""
+    """A node that is still to be written, and the precedence that it needs to go unbracketed."""
 
     node: Expr
     needs: int
 
 
 def infix(symbol: str, binds: int) -> Form:
-    """Grouping from the left, so that the text keeps the order of rounding."""
+    """Return a left-associative operator's form, so that the text keeps the order of rounding."""
     return Form(f"@0{symbol}@1", binds, (binds, binds + 1))
 
 
@@ -44,6 +44,10 @@ def spell(
     needs: int = LOOSE,
     brackets: tuple[str, str] = ("(", ")"),
 ) -> Iterator[str | Gap]:
+    """Yield an expression's text from left to right, with a `Gap` where `form_of` gives None.
+
+    It keeps its own stack, since an expression can be deeper than Python's limit on recursion.
+    """
     stack: list[str | Gap] = [Gap(root, needs)]
     while stack:
         part = stack.pop()
@@ -60,14 +64,14 @@ def spell(
 
 
 def shared_nodes(root: Expr) -> list[Expr]:
-    """The operations whose result is used more than once, each after those that it uses."""
+    """Return the operations whose result is used more than once, each after those it uses."""
     nodes = list(walk(root))
     uses = Counter(arg for node in nodes for arg in node.args)
     return [node for node in nodes if node.args and uses[node] > 1]
 
 
 def numerals(values: Array, type: Type) -> list[str]:
-    """The shortest spellings that read back the same. A float always has a point."""
+    """Return the shortest spellings that read back as the same numbers. A float has a point."""
     flat = values.ravel()
     texts = list(map(repr, flat.tolist()))
     if type is Type.FLOAT32:
@@ -82,12 +86,13 @@ def numeral(value: int | float, type: Type) -> str:
 
 
 def _with_point(text: str) -> str:
+    """Respell a number such as 1e-05 as 1.0e-5."""
     digits, exponent = text.split("e")
     return f"{digits}{'' if '.' in digits else '.0'}e{int(exponent)}"
 
 
 def plain_form(node: Expr, table_names: Mapping[Table, str]) -> Form:
-    """How the formula language writes an operation."""
+    """Return how the formula language writes a node's operation."""
     if node.op is Op.LOOKUP:
         return Form(f"lookup({table_names[node.table]}, @0)")
     if node.op is Op.TO_INT:
@@ -95,12 +100,10 @@ def plain_form(node: Expr, table_names: Mapping[Table, str]) -> Form:
     return _PLAIN[node.op]
 
 
+NAMED_UNARY = FUNCTIONS - {Op.POW} | {Op.ABS, Op.SQRT, Op.FLOOR, Op.ROUND}
+NAMED_UNARY |= {Op.BIT_LENGTH, Op.TO_BITS, Op.FROM_BITS}
 _PLAIN = {
-    **{
-        op: Form(f"{op.value}(@0)")
-        for op in FUNCTIONS | {Op.ABS, Op.SQRT, Op.FLOOR, Op.ROUND, Op.BIT_LENGTH}
-    },
-    **{op: Form(f"{op.value}(@0)") for op in (Op.TO_BITS, Op.FROM_BITS)},
+    **{op: Form(f"{op.value}(@0)") for op in NAMED_UNARY},
     **{op: Form(f"{op.value}(@0, @1)") for op in (Op.MIN, Op.MAX, Op.XOR)},
     **{
         op: Form(f"@0 {symbol} @1", COMPARISON, (SUM, SUM))

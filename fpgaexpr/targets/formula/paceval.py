@@ -1,4 +1,4 @@
-"""The folder of the white paper's authors: a file for each formula, in a chain of layers."""
+"""Writes the folder that paceval reads: a file for each formula, in a chain of layers."""
 
 from __future__ import annotations
 
@@ -12,16 +12,16 @@ from ...ir import Array, Expr, Op, Program, Type
 from ...ir.expr import COMPARISONS, FUNCTIONS
 from ..target import Vectors
 from .elements import Dialect, Series, element_formulas, element_names
-from .naming import scalar_stages
+from .intermediates import scalar_stages
 from .notation import ATOM, LOOSE, Form, numerals
 
 LISTS = ("paceval_variablesString.txt", "paceval_layerVariableNames.txt")
 _MOST_EXAMPLES = 4
+_CALLS = (Op.SIN, Op.COS, Op.TAN, Op.TANH, Op.EXP, Op.SQRT, Op.ABS)
 
 # The reader recognises the spellings of the last three functions, and of a choice.
 _FORMS = {
-    **{op: Form(f"{op.value}(@0)") for op in (Op.SIN, Op.COS, Op.TAN, Op.TANH, Op.EXP)},
-    **{op: Form(f"{op.value}(@0)") for op in (Op.SQRT, Op.ABS)},
+    **{op: Form(f"{op.value}(@0)") for op in _CALLS},
     **{op: Form(f"(@0{sign}@1)") for op, sign in {Op.ADD: "+", Op.MUL: "*", Op.DIV: "/"}.items()},
     **{
         op: Form(f"(@0{sign}@1)", needs=(ATOM, ATOM))
@@ -41,33 +41,39 @@ _FORMS = {
 
 
 def paceval_files(program: Program, vectors: Vectors) -> dict[str, str]:
+    """Return the folder's files by path: the two lists of names, the formulas and examples.
+
+    A layer may read only the layer before it. So each stage goes in the layer of its depth from the
+    inputs, and a value that is needed later is copied through the layers between.
+    """
     if program.states or any(source.type is Type.INT for source in program.inputs):
         lacking = "state" if program.states else "integer arithmetic"
         raise Error(f"paceval formulas have no {lacking}", "use --syntax plain or --syntax scalar")
     # What paceval lacks stays spelt out as its polynomial.
     program = scalar_stages(program, FUNCTIONS & _FORMS.keys(), _repeated)
     stages = {stage.name: stage for stage in program.stages()}
-    levels = dict.fromkeys((source.name for source in program.inputs), 0)
+    depths = dict.fromkeys((source.name for source in program.inputs), 0)
     for stage in stages.values():
-        levels[stage.name] = 1 + max((levels[name] for name in stage.reads), default=0)
+        depths[stage.name] = 1 + max((depths[name] for name in stage.reads), default=0)
     layers = [list(program.sinks)]
-    for level in range(max(1, *(levels[name] for name in program.sinks)), 1, -1):
-        needs = (stages[name].reads if levels[name] == level else [name] for name in layers[0])
+    for depth in range(max(1, *(depths[name] for name in program.sinks)), 1, -1):
+        needs = (stages[name].reads if depths[name] == depth else [name] for name in layers[0])
         layers.insert(0, list(dict.fromkeys(name for names in needs for name in names)))
 
-    def number(values: list[str], prefix: str) -> tuple[list[Array], str]:
+    def name_elements(values: list[str], prefix: str) -> tuple[list[Array], str]:
+        """Return a layer's variables, split by value, and the line that lists them."""
         ends = np.cumsum([program.values[name].size for name in values], dtype=int)
-        names = element_names(f"{prefix}_{{}}", int(ends.max(initial=0)))
+        names = element_names(prefix, int(ends.max(initial=0)))
         return np.split(names, ends)[:-1], " ".join(names) + "\n"
 
     values = [source.name for source in program.inputs]
-    elements, line = number(values, "in")
+    elements, line = name_elements(values, "in")
     files = {LISTS[0]: line, LISTS[1]: ""}
-    for level, layer in enumerate(layers, 1):
+    for depth, layer in enumerate(layers, 1):
         before = dict(zip(values, elements, strict=True))
-        elements, line = number(layer, "out" if level == len(layers) else f"l{level}")
+        elements, line = name_elements(layer, "out" if depth == len(layers) else f"l{depth}")
         for name, own in zip(layer, elements, strict=True):
-            computed = levels[name] == level
+            computed = depths[name] == depth
             texts = element_formulas(stages[name], _DIALECT, before) if computed else before[name]
             files.update((f"formulas/{n}.txt", f"{t}\n") for n, t in zip(own, texts, strict=True))
         files[LISTS[1]] += line
@@ -76,6 +82,7 @@ def paceval_files(program: Program, vectors: Vectors) -> dict[str, str]:
 
 
 def _form(node: Expr) -> Form | None:
+    """Return how paceval writes a node, or None. It has no `if`, so a choice is arithmetic."""
     first = node.args[0]
     if node.op is Op.SELECT:
         truth = "@0" if first.op in COMPARISONS else "(@0<>0)"
@@ -93,12 +100,14 @@ def _is_one(node: Expr) -> bool:
 
 
 def _repeated(node: Expr) -> tuple[Expr, ...]:
+    """Return the subexpressions that `_form` writes twice for a node."""
     if node.op is not Op.SELECT:
         return ()
     return node.args[0].args if node.args[0].op in COMPARISONS else node.args[:1]
 
 
 def _examples(vectors: Vectors) -> dict[str, str]:
+    """Return the files of the first few vectors that are finite throughout."""
     inputs, outputs = map(flat_rows, (vectors.inputs, vectors.outputs))
     finite = np.flatnonzero(np.isfinite(inputs).all(1) & np.isfinite(outputs).all(1))
     files = {}
@@ -110,7 +119,7 @@ def _examples(vectors: Vectors) -> dict[str, str]:
 
 
 def flat_rows(ports: Sequence[Array]) -> Array:
-    """Several ports side by side, as one row of floats a sample."""
+    """Join several ports side by side, as one row of floats a sample."""
     return np.hstack([x.reshape(len(x), math.prod(x.shape[1:])).astype(float) for x in ports])
 
 
@@ -118,7 +127,7 @@ _DIALECT = Dialect(
     "paceval",
     _form,
     {
-        Op.SUM: Series("(0", "+", ")", leads=True),
+        Op.SUM: Series("(0", "+", ")", separator_first=True),
         Op.PRODUCT: Series("(", "*", ")"),
         Op.LARGEST: Series("(", " max ", ")", needs=ATOM),
         Op.SMALLEST: Series("(", " min ", ")", needs=ATOM),

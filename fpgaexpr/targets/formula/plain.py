@@ -1,4 +1,4 @@
-"""A whole `.fx` file: declarations, the formulas of each layer, and then the tables."""
+"""Writes a complete `.fx` file: declarations, the formulas of each layer, and then the tables."""
 
 from __future__ import annotations
 
@@ -17,19 +17,22 @@ from ...lowered import Encoding
 from .notation import numerals
 from .recurring import stage_formula
 
-FORMAT = 1
+FORMAT = 1  # the version of the language
 _NUMBERS_PER_LINE = 8
 
 
 def plain_text(
     program: Program, inputs: Sequence[Encoding] = (), outputs: Sequence[Encoding] = ()
 ) -> str:
-    """The encodings say what real values the integers at the ports stand for."""
+    """Return an `.fx` file with one indexed formula a stage.
+
+    The encodings say what real values the integers at the ports stand for.
+    """
     return Document(program, inputs, outputs).text()
 
 
 def float_type(program: Program) -> Type:
-    """The type of all that is not an integer."""
+    """Return the program's one float type, or REAL if it has only integers."""
     nodes = walk(*(with_functions(stage.value) for stage in program.stages()))
     types = {node.type for node in nodes} | {source.type for source in program.sources}
     types.discard(Type.INT)
@@ -40,6 +43,8 @@ def float_type(program: Program) -> Type:
 
 
 class Document:
+    """The writer of an `.fx` file. A subclass may write the formulas in another way."""
+
     syntax = "plain"
 
     def __init__(
@@ -51,33 +56,29 @@ class Document:
         self.namer = Namer([*program.names(), *self.tables.values()])
 
     def text(self) -> str:
+        """Return the file. Its tables come last, since the declarations may add some."""
         lines = [f"format {FORMAT}", f"syntax {self.syntax}", f"number {self.type.value}", ""]
         for n, source in enumerate(self.program.inputs):
             lines.append(self.source("input", source, **self.scaling("input", n, source.name)))
         for state in self.program.states:
-            start = state.initial
-            initial = (
-                None
-                if start is None
-                else self.array(f"{state.input.name}_initial", start, state.input.type)
-            )
-            lines.append(self.source("state", state.input, next=state.next, initial=initial))
+            source, initial = state.input, None
+            if state.initial is not None:
+                initial = self.array(f"{source.name}_initial", state.initial, source.type)
+            lines.append(self.source("state", source, next=state.next, initial=initial))
         lines += [*self.body(), ""]
         for n, output in enumerate(self.program.outputs):
-            scaling = self.scaling("output", n, output.source)
-            lines.append(
-                _declare(
-                    "output", output.source, output.shape, **scaling, label=_quote(output.label)
-                )
-            )
+            scaling, label = self.scaling("output", n, output.source), _quote(output.label)
+            lines.append(_declare("output", output.source, output.shape, **scaling, label=label))
         for table, name in self.tables.items():
             lines += ["", _table(name, table)]
         return "\n".join([*lines, ""])
 
     def body(self) -> Iterator[str]:
+        """Yield the lines between the declarations of the inputs and those of the outputs."""
         return self.nodes(self.program)
 
     def nodes(self, program: Program) -> Iterator[str]:
+        """Yield the formulas of a program or of a scan's step, under their layers' headings."""
         shapes = {name: value.shape for name, value in program.values.items()}
         layer = None
         for node in program.nodes:
@@ -90,6 +91,7 @@ class Document:
                 yield stage_formula(node, self.tables, shapes)
 
     def scan(self, scan: Scan) -> Iterator[str]:
+        """Yield a scan's block, whose ports say which outer values they come from and go into."""
         step = scan.step
         lines = [
             self.source("input", source, of=name)
@@ -106,12 +108,14 @@ class Document:
         yield "end"
 
     def source(self, keyword: str, source: Input, **settings: str | None) -> str:
+        """Return the declaration of an input or a state, with its integer limits if it has any."""
         if source.low is not None and source.high is not None:
             settings["low"] = self.array(f"{source.name}_low", source.low, Type.INT)
             settings["high"] = self.array(f"{source.name}_high", source.high, Type.INT)
         return _declare(keyword, source.name, source.shape, **settings, label=_quote(source.label))
 
     def scaling(self, port: str, n: int, name: str) -> dict[str, str]:
+        """Return the settings for the scale and zero point of port `n`, if it has them."""
         if not self.encodings[port] or not self.encodings[port][n].is_integer:
             return {}
         encoding = self.encodings[port][n]
@@ -121,7 +125,7 @@ class Document:
         }
 
     def array(self, hint: str, values: Array, type: Type) -> str:
-        """A setting's value: a number, or the name of a new table."""
+        """Return a setting's value: a number if all are equal, and otherwise a new table's name."""
         data = np.asarray(values, type.dtype)
         if np.all(data == data.flat[0]):
             return numerals(data.flat[:1], type)[0]
@@ -141,12 +145,13 @@ def _quote(text: str) -> str | None:
 
 
 def _declare(keyword: str, name: str, shape: Shape, /, **settings: str | None) -> str:
+    """Return the line `keyword name[shape] key=value ...`, without the settings that are None."""
     given = "".join(f" {key}={value}" for key, value in settings.items() if value is not None)
     return f"{keyword} {name}{list(shape) or ''}{given}"
 
 
 def _table(name: str, table: Table) -> str:
-    """Each row starts a line."""
+    """Return a table's declaration and its numbers, with each row starting a line."""
     texts = numerals(table.data, table.type)
     head = _declare("table", name, table.shape)
     if len(texts) <= _NUMBERS_PER_LINE and table.data.ndim < 2:

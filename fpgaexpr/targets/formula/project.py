@@ -21,7 +21,7 @@ from .scalar import scalar_text
 from .symbolic import sympy_module
 
 _MOST_VECTOR_NUMBERS = 100_000
-_COMMENTS = {".tex": "%.*", ".py": "#.*"}
+_COMMENTS = {".tex": "%.*", ".py": "#.*"}  # the pattern of a comment, by a file's suffix
 _BENCH = "test/bench.py"
 _TEST = f"PYTHON ?= python3\n\n.PHONY: test\ntest:\n\t$(PYTHON) {_BENCH}\n"
 _TYPESET = "\n{name}.pdf: {name}.tex\n\tpdflatex -halt-on-error $<\n"
@@ -35,6 +35,10 @@ _USAGE = {
 
 
 def emit(program: Program, lowered: Lowered, request: Request, vectors: Vectors) -> Emitted:
+    """Return the formulas in the requested syntax, with their vectors and their bench.
+
+    LaTeX and SymPy are views, which cannot be read back, so an `.fx` file goes with them.
+    """
     syntax, name = request.syntax, request.name
     views: dict[str, str] = {}
     if syntax == "latex":
@@ -71,13 +75,13 @@ def emit(program: Program, lowered: Lowered, request: Request, vectors: Vectors)
 
 
 def digest(path: str, text: str) -> str:
-    """Of a LaTeX or SymPy file, whatever its comments, blank lines and line ends."""
-    lines = re.sub(_COMMENTS[path[path.rindex(".") :]], "", text).splitlines()
+    """Hash a LaTeX or SymPy file, ignoring its comments, blank lines and line ends."""
+    lines = re.sub(_COMMENTS[Path(path).suffix], "", text).splitlines()
     return hashlib.sha256("\n".join(filter(None, map(str.rstrip, lines))).encode()).hexdigest()
 
 
 def _vector_files(vectors: Vectors) -> dict[str, str]:
-    """One line a sample, of stored values."""
+    """Return CSV files with a line of stored values a sample, or none if one is too large."""
     ports = {"inputs": flat_rows(vectors.inputs), "outputs": flat_rows(vectors.outputs)}
     rows = _MOST_VECTOR_NUMBERS // sum(values.shape[1] for values in ports.values())
     return {

@@ -1,4 +1,4 @@
-"""One stage as an indexed formula."""
+"""Writes one stage as an indexed formula, which recurs for every element."""
 
 from __future__ import annotations
 
@@ -17,9 +17,10 @@ _REDUCTIONS = {Op.SUM: "sum", Op.PRODUCT: "product", Op.LARGEST: "max", Op.SMALL
 def stage_formula(
     stage: Stage, table_names: Mapping[Table, str], shapes: Mapping[str, Shape] | None = None
 ) -> str:
-    """A line, and one more for each shared part. It holds no text of the user's.
+    """Return a stage's formula, with a `where` line for each shared part.
 
-    Without the `shapes` of the values that it reads, it leaves out their reshaping.
+    It holds no text of the user's. Without the `shapes` of the values that the stage reads, it
+    leaves out their reshaping.
     """
     notation = Recurring(stage, table_names, shapes or {})
     value, parts = notation.equations()
@@ -43,7 +44,7 @@ class Recurring:
         self.named: dict[Expr, str] = {}
 
     def equations(self) -> tuple[str, list[tuple[str, str]]]:
-        """The right-hand side, and the name and text of each part that is used twice."""
+        """Return the right-hand side, and the name and text of each part that is used twice."""
         value = with_functions(self.stage.value)
         parts = []
         for count, node in enumerate(shared_nodes(value), 1):
@@ -56,6 +57,7 @@ class Recurring:
         return "".join(map(str, spell(root, self.form, brackets=self.brackets)))
 
     def form(self, node: Expr) -> Form:
+        """Return how a node is written, which is by its name if it is a shared part."""
         if node in self.named:
             return Form(self.named[node])
         if node.op is Op.CONST:
@@ -81,9 +83,11 @@ class Recurring:
         return Form(f"{_REDUCTIONS[node.op]}({ranges}: @0)")
 
     def ranges(self, axes: Sequence[Axis]) -> str:
+        """Return the axes with their sizes, as in `i < 3, j < 4`."""
         return ", ".join(f"{self.axes.get(axis, axis).name} < {axis.size}" for axis in axes)
 
     def index(self, index: Index) -> str:
+        """Return an index, with its terms in the order of the stage's axes."""
         if isinstance(index, Indirect):
             return f"{self.table_names[index.table]}[{self.index(index.position)}]"
         order = list(self.axes)
@@ -91,7 +95,7 @@ class Recurring:
         return str(Affine(tuple((self.axes[axis], step) for axis, step in terms), index.offset))
 
     def source(self, node: Expr) -> tuple[str, bool]:
-        """The name of what a load reads, and whether the load reshapes it."""
+        """Return the name of what a load reads, and whether the load reshapes it."""
         source, view = node.load.source, node.load.view
         if isinstance(source, Table):
             name, shape = self.table_names[source], source.shape
@@ -100,6 +104,7 @@ class Recurring:
         return name, view not in (shape, tuple(size for size in shape if size > 1))
 
     def load(self, node: Expr) -> str:
+        """Return a load, as in `x[i - 1 else 0]`, where `else` gives the padding."""
         read, (name, reshaped) = node.load, self.source(node)
         if reshaped:
             name = f"reshape({', '.join([name, *map(str, read.view)])})"

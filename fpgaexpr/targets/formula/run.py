@@ -25,6 +25,7 @@ from .project import digest
 def run(
     folder: Path, manifest: FormulaManifest, inputs: Sequence[Array], probe: bool = False
 ) -> Run:
+    """Read a folder's formulas and evaluate them on stored inputs. `probe` adds inner values."""
     try:
         with progress.step("Reading the formulas"):
             program = _read(folder, manifest)
@@ -33,13 +34,11 @@ def run(
     rows, shapes = len(inputs[0]), [port.shape for port in manifest.outputs]
     given = [x.reshape(rows, math.prod(x.shape[1:])) for x in inputs]
     sizes = [math.prod(shape) for shape in shapes]
-    flat = manifest.syntax == "paceval"
+    flat = manifest.syntax == "paceval"  # which has one input vector and one output vector
     if flat:
         given = [np.hstack(given)]
     expected = [x.shape[1] for x in given], [sum(sizes)] if flat else sizes
-    found = tuple(
-        [math.prod(p.shape) for p in ports] for ports in (program.inputs, program.outputs)
-    )
+    found = tuple([math.prod(p.shape) for p in side] for side in (program.inputs, program.outputs))
     if found != expected:
         raise VerificationError(
             f"the formulas have inputs and outputs of sizes {found}, and the design has {expected}"
@@ -65,11 +64,12 @@ def run(
 
 
 def _as_port(values: Array, port: PortEntry) -> Array:
-    """paceval has only floats, whose zeros have a sign that an integer's lack."""
+    """Turn -0 into 0 for an integer port, since paceval computes everything in floats."""
     return values + 0.0 if "int" in port.dtype else values
 
 
 def _read(folder: Path, manifest: FormulaManifest) -> Program:
+    """Return the program that the files now hold. Refuse a LaTeX or SymPy view that was edited."""
     for path, expected in manifest.views.items():
         if digest(path, Source.read(folder / path).text) != expected:
             message = f"{folder / path} no longer matches the formulas that it was written from"

@@ -12,7 +12,7 @@ from ...ir import Expr, Op, Program
 from ...ir.names import comment
 from .closed import require_closable
 from .elements import Dialect, Series, element_formulas, element_names
-from .naming import scalar_stages
+from .intermediates import scalar_stages
 from .notation import ATOM, POWER, SIGN, Form, plain_form
 
 _OPENING = '''\
@@ -74,6 +74,7 @@ _FORMS = {
 
 
 def _form(node: Expr) -> Form | None:
+    """Return how SymPy writes a node's operation, or None if it has no such operation."""
     if node.op is Op.TO_INT:
         return Form("sp.Min(sp.Max(towards_zero(@0), {}), {})".format(*node.limits))
     if node.op in (Op.ADD, Op.SUB, Op.MUL, Op.DIV, Op.NEG):
@@ -95,12 +96,12 @@ _DIALECT = Dialect(
 
 
 def sympy_module(program: Program, closed: bool = False) -> str:
-    """With `closed`, it is an error if the module's `closed()` would explode."""
+    """Return the module's source. With `closed`, refuse if its `closed()` would be too large."""
     return "\n".join(_lines(scalar_stages(program), closed)) + "\n"
 
 
 def expressions(program: Program) -> list[Any]:
-    """Each output element as one SymPy expression of the input symbols."""
+    """Return each output element as one SymPy expression of the input symbols."""
     if find_spec("sympy") is None:
         raise Error("SymPy is not installed", "pip install sympy")
     module: dict[str, Any] = {}
@@ -109,7 +110,8 @@ def expressions(program: Program) -> list[Any]:
 
 
 def _lines(program: Program, closed: bool) -> Iterator[str]:
-    names = {n: element_names(f"{n}_{{}}", value.size) for n, value in program.values.items()}
+    """Yield the module's lines, for a program whose stages are already trees."""
+    names = {n: element_names(n, value.size) for n, value in program.values.items()}
     formulas: dict[str, str] = {}
 
     yield _OPENING

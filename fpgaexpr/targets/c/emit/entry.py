@@ -136,6 +136,7 @@ class EntryWriter:
         self.text.invoke(function.symbol, [*map(self._pointer, function.arrays), *row])
 
     def _write_scan(self, scan: Scan, depth: int) -> None:
+        """Print the loop that runs a scan's step at each position of its sequences."""
         step, position = scan.step, f"step{depth}"
         for state, initial in zip(step.states, scan.initial, strict=True):
             self.text.line(self.declaration(state.input.name))

@@ -91,6 +91,7 @@ def from_records(raw: bytes, shapes: Sequence[Shape], dtypes: Sequence[str]) -> 
 
 
 def _from_bytes(raw: bytes, dtype: str) -> Array:
+    """Decode a flat array, including the types that NumPy lacks."""
     if dtype in _WIDE:
         return wide.from_bytes(raw, _WIDE[dtype])
     if dtype == "int128":

@@ -163,7 +163,7 @@ class StageWriter:
     def _when_complete(
         self, totals: Mapping[Expr, Code], lane: Axis, binding: Binding
     ) -> Iterator[None]:
-        """If the caller steps through a reduction, save the totals and test for its last row."""
+        """Save the totals and test for the last row, if the caller steps through a reduction."""
         row = self.nest.row
         guard: AbstractContextManager[None] = nullcontext()
         if row in self.stage.reduce_axes:

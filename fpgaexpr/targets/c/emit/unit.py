@@ -11,21 +11,12 @@ from ....device.cpu import HOST, Cpu
 from ....ir import Array, Program, Table
 from ....ir.names import Namer, identifier, table_names
 from ..plan.nest import Dot
-from ..plan.types import (
-    FLOAT32,
-    FLOAT64,
-    FLOAT80,
-    FLOAT128,
-    INT64,
-    INT128,
-    Scalar,
-    table_type,
-)
+from ..plan.types import FLOAT32, FLOAT64, FLOAT128, INT64, INT128, Scalar, table_type
 from .ports import Port
 from .rendering import macros
 from .text import WIDTH, Text
 
-_FLOAT_NAMES = {FLOAT32: "float", FLOAT64: "double", FLOAT80: "long double"}
+_FLOAT_NAMES = {"float32": "float", "float64": "double", "longdouble": "long double"}
 # C has no literal for these, since a minus sign is an operator on a number that would overflow.
 _LOWEST_INTEGERS = {-(1 << 31): "INT32_MIN", -(1 << 63): "INT64_MIN"}
 
@@ -57,7 +48,7 @@ class TranslationUnit:
         self.scalars.add(scalar)
         if scalar in (FLOAT128, INT128):
             return f"{self.name}_{scalar.dtype}_t"
-        return _FLOAT_NAMES.get(scalar, f"{scalar.dtype}_t")
+        return _FLOAT_NAMES.get(scalar.dtype, f"{scalar.dtype}_t")
 
     def helper(self, kind: str, scalar: Scalar | None = None, **details: Any) -> str:
         """Add a function or a macro of helpers.c.j2 to the unit, once, and return its symbol.

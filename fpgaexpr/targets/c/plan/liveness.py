@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from ....device.cpu import Cpu
 from ....ir import Program, Scan, Stage
@@ -24,7 +24,7 @@ class _Liveness:
         first = min(known.first, first) if known else first
         self.arrays[name] = Lifetime(name, size, first, self.time)
 
-    def keep_values(self, names: Sequence[str], first: int) -> None:
+    def keep_values(self, names: Iterable[str], first: int) -> None:
         for name in names:
             self.keep(name, self.plan.buffers[name].size, first)
 
@@ -36,15 +36,13 @@ class _Liveness:
     def close_pipeline(self, pipeline: RowPipeline) -> None:
         """Keep live, over all of a row pipeline that has just ended, what lasts between its ticks.
 
-        That is every array but a transient window without margins, and a dot product's scratch.
+        Only transient windows without margins, and the scratch of dot products, do not last.
         """
         first = self.time + 1 - len(pipeline.firings)
         buffers = [self.plan.buffers[name] for name in pipeline.transient]
         brief = {buffer.name for buffer in buffers if buffer.extents[1:] == buffer.shape[1:]}
         for stage in (firing.stage for firing in pipeline.firings):
-            self.keep_values(
-                [name for name in stage.reads + stage.writes if name not in brief], first
-            )
+            self.keep_values({*stage.reads, *stage.writes} - brief, first)
             for array in self.plan.nests[stage.name].scratch:
                 if array.startswith("partial"):
                     name = scratch_name(stage, array)

@@ -8,12 +8,13 @@ from ....ir import Affine, Axis, Expr, Program, Stage, Type
 from ....ir.expr import replace_nodes, substitute
 from ....ir.intervals import intervals
 from ....ir.match import sum_of_products
+from .kernels import PAIRED_SUM_LIMIT
 
 _MOST_PARTS = 16  # each part costs a call and an array of sums
 
 
-def split_long_sums(program: Program, limit: int) -> Program:
-    """Cut sums with byte weights into a few equal parts, aiming at magnitudes below `limit`.
+def split_long_sums(program: Program) -> Program:
+    """Cut sums with byte weights into a few equal parts, each meant to suit a paired kernel.
 
     No value changes. A part that still exceeds the limit merely gets a slower kernel.
     """
@@ -29,9 +30,10 @@ def split_long_sums(program: Program, limit: int) -> Program:
         if not sums or not all(sums):
             return node
         largest = max(max(-i.low, i.high) for i in found.partials[node.name].values())
-        if largest < limit:
+        if largest < PAIRED_SUM_LIMIT:
             return node
-        fewest = largest * 9 // (limit * 8) + 1  # an eighth to spare, as parts are not alike
+        # An eighth is kept to spare, as the parts are not quite alike.
+        fewest = largest * 9 // (PAIRED_SUM_LIMIT * 8) + 1
         ways = [
             (parts, axis)
             for parts in range(fewest, _MOST_PARTS + 1)

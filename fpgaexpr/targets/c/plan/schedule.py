@@ -18,7 +18,7 @@ from ....passes.layout import Layout
 from ....passes.pipeline import Pass, record, run_passes
 from ....passes.ports import clamp_inputs
 from .buffers import Buffer, add_margins
-from .kernels import KERNELS, PAIRED_SUM_LIMIT
+from .kernels import KERNELS
 from .limits import require_supported
 from .liveness import allocate_arena
 from .long_sums import split_long_sums
@@ -29,19 +29,18 @@ from .port_order import channels_last_inside, separate_states
 from .row_pipelines import RowPipeline, find_row_pipelines
 from .types import BY_DTYPE, FLOATS, Scalar, narrowest
 
-_STACK_BYTES_A_PORT = 16  # for its pointer, in the two entry functions
+_STACK_BYTES_A_PORT = 16  # allowed for passing each input and output
 
 
 def schedule_for_cpu(lowered: Lowered, cpu: Cpu, ram: int | None) -> CpuPlan | Infeasible:
     """Return the fastest plan that takes at most `ram` bytes, or else say what the least is."""
-    least = None
+    tried = []
     for plan in _candidates(_plain_plan(lowered, _rewrite(lowered, cpu)), cpu):
         if ram is None or plan.ram_bytes <= ram:
             require_supported(plan.loops, cpu)
             return plan
-        if least is None or plan.ram_bytes < least.ram_bytes:
-            least = plan
-    assert least is not None
+        tried.append(plan)
+    least = min(tried, key=lambda plan: plan.ram_bytes)
     return Infeasible(
         f"the design does not fit {ram} bytes of RAM; the least is {least.ram_bytes}: "
         f"{least.arena.size} of arena, {least.loops.port_bytes} of inputs and outputs, "
@@ -60,9 +59,7 @@ def _rewrite(lowered: Lowered, cpu: Cpu) -> Layout:
     layout = channels_last_inside(run_passes(lowered.program, passes, check_lowered))
     program = record("channels_last", layout.program, check_lowered)
     if any(KERNELS[name].paired for name in cpu.kernels):
-        program = record(
-            "split_long_sums", split_long_sums(program, PAIRED_SUM_LIMIT), check_lowered
-        )
+        program = record("split_long_sums", split_long_sums(program), check_lowered)
     orders = {name: o for name, o in layout.orders.items() if name in lowered.program.values}
     return Layout(program, orders)
 
@@ -100,6 +97,7 @@ def _plain_plan(lowered: Lowered, layout: Layout) -> LoopPlan:
     nests = {}
 
     def add(part: Program, given_types: Mapping[str, Scalar]) -> None:
+        """Add the buffers and nests of a program or a step. Some values have given types."""
         for name, value in part.values.items():
             scalar = given_types.get(name) or FLOATS.get(value.type) or narrowest(ranges[name])
             buffers[name] = Buffer.plain(name, value.shape, scalar)

@@ -85,6 +85,7 @@ class EmulatorJob:
 
 
 def _read_image(path: Path) -> Image:
+    """Read the entry point, the sections in memory and the symbols of an ELF file."""
     from elftools.elf.constants import SH_FLAGS
     from elftools.elf.elffile import ELFFile
     from elftools.elf.sections import SymbolTableSection

@@ -62,6 +62,7 @@ class Smlad(_Thumb2):
         self.emit(f"ldr {register}, [{cursor.register}, #{self.offset(cursor, position)}]")
 
     def multiply(self, word: int, weight: str, inputs: Sequence[str], fresh: bool) -> None:
+        """Multiply by a word of weights. A paired word is used as it is, and then its low bytes."""
         lanes = range(word * self.weights_per_load, (word + 1) * self.weights_per_load)
         for lane in reversed(lanes):
             if lane != lanes[-1]:
@@ -135,6 +136,7 @@ class Vfp(_Thumb2):
         self._waiting = []
 
     def multiply(self, word: int, weight: str, inputs: Sequence[str], fresh: bool) -> None:
+        """Multiply, and add each product only after the next, by when it is ready."""
         for x, total in zip(inputs, self.accumulators[word * len(inputs) :], strict=False):
             if fresh:
                 self.emit(f"vmul.f32 {total}, {weight}, {x}")
@@ -191,6 +193,7 @@ class Thumb1(Assembler):
         self.emit("movs r3, #0", *(f"mov {total}, r3" for total in self.accumulators))
 
     def steps(self, inputs: Sequence[int], fresh: bool) -> None:
+        """Load each input and its words of paired weights, and take four products a word."""
         operand, words = self.dot.operand, ["r4", "r5"][: self.dot.lanes // 4]
         width = "b" if operand.size == 1 else "h"
         for step, position in enumerate(inputs):

@@ -1,6 +1,6 @@
 """What every dot product in assembly shares: its loops, its addressing, and when it loads.
 
-Each is a whole function, so it owns every register whatever the compiler's options are.
+Each is a complete function, so it owns every register whatever the compiler's options are.
 """
 
 from __future__ import annotations
@@ -184,6 +184,7 @@ class Batching(Assembler):
         """Take one register of weights into the sums of every pixel."""
 
     def steps(self, inputs: Sequence[int], fresh: bool) -> None:
+        """Load as far ahead as there are spare registers, and free each after its last product."""
         dot = self.dot
         pixels, words = range(dot.pixels), dot.lanes // self.weights_per_load
         wanted: list[tuple[tuple[int, str, int], Cursor, int]] = []

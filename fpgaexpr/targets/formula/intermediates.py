@@ -20,9 +20,9 @@ from ...ir.unroll import scalar_operations, unroll_scans
 from .notation import shared_nodes
 
 _MOST_OPERATIONS = 400_000_000
-_GIGABYTES_PER_OPERATION = 8e-9
+_GIGABYTES_PER_OPERATION = 8e-9  # of text
 _DEEPEST = 60  # operations in one formula; Python, for one, refuses 200 brackets
-_LOGIC = {Op.AND: Op.MIN, Op.OR: Op.MAX, Op.XOR: Op.NE}
+_LOGIC = {Op.AND: Op.MIN, Op.OR: Op.MAX, Op.XOR: Op.NE}  # the same, on 0 and 1
 
 Repeated = Callable[[Expr], Iterable[Expr]]
 
@@ -30,7 +30,11 @@ Repeated = Callable[[Expr], Iterable[Expr]]
 def scalar_stages(
     program: Program, functions: Collection[Op] = FUNCTIONS, repeated: Repeated = lambda node: ()
 ) -> Program:
-    """Stages whose expressions are trees. `repeated` gives what a node's spelling writes twice."""
+    """Rewrite a program so that it has no scans, and every stage's expression is a tree.
+
+    `functions` are the elementary functions that the syntax can name. `repeated` returns the
+    subexpressions that the syntax writes twice for a node, which then get stages of their own.
+    """
     if (size := scalar_operations(program)) > _MOST_OPERATIONS:
         raise Error(
             f"one formula a neuron would take about {size * _GIGABYTES_PER_OPERATION:,.1f} GB",
@@ -40,12 +44,14 @@ def scalar_stages(
     named = (replace(s, value=with_functions(s.value, functions)) for s in program.stages())
     program = _logic_as_comparisons(replace(program, nodes=tuple(named)))
     namer = Namer(program.names())
-    stages = [part for stage in program.stages() for part in _split(stage, namer, repeated)]
-    return replace(program, nodes=_pools_inlined(stages, program.sinks))
+    stages = [
+        part for stage in program.stages() for part in _split_into_trees(stage, namer, repeated)
+    ]
+    return replace(program, nodes=_inline_into_poolings(stages, program.sinks))
 
 
-def known_numbers(root: Expr) -> set[Expr]:
-    """The integers that no input affects, and the floats that they convert to."""
+def static_nodes(root: Expr) -> set[Expr]:
+    """Return the integer nodes that no input affects, and the floats that they convert to."""
     varying: set[Expr] = set()
     known: set[Expr] = set()
     for node in walk(root):
@@ -57,7 +63,7 @@ def known_numbers(root: Expr) -> set[Expr]:
 
 
 def _logic_as_comparisons(program: Program) -> Program:
-    """Not every notation has operations on bits, and truth values can do without them."""
+    """Replace bit operations on truth values by min, max and !=, which every syntax has."""
     stages = list(program.stages())
     if not any(node.op in _LOGIC for node in walk(*(stage.value for stage in stages))):
         return program
@@ -74,13 +80,18 @@ def _logic_as_comparisons(program: Program) -> Program:
     return replace(program, nodes=tuple(stages))
 
 
-def _split(stage: Stage, namer: Namer, repeated: Repeated) -> Iterator[Stage]:
-    known = known_numbers(stage.value)
+def _split_into_trees(stage: Stage, namer: Namer, repeated: Repeated) -> Iterator[Stage]:
+    """Yield a stage for each subexpression that needs a name, and then the stage that uses them.
+
+    One needs a name if it is used twice, if it depends on fewer axes than its user and so would be
+    written once for each point of the others, or if it is too deeply nested.
+    """
+    known = static_nodes(stage.value)
     nodes = list(walk(stage.value, stop=known.__contains__))
-    free: dict[Expr, frozenset[Axis]] = {}
+    free: dict[Expr, frozenset[Axis]] = {}  # the axes on which each node depends
     for node in walk(stage.value):
         free[node] = (
-            frozenset().union(*map(free.__getitem__, node.args)) if node.args else node.axes
+            frozenset(a for arg in node.args for a in free[arg]) if node.args else node.axes
         )
         if is_reduction(node):
             free[node] -= set(stage.reduce_axes)
@@ -100,20 +111,20 @@ def _split(stage: Stage, namer: Namer, repeated: Repeated) -> Iterator[Stage]:
         depths[node] = 1 + max(depths[arg] for arg in node.args)
         if node is not stage.value and (node in twice or depths[node] == _DEEPEST):
             axes = tuple(axis for axis in stage.domain if axis in free[node])
-            part = _like(stage, namer.value(stage.name), axes, done[node])
+            part = _sub_stage(stage, namer.value(stage.name), axes, done[node])
             done[node], depths[node] = load(Load.of(part.name, part.shape, axes), node.type), 0
             yield part
-    yield _like(stage, stage.name, stage.axes, done[stage.value])
+    yield _sub_stage(stage, stage.name, stage.axes, done[stage.value])
 
 
-def _pools_inlined(stages: Sequence[Stage], sinks: Sequence[str]) -> tuple[Stage, ...]:
-    """An activation needs no name where only a pooling reads it, each element once."""
+def _inline_into_poolings(stages: Sequence[Stage], sinks: Sequence[str]) -> tuple[Stage, ...]:
+    """Inline each elementwise stage whose only reader is a pooling that takes each element once."""
     readers = Counter([*sinks, *(n.load.source for stage in stages for n in stage.loads)])
     kept: dict[str, Stage] = {}
     for stage in stages:
         if len(stage.reductions) == 1 and (term := stage.reductions[0].args[0]).reads_value:
             read, source = term.load, kept.get(str(term.load.source))
-            if source and readers[source.name] == 1 and _is_tiled(source, read, stage):
+            if source and readers[source.name] == 1 and _reads_each_once(source, read, stage):
                 at = [index for index in read.index if isinstance(index, Affine)]
                 inner = substitute(source.value, dict(zip(source.axes, at, strict=True)))
                 stage = replace(stage, value=replace_nodes(stage.value, {term: inner}))
@@ -122,13 +133,15 @@ def _pools_inlined(stages: Sequence[Stage], sinks: Sequence[str]) -> tuple[Stage
     return tuple(kept.values())
 
 
-def _is_tiled(source: Stage, read: Load, reader: Stage) -> bool:
+def _reads_each_once(source: Stage, read: Load, reader: Stage) -> bool:
+    """Return whether a load reads an elementwise stage within bounds, and no element twice."""
     if source.reductions or read.view != source.shape or read.overhangs or not read.is_affine:
         return False
     reached = np.unique(positions(read.address, reader.domain))
     return len(reached) == extent(reader.domain)
 
 
-def _like(stage: Stage, name: str, axes: tuple[Axis, ...], value: Expr) -> Stage:
+def _sub_stage(stage: Stage, name: str, axes: tuple[Axis, ...], value: Expr) -> Stage:
+    """Return a stage of the same layer, which keeps the reduction axes if `value` reduces."""
     reduces = any(map(is_reduction, walk(value)))
     return Stage(name, axes, stage.reduce_axes if reduces else (), value, stage.layer)
