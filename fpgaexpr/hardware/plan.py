@@ -1,4 +1,7 @@
-"""From a lowered program and a requested speed to a scheduled design."""
+"""Turns a quantised program and a requested speed into a hardware plan.
+
+`assign_lanes` is the part that Verilog and HLS share. Each target then sizes its own buffers.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +13,15 @@ from numpy.typing import ArrayLike
 
 from ..floats import with_functions
 from ..ir import Array, Program, Type
+from ..ir.check import check_typed
 from ..ir.intervals import Interval, declared
 from ..mode import Infeasible, Mode
 from ..passes.interleave import partial_sums
 from ..passes.layout import Layout, Order, channels_last
 from ..passes.merge import merge_reduction_axes
+from ..passes.pipeline import Pass, record, run_passes
 from ..passes.ports import clamp_inputs, with_one_nan
+from ..passes.reversal import forwards
 from ..passes.split import isolate_reductions
 from .netlist.graph import Technology, full_range
 from .schedule.dataflow import dataflow
@@ -26,11 +32,33 @@ from .schedule.unrolled import Unrolled, unroll
 
 
 @dataclass(frozen=True, eq=False)
+class LaneAssignment:
+    """Each stage's lanes, loops and netlists. A folded design's buffers are not yet sized."""
+
+    program: Program  # as it was given, before any pass
+    design: Unrolled | Folded
+    interval: int  # the clocks between inferences that the lanes allow
+    orders: Mapping[str, Order]  # the order in which the elements of each value travel
+
+
+@dataclass(frozen=True, eq=False)
 class HardwarePlan:
+    """A lane assignment with the Verilog's buffers sized, and the timing that they give."""
+
     program: Program
     design: Unrolled | Folded
     rates: Rates
-    orders: Mapping[str, Order]  # in which the elements of each value travel
+    orders: Mapping[str, Order]
+
+    @staticmethod
+    def of(lanes: LaneAssignment) -> HardwarePlan:
+        """Size the buffers of a lane assignment, in place, and return the complete plan."""
+        design = lanes.design
+        if isinstance(design, Unrolled):
+            rates = Rates(interval=1, latency=design.latency, settling=2)
+        else:
+            rates = size_buffers(design.actors, lanes.interval)
+        return HardwarePlan(lanes.program, design, rates, lanes.orders)
 
     @property
     def interval(self) -> int:
@@ -38,43 +66,62 @@ class HardwarePlan:
 
 
 def schedule_hardware(program: Program, mode: Mode) -> HardwarePlan | Infeasible:
-    """Schedule a quantised program. Where folding cannot reach the interval, it is unrolled."""
+    """Schedule a quantised program for Verilog: assign its lanes, and size its buffers."""
+    lanes = assign_lanes(program, mode)
+    return lanes if isinstance(lanes, Infeasible) else HardwarePlan.of(lanes)
+
+
+def assign_lanes(program: Program, mode: Mode) -> LaneAssignment | Infeasible:
+    """Fold or unroll a quantised program. If folding cannot reach the interval, try unrolling."""
     technology = Technology(mode.dsp, mode.logic_depth, splits_memories=mode.device.lut_inputs >= 6)
     if not mode.is_unrolled:
         layout = streaming(program)
         found = fold_to_interval(dataflow(layout.program, technology), mode)
         if not isinstance(found, Infeasible):
-            design, interval = found
-            return HardwarePlan(
-                program, design, size_buffers(design.actors, interval), layout.orders
-            )
+            return LaneAssignment(program, *found, layout.orders)
         if not mode.at_interval(1).is_unrolled:
             return found
-    clamped = _at_the_ports(program, lambda limits: _carried(limits.lows, limits.highs))
-    unrolled = unroll(clamped, replace(technology, compresses=mode.uses_compressors))
-    orders = {name: Order.unchanged(value.shape) for name, value in clamped.values.items()}
-    return HardwarePlan(program, unrolled, Rates(1, unrolled.latency, 2), orders)
+    safe = run_passes(program, _common_passes(_range_of_each_field), check_typed)
+    unrolled = unroll(safe, replace(technology, uses_compressors=mode.uses_compressors))
+    orders = {name: Order.unchanged(value.shape) for name, value in safe.values.items()}
+    return LaneAssignment(program, unrolled, 1, orders)
 
 
 def streaming(program: Program) -> Layout:
-    """The program as folded hardware takes it."""
-    clamped = isolate_reductions(
-        _at_the_ports(program, lambda each: full_range(each.low, each.high))
-    )
-    layout = channels_last(clamped, pinned=partial_sums(clamped))
-    return replace(layout, program=merge_reduction_axes(layout.program))
+    """Rewrite a program so that its values can travel as streams, and choose their orders."""
+    before_layout: list[Pass] = [
+        *_common_passes(lambda limits: full_range(limits.low, limits.high)),
+        ("isolate_reductions", isolate_reductions),
+    ]
+    after_layout: list[Pass] = [
+        ("merge_reduction_axes", merge_reduction_axes),
+        ("make_scans_forward", forwards),
+    ]
+    program = run_passes(program, before_layout, check_typed)
+    layout = channels_last(program, pinned=partial_sums(program))
+    program = record("channels_last", layout.program, check_typed)
+    return replace(layout, program=run_passes(program, after_layout, check_typed))
 
 
-def _at_the_ports(
-    program: Program, carried: Callable[[Interval], tuple[ArrayLike, ArrayLike]]
-) -> Program:
-    ports = [carried(declared(s)) if s.type is Type.INT else None for s in program.inputs]
-    safe = with_one_nan(clamp_inputs(program, ports))
-    # Named again, each function becomes one module.
-    return safe.map_stages(lambda stage: replace(stage, value=with_functions(stage.value)))
+def _common_passes(port_range: Callable[[Interval], tuple[ArrayLike, ArrayLike]]) -> list[Pass]:
+    """Return the passes of every design. `port_range` gives what an input's port can carry."""
+
+    def clamp(program: Program) -> Program:
+        ports = [port_range(declared(s)) if s.type is Type.INT else None for s in program.inputs]
+        return clamp_inputs(program, ports)
+
+    def name_functions(program: Program) -> Program:
+        """Recognise the expanded float functions again, so that each becomes one module."""
+        return program.map_stages(lambda stage: replace(stage, value=with_functions(stage.value)))
+
+    return [
+        ("clamp_inputs", clamp),
+        ("canonicalise_nans", with_one_nan),
+        ("name_functions", name_functions),
+    ]
 
 
-def _carried(lows: Array, highs: Array) -> tuple[Array, Array]:
-    """What each element's own field can hold."""
-    low, high = np.vectorize(lambda a, b: full_range(int(a), int(b)))(lows, highs)
+def _range_of_each_field(limits: Interval) -> tuple[Array, Array]:
+    """Return what an unrolled port can carry, where each element has a field of its own width."""
+    low, high = np.vectorize(lambda a, b: full_range(int(a), int(b)))(limits.lows, limits.highs)
     return low, high

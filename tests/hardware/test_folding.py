@@ -10,6 +10,7 @@ from torch import nn
 import fpgaexpr as fx
 from fpgaexpr.errors import GoalError
 from fpgaexpr.hardware.schedule.rates import flow_times
+from fpgaexpr.passes.pipeline import observing
 from fuzz.phases import schedule_verilog
 
 
@@ -88,6 +89,14 @@ def test_a_shorter_skip_buffer_would_deadlock():
     skip.least_depth //= 2
     with pytest.raises(AssertionError, match="deadlocks"):
         flow_times(actors, frames=2, bounded=True)
+
+
+def test_the_program_is_checked_and_dumped_after_layout():
+    program = compiled(Residual(), shape=(4, 8, 8), interval=600).compiled.lowered.program
+    phases = {}
+    with observing(check=True, dump=phases.__setitem__):
+        schedule_verilog(program, interval=600)
+    assert list(phases)[-3:] == ["channels_last", "merge_reduction_axes", "make_scans_forward"]
 
 
 def best_interval(refusal):

@@ -94,13 +94,13 @@ def layer(seed, outputs=12):
     highs = lows + rng.choice([0, 1, 3, 63, 200], terms)
     bias = rng.integers(-5000, 5000, outputs) * rng.integers(0, 2, outputs)
     o, i = Axis("o", outputs), Axis("i", int(terms))
-    x = load(Load.of("x", (i.size,), [i]), Type.INT)
+    x = load(Load.of("x_in", (i.size,), [i]), Type.INT)
     x = x & 0xAA if seed % 2 else x  # some of its bits are then constant wires
     products = element(Table("w", weights, Type.INT), o, i) * x
     value = apply(Op.SUM, products) + element(Table("b", bias, Type.INT), o)
-    source = Input("x", (i.size,), Type.INT, low=lows, high=highs)
+    source = Input("x_in", (i.size,), Type.INT, low=lows, high=highs)
     return Program(
-        (source,), (Stage("y", (o,), (i,), value, Layer("y")),), (Output("y", (outputs,)),)
+        (source,), (Stage("y_out", (o,), (i,), value, Layer("y")),), (Output("y_out", (outputs,)),)
     )
 
 

@@ -15,26 +15,29 @@ from .graph import Range
 
 
 def encoded(values: ArrayLike, type: Type) -> Array:
+    """Return values of `type` as int64: integers unchanged, and floats as their encodings."""
     array = np.asarray(values, type.dtype)
     return array.view(f"i{array.itemsize}").astype(np.int64)
 
 
 def decoded(values: Array, bits: int) -> Array:
+    """Return the floats of `bits` bits that have these encodings."""
     return values.astype(f"i{bits // 8}").view(f"f{bits // 8}")
 
 
 def tabulate(stage: Stage) -> Array:
-    """The values of a stage that reads nothing."""
+    """Evaluate a stage that reads only constants, and return its encoded values."""
     return encoded(evaluate_stage(replace(stage, value=expand(stage.value)), {}, 1), stage.type)
 
 
 def encodings(type: Type) -> Range:
-    half = 1 << 8 * type.dtype.itemsize - 1
+    """Return the range of a float type's encodings, as signed integers."""
+    half = 1 << (8 * type.dtype.itemsize - 1)
     return -half, half - 1
 
 
 def wire_intervals(program: Program) -> Intervals:
-    """The proved intervals, and for each float value the range of its encodings."""
+    """Return the proved intervals, with the range of its encodings for each float value."""
     found, pending = intervals(program), [program]
     for each in pending:
         pending += [node.step for node in each.nodes if isinstance(node, Scan)]

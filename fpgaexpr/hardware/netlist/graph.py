@@ -1,6 +1,8 @@
 """A word-level netlist: scalar integer expressions, each with its range, and a few kinds of cell.
 
-A cell is a LOAD node that is named after itself and has its operands as arguments.
+The nodes are the IR's own expressions, which are hash-consed, so equal logic is shared. What the IR
+has no operation for is an `Op.CELL` on its operands, and `Netlist.cells` says what it does. An
+input port has no operands, and is a scalar `Op.LOAD` of the signal's name.
 """
 
 from __future__ import annotations
@@ -17,36 +19,41 @@ from ...ir.expr import const
 from ...ir.intervals import Interval, result_interval
 from ...ir.types import bit_width
 
-Range = tuple[int, int]
-Moment = tuple[int, float]  # a clock, and the delay within it
+Range = tuple[int, int]  # the least and the greatest value
+Moment = tuple[int, float]  # a clock, and the logic depth reached within it
 
 
 @dataclass(frozen=True)
 class Technology:
-    """What the target part allows."""
+    """The properties of the target FPGA that shape a netlist."""
 
     dsp: tuple[int, int]  # the widths of a signed multiplier's ports
-    levels: float | None = None  # of logic in one clock, where the clock is known
-    compresses: bool = False  # whether long sums go through `compressors`
+    logic_depth: float | None = None  # that fits in one clock, if the clock is known
+    uses_compressors: bool = False  # whether long sums go through `compressors`
     splits_memories: bool = False  # whether deep memories are written in `memories.pieces`
 
     def period(self, usual: float) -> float:
-        return min(usual, self.levels or usual)
+        """Return the logic depth to pipeline for: `usual`, or less if the clock is too fast."""
+        return min(usual, self.logic_depth or usual)
 
 
 @dataclass(frozen=True)
 class Timing:
-    reads: Mapping[Expr, int]  # the clock in which each node takes its operands, in order
-    ready: Mapping[Expr, Moment]
+    """The clock in which each node of a pipelined netlist runs. Operands come before users."""
 
-    def settled(self, nodes: Iterable[Expr]) -> int:
-        """The first clock in which all the nodes can come straight from registers."""
-        return max((self.ready[n][0] + (self.ready[n][1] > 0) for n in nodes), default=0)
+    reads: Mapping[Expr, int]  # the clock in which each node takes its operands
+    ready: Mapping[Expr, Moment]  # when each node's result is valid
+
+    def registered_clock(self, nodes: Iterable[Expr]) -> int:
+        """Return the first clock in which all the nodes can come straight from registers."""
+        return max(
+            (c + 1 if depth else c for c, depth in (self.ready[n] for n in nodes)), default=0
+        )
 
 
 @dataclass(frozen=True)
 class ExternalSignal:
-    """A signal from outside, ready `delay` into the netlist's clock number `clock`."""
+    """An input port, valid at logic depth `delay` in the netlist's clock number `clock`."""
 
     clock: int = 0
     delay: float = 0.0
@@ -54,7 +61,10 @@ class ExternalSignal:
 
 @dataclass(frozen=True, eq=False)
 class Column:
-    """`values[address]`. The columns of one address form one ROM, read no sooner than `clock`."""
+    """A ROM read, `values[address]`, no sooner than `clock`.
+
+    The address is the operand. All the columns with one address form one ROM.
+    """
 
     values: Array
     label: str
@@ -63,35 +73,39 @@ class Column:
 
 @dataclass(frozen=True)
 class LowBits:
-    """As many of the operand's low bits as this node's range takes."""
+    """A truncation, to as many of the operand's low bits as this node's range takes."""
 
 
 @dataclass(frozen=True, eq=False)
 class Operator:
-    """A pipelined netlist of its own, from the ports `a` and `b` to `result`."""
+    """A float operation as a pipelined netlist of its own, from ports `a` and `b` to `result`."""
 
     name: str
     net: Netlist
     timing: Timing
-    widths: tuple[int, ...]
+    widths: tuple[int, ...]  # of the ports, in bits
     result: Expr
-    range: Range
+    range: Range  # of the result
 
     @property
     def latency(self) -> int:
-        return max(self.timing.settled([self.result]), 1)
+        return max(self.timing.registered_clock([self.result]), 1)
 
 
 @dataclass(frozen=True)
 class OperatorCall:
+    """One instance of a float operator, on the cell's operands."""
+
     operator: Operator
 
 
 @dataclass(frozen=True)
 class Accumulator:
-    """Of (term, enable, first), and a slot if it is a memory of `slots` accumulators.
+    """A register, or a memory of `slots` registers, that combines terms by `op` over time.
 
-    Floats go through an operator, and start from `initial`, or else from their first term.
+    Its operands are the term, an enable, a flag on the first term, and for a memory the slot.
+    Floats go through `operator`, and start from the encoding `initial`, or else from their first
+    term.
     """
 
     op: Op
@@ -101,7 +115,10 @@ class Accumulator:
 
 
 class Wire(NamedTuple):
-    """One bit of a node or of some full adders. Without a source it is a constant."""
+    """Bit number `place` of a node, or the sum or carry in that place of a row of full adders.
+
+    Without a source it is the constant 0, or 1 if inverted.
+    """
 
     source: Expr | FullAdders | None
     place: int = 0
@@ -114,15 +131,22 @@ LOW, HIGH = Wire(None), Wire(None, 0, True)
 
 @dataclass(frozen=True, eq=False)
 class FullAdders:
-    """One for each place of three rows of bits. They are no node, and so never end in a register:
-    they belong in the LUTs of the chains that read them."""
+    """A row of full adders, one for each place of three rows of bits.
+
+    They are not a node, and so never end in a register: they belong in the LUTs of the carry chains
+    that read them.
+    """
 
     rows: tuple[list[Wire], ...] = field(default_factory=lambda: ([], [], []))
 
 
 @dataclass(frozen=True)
 class Chain:
-    """`plain + other + carry`, where the carry enters at the first place that `other` fills."""
+    """A carry chain that computes `plain + other + carry`, from the lowest bit up.
+
+    A `plain` bit feeds the chain directly, and an `other` bit may be the output of full adders. The
+    carry enters at the first place that `other` fills.
+    """
 
     plain: tuple[Wire, ...]
     other: tuple[Wire, ...]
@@ -134,6 +158,7 @@ class Chain:
 
     @property
     def start(self) -> int | None:
+        """Return the first place that adds two bits, or None if the chain is only wiring."""
         return next((place for place, wire in enumerate(self.other) if wire != LOW), None)
 
     @property
@@ -145,6 +170,11 @@ Cell = ExternalSignal | Column | LowBits | OperatorCall | Accumulator | Chain
 
 
 class Netlist:
+    """The ranges and cells of a graph of expressions, with the methods that build its nodes.
+
+    Any of those methods returns a constant instead if the node could take only one value.
+    """
+
     def __init__(self, technology: Technology) -> None:
         self.technology = technology
         self.ranges: dict[Expr, Range] = {}
@@ -159,18 +189,22 @@ class Netlist:
         return bit_width(*self.range(node))
 
     def cell(self, name: str, cell: Cell, limits: Range, *operands: Expr) -> Expr:
+        """Add a cell whose result is within `limits`, and return its node."""
         if limits[0] == limits[1]:
             return number(limits[0])
-        if not isinstance(cell, ExternalSignal):
-            name = f"{name}_{len(self.cells)}"
-        node = Expr(Op.LOAD, Type.INT, operands, Load(name, (), ()))
+        if isinstance(cell, ExternalSignal):
+            node = Expr(Op.LOAD, Type.INT, (), Load(name, (), ()))
+        else:  # the number keeps two cells on the same operands from being one node
+            node = Expr(Op.CELL, Type.INT, operands, f"{name}_{len(self.cells)}")
         self.ranges[node], self.cells[node] = limits, cell
         return node
 
     def port(self, name: str, limits: Range, clock: int = 0, delay: float = 0.0) -> Expr:
+        """Add an input port. Ports of one name are the same node, in every netlist."""
         return self.cell(name, ExternalSignal(clock, delay), limits)
 
-    def column(self, label: str, values: Array, address: Expr, clock: int = 0) -> Expr:
+    def rom_column(self, label: str, values: Array, address: Expr, clock: int = 0) -> Expr:
+        """Return a node that reads `values[address]`, reusing an equal ROM column if any."""
         low, high = self.range(address)
         reached = values[max(low, 0) : high + 1]
         key = address, np.asarray(reached, np.int64).tobytes()
@@ -181,19 +215,22 @@ class Netlist:
         return self._columns[key]
 
     def make(self, op: Op, *operands: Expr | int) -> Expr:
-        """An operation, or something simpler where the operands' ranges decide it."""
+        """Return a node for an operation, or something simpler if the ranges decide it."""
         args = tuple(o if isinstance(o, Expr) else number(o) for o in operands)
         ranges = tuple(map(self.range, args))
-        decided = _decided(op, args, ranges)
+        decided = _simplify(op, args, ranges)
         if decided is not None:
             return decided
         node = Expr(op, Type.INT, args)
         if node not in self.ranges:
             self.ranges[node] = _result_range(op, ranges, args[0] is args[-1])
-        return self.within(node, self.ranges[node])
+        return self.narrow(node, self.ranges[node])
 
-    def within(self, node: Expr, limits: Range) -> Expr:
-        """Take note of a range that was proved elsewhere."""
+    def narrow(self, node: Expr, limits: Range) -> Expr:
+        """Narrow a node's range to `limits`, which were proved elsewhere, and return the node.
+
+        A cell keeps its range, since that also sets its width.
+        """
         low, high = self.range(node)
         low, high = max(low, limits[0]), min(high, limits[1])
         if low >= high:
@@ -208,17 +245,19 @@ def number(value: int) -> Expr:
 
 
 def hull(ranges: Iterable[Range]) -> Range:
+    """Return the smallest range that holds all of these."""
     ends = [end for limits in ranges for end in limits]
     return min(ends, default=0), max(ends, default=0)
 
 
 def full_range(low: int, high: int) -> Range:
-    """Everything that the bits of a range can hold."""
+    """Return the range of everything that the bits needed for `low..high` can hold."""
     bits = bit_width(low, high)
     return (-(1 << bits - 1), (1 << bits - 1) - 1) if low < 0 else (0, (1 << bits) - 1)
 
 
-def _decided(op: Op, args: tuple[Expr, ...], ranges: tuple[Range, ...]) -> Expr | None:
+def _simplify(op: Op, args: tuple[Expr, ...], ranges: tuple[Range, ...]) -> Expr | None:
+    """Return an operand or a constant that equals the operation for these ranges, or None."""
     if op in (Op.MIN, Op.MAX):
         for lesser, greater in ((0, 1), (1, 0)):
             if ranges[lesser][1] <= ranges[greater][0] or args[0] is args[1]:
@@ -243,9 +282,10 @@ def _decided(op: Op, args: tuple[Expr, ...], ranges: tuple[Range, ...]) -> Expr 
 
 
 @lru_cache(maxsize=1 << 16)
-def _result_range(op: Op, ranges: tuple[Range, ...], squared: bool) -> Range:
+def _result_range(op: Op, ranges: tuple[Range, ...], is_square: bool) -> Range:
+    """Return the range of an operation's result. `is_square` says that its operands are equal."""
     if op in (Op.SHL, Op.SHR, Op.BIT_LENGTH):  # proved never negative where it matters
         ranges = (*ranges[:-1], (max(ranges[-1][0], 0), max(ranges[-1][1], 0)))
-    stand_ins = tuple(number(0 if squared else n) for n in range(len(ranges)))
-    result = result_interval(Expr(op, Type.INT, stand_ins), [Interval.of(*r) for r in ranges])
+    placeholders = tuple(number(0 if is_square else n) for n in range(len(ranges)))
+    result = result_interval(Expr(op, Type.INT, placeholders), [Interval.of(*r) for r in ranges])
     return result.low, result.high

@@ -1,4 +1,4 @@
-"""Cut a netlist into clocks, by a delay model whose unit is about one level of logic."""
+"""Cuts a netlist into clocks by ASAP scheduling. Delays are in about one level of logic."""
 
 from __future__ import annotations
 
@@ -20,17 +20,22 @@ from .graph import (
 
 LARGEST_LOGIC_ROM = 64  # entries; a longer ROM is a memory, and is read synchronously
 
-MEMORY_OUTPUT = 1.5
-_GATE, _CARRY_PER_BIT = 0.6, 1 / 40
+MEMORY_OUTPUT_DELAY = 1.5  # from the clock edge to a memory's data
+_GATE = 0.6  # one LUT with no carry chain
+_CARRY_PER_BIT = 1 / 40  # what each place adds to a carry chain's first level
+_ONE_LUT_BITS = 6  # the widest comparison with a constant that one LUT makes
 
 
-def cut(
+def schedule_asap(
     net: Netlist,
     roots: Iterable[Expr],
     period: float,
     arrivals: Mapping[Expr, Moment] | None = None,
 ) -> Timing:
-    """Place every node as early as it fits. `arrivals` overrides when ports are ready."""
+    """Place every node in the earliest clock in which its logic depth stays within `period`.
+
+    `arrivals` overrides the moments at which ports are ready.
+    """
     reads: dict[Expr, int] = {}
     ready: dict[Expr, Moment] = {}
     for node in walk(*roots):
@@ -40,19 +45,23 @@ def cut(
             clock, start = (arrivals or {}).get(node, (cell.clock, cell.delay))
         elif isinstance(cell, Column):
             clock, start = max((clock, start), (cell.clock, 0.0))
+        # A multiplier or an operator takes its operands from registers, so it fills a clock.
         own = period if node.op is Op.MUL or isinstance(cell, OperatorCall) else delay(net, node)
         if start and own and start + own > period:
             clock, start = clock + 1, 0.0
         reads[node] = clock
         ready[node] = clock, start + own
-        if isinstance(cell, OperatorCall | Accumulator) and cell.operator:
-            ready[node] = clock + cell.operator.latency + isinstance(cell, Accumulator), 0.0
+        if isinstance(cell, OperatorCall):
+            ready[node] = clock + cell.operator.latency, 0.0
+        elif isinstance(cell, Accumulator) and cell.operator:
+            ready[node] = clock + cell.operator.latency + 1, 0.0
         elif is_registered(net, node):
-            ready[node] = clock + 1, MEMORY_OUTPUT if isinstance(cell, Column) else 0.0
+            ready[node] = clock + 1, MEMORY_OUTPUT_DELAY if isinstance(cell, Column) else 0.0
     return Timing(reads, ready)
 
 
 def is_registered(net: Netlist, node: Expr) -> bool:
+    """Return whether a node always ends in a register of its own, as DSPs and memories do."""
     cell = net.cells.get(node)
     if isinstance(cell, Column):
         return len(cell.values) > LARGEST_LOGIC_ROM
@@ -60,6 +69,7 @@ def is_registered(net: Netlist, node: Expr) -> bool:
 
 
 def is_wiring(net: Netlist, node: Expr) -> bool:
+    """Return whether a node takes no logic, and only selects, joins or inverts bits."""
     if node.op in (Op.SHL, Op.SHR):
         return node.args[1].op is Op.CONST
     if node.op in (Op.AND, Op.XOR):  # an inverter joins the LUT that it feeds
@@ -73,11 +83,13 @@ def is_wiring(net: Netlist, node: Expr) -> bool:
 
 
 def trailing_zeros(node: Expr) -> int:
+    """Return how many low bits of a node are zero because it is a constant left shift."""
     shifted = node.op is Op.SHL and node.args[1].op is Op.CONST
     return int(node.args[1].number) if shifted else 0
 
 
 def delay(net: Netlist, node: Expr) -> float:
+    """Return the logic depth from a node's operands to its result."""
     if is_wiring(net, node):
         return 0.0
     op, cell = node.op, net.cells.get(node)
@@ -92,11 +104,11 @@ def delay(net: Netlist, node: Expr) -> float:
             return 0.0  # both sides of a clamp share their LUTs, so no register may part them
         return 2 * _GATE
     if op in (Op.LT, Op.LE) and any(arg.op is Op.CONST for arg in node.args):
-        return _GATE if max(map(net.bits, node.args)) <= 6 else 1.5 * _GATE
+        return _GATE if max(map(net.bits, node.args)) <= _ONE_LUT_BITS else 1.5 * _GATE
     if op in (Op.MIN, Op.MAX, Op.ABS):
         return carry + _GATE
     if op in (Op.ADD, Op.SUB, Op.NEG) or op in COMPARISONS:
         return carry
-    if op in (Op.SHL, Op.SHR):
+    if op in (Op.SHL, Op.SHR):  # a barrel shifter, whose LUTs each take two bits of the count
         return _GATE * ((net.bits(node.args[1]) + 1) // 2)
     return 2 * _GATE if op is Op.BIT_LENGTH else _GATE

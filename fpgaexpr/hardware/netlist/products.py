@@ -1,5 +1,7 @@
-"""Products in a netlist: as adders where a factor is constant or short, else in multipliers,
-two at a time where they share a factor and the multiplier is wide enough."""
+"""Builds products: from adders where a factor is constant or short, and otherwise in multipliers.
+
+Two products that share a factor go into one multiplier, if it is wide enough: see `DspPacking`.
+"""
 
 from __future__ import annotations
 
@@ -14,22 +16,23 @@ from ...ir.types import bit_width
 from .graph import Column, LowBits, Netlist, Range, hull
 
 _SHORT_SCALE_BITS = 6  # rescaling by so few bits is not worth a multiplier
-_SHORT_FACTOR_BITS = 2
+_SHORT_FACTOR_BITS = 2  # nor is a term of a sum of products with so short a factor
 
 
 @dataclass(frozen=True, eq=False)
-class Linear:
-    """`offset + sum(weight * node)`, for which no adders have been made yet."""
+class LinearForm:
+    """A linear form, `offset + sum(weight * node)`, for which no adders have been made yet."""
 
     terms: dict[Expr, int]
     offset: int = 0
 
     @staticmethod
-    def sum(parts: Iterable[object], weights: Iterable[int] | None = None) -> Linear:
+    def sum(parts: Iterable[object], weights: Iterable[int] | None = None) -> LinearForm:
+        """Return the weighted sum of linear forms, nodes and integers. Weights default to 1."""
         terms: dict[Expr, int] = {}
         offset = 0
         for part, weight in zip(parts, weights or itertools.repeat(1), strict=False):
-            if isinstance(part, Linear):
+            if isinstance(part, LinearForm):
                 offset += weight * part.offset
                 for node, factor in part.terms.items():
                     terms[node] = terms.get(node, 0) + weight * factor
@@ -37,17 +40,23 @@ class Linear:
                 terms[part] = terms.get(part, 0) + weight
             else:
                 offset += weight * int(part.number if isinstance(part, Expr) else part)  # type: ignore[call-overload]
-        return Linear({node: weight for node, weight in terms.items() if weight}, offset)
+        return LinearForm({node: weight for node, weight in terms.items() if weight}, offset)
 
     @property
     def is_node(self) -> bool:
+        """Return whether the form is just one node, and so needs no adder."""
         return not self.offset and list(self.terms.values()) == [1]
 
 
-def multiply(net: Netlist, a: Expr, b: Expr, accumulated: bool = True) -> Linear:
+def multiply(net: Netlist, a: Expr, b: Expr, accumulated: bool = True) -> LinearForm:
+    """Return `a * b` as a linear form of multipliers' results or of partial products.
+
+    A product that is not `accumulated` into a sum is a rescaling. There are fewer of those, so a
+    longer factor is still built from adders.
+    """
     for constant, other in ((a, b), (b, a)):
         if constant.op is Op.CONST:
-            return Linear.sum([other], [int(constant.number)])
+            return LinearForm.sum([other], [int(constant.number)])
     short, other = sorted((a, b), key=net.bits)
     bits = net.bits(short)
     if bits > (_SHORT_FACTOR_BITS if accumulated else _SHORT_SCALE_BITS):
@@ -55,39 +64,62 @@ def multiply(net: Netlist, a: Expr, b: Expr, accumulated: bool = True) -> Linear
         wide, narrow = net.technology.dsp
         for factor, rest, port in ((other, short, wide), (short, other, narrow)):
             if _signed_bits(net.range(factor)) > port:
-                low = net.make(Op.AND, factor, (1 << port - 1) - 1)
+                low = net.make(Op.AND, factor, (1 << (port - 1)) - 1)
                 halves = [
                     multiply(net, x, rest, accumulated)
                     for x in (low, net.make(Op.SHR, factor, port - 1))
                 ]
-                return Linear.sum(halves, [1, 1 << port - 1])
+                return LinearForm.sum(halves, [1, 1 << (port - 1)])
         product = net.make(Op.MUL, a, b)
         if not accumulated:
             net.rescalers.add(product)
-        return Linear.sum([product])
+        return LinearForm.sum([product])
+    # Shift and add. The top bit of a signed factor has a negative weight.
     digits = [net.make(Op.AND, net.make(Op.SHR, short, n), 1) for n in range(bits)]
     weights = [1 << n for n in range(bits)]
     weights[-1] *= -1 if net.range(short)[0] < 0 else 1
-    return Linear.sum([net.make(Op.SELECT, digit, other, 0) for digit in digits], weights)
+    return LinearForm.sum([net.make(Op.SELECT, digit, other, 0) for digit in digits], weights)
 
 
-def packing_shift(packed: Range, shared: Range, dsp: tuple[int, int]) -> int | None:
-    """How far apart two factors can sit in a signed multiplier's wide port, if far enough."""
-    if min(bit_width(*packed), bit_width(*shared)) <= _SHORT_FACTOR_BITS:
+@dataclass(frozen=True)
+class DspPacking:
+    """Two products with a shared factor in one multiplier: `((high << shift) + low) * shared`.
+
+    The result holds `low * shared` in its lowest `shift` bits, and `high * shared` above them,
+    less a borrow if the low half is negative. Up to `terms` such results can be added before the
+    halves are separated, without the low half overflowing.
+    """
+
+    shift: int
+    terms: int
+
+    @staticmethod
+    def of(own: Range, shared: Range, dsp: tuple[int, int]) -> DspPacking | None:
+        """Return the packing of two factors in the range `own`, or None if it does not fit."""
+        shift = packing_shift(own, shared, dsp)
+        if shift is None:
+            return None
+        low, high = _product(own, shared)
+        return DspPacking(shift, max(((1 << (shift - 1)) - 1) // max(-low, high), 1))
+
+
+def packing_shift(own: Range, shared: Range, dsp: tuple[int, int]) -> int | None:
+    """Return how many bits apart two factors sit in a signed multiplier's wide port.
+
+    Return None if their products would overlap, or if they are better built from adders.
+    """
+    if min(bit_width(*own), bit_width(*shared)) <= _SHORT_FACTOR_BITS:
         return None
-    shift = dsp[0] - bit_width(min(packed[0], 0) - 1, packed[1])
-    fits = _signed_bits(shared) <= dsp[1] and _signed_bits(_product(packed, shared)) <= shift
+    shift = dsp[0] - bit_width(min(own[0], 0) - 1, own[1])  # the high factor, less a borrow
+    fits = _signed_bits(shared) <= dsp[1] and _signed_bits(_product(own, shared)) <= shift
     return shift if fits else None
 
 
-def packed_terms(packed: Range, shared: Range, shift: int) -> int:
-    """How many packed products can be added as they are, before the low half might overflow."""
-    low, high = _product(packed, shared)
-    return ((1 << shift - 1) - 1) // max(-low, high) or 1
-
-
 def packed_sums(net: Netlist, left: Array, right: Array) -> Array:
-    """The sum of `left * right` over the last dimension, for each output lane."""
+    """Return the sum of `left * right` over the last dimension, for each output lane.
+
+    Lanes that multiply the same factors are paired, so that they can share multipliers.
+    """
     shared, own = sorted((left, right), key=np.size)
     shared, own = np.broadcast_arrays(shared, own)
     sharing: dict[tuple[Expr, ...], list[tuple[int, ...]]] = {}
@@ -96,51 +128,49 @@ def packed_sums(net: Netlist, left: Array, right: Array) -> Array:
     sums = np.empty(shared.shape[:-1], object)
     for factors, lanes in sharing.items():
         for low, high in zip(lanes[::2], lanes[1::2], strict=False):
-            sums[low], sums[high] = _paired(net, factors, own[low], own[high])
+            sums[low], sums[high] = _paired_sums(net, factors, own[low], own[high])
         if len(lanes) % 2:
             pairs = zip(factors, own[lanes[-1]], strict=True)
-            sums[lanes[-1]] = Linear.sum(multiply(net, a, b) for a, b in pairs)
+            sums[lanes[-1]] = LinearForm.sum(multiply(net, a, b) for a, b in pairs)
     return sums
 
 
-def _paired(
+def _paired_sums(
     net: Netlist, factors: Sequence[Expr], lows: Array, highs: Array
-) -> tuple[Linear, Linear]:
-    low_parts: list[object] = []
-    high_parts: list[object] = []
-    triples = []
-    for triple in zip(factors, lows, highs, strict=True):
-        if any(node.op is Op.CONST for node in triple):
-            low_parts.append(multiply(net, triple[0], triple[1]))
-            high_parts.append(multiply(net, triple[0], triple[2]))
-        else:
-            triples.append(triple)
-    shared = hull(net.range(triple[0]) for triple in triples)
-    own = hull(net.range(node) for triple in triples for node in triple[1:])
-    shift = packing_shift(own, shared, net.technology.dsp)
-    if shift is None:
-        low_parts += [multiply(net, factor, low) for factor, low, _ in triples]
-        high_parts += [multiply(net, factor, high) for factor, _, high in triples]
-        return Linear.sum(low_parts), Linear.sum(high_parts)
-
-    each, together = _product(own, shared), packed_terms(own, shared, shift)
-    for start in range(0, len(triples), together):
-        group = triples[start : start + together]
-        products = [net.make(Op.MUL, x, _pack(net, low, high, shift)) for x, low, high in group]
-        total = tree(net, Op.ADD, products)
-        limits = min(each[0], 0) * len(group), max(each[1], 0) * len(group)
-        low_parts.append(net.cell("low_half", LowBits(), limits, total))
-        borrowed = net.make(Op.AND, net.make(Op.SHR, total, shift - 1), int(limits[0] < 0))
-        restored = net.make(Op.ADD, net.make(Op.SHR, total, shift), borrowed)
-        high_parts.append(net.within(restored, limits))
-    return Linear.sum(low_parts), Linear.sum(high_parts)
+) -> tuple[LinearForm, LinearForm]:
+    """Return `sum(factors * lows)` and `sum(factors * highs)`, sharing multipliers if possible."""
+    triples = list(zip(factors, lows, highs, strict=True))
+    packed = [triple for triple in triples if all(node.op is not Op.CONST for node in triple)]
+    separate = [triple for triple in triples if any(node.op is Op.CONST for node in triple)]
+    shared = hull(net.range(triple[0]) for triple in packed)
+    own = hull(net.range(node) for triple in packed for node in triple[1:])
+    packing = DspPacking.of(own, shared, net.technology.dsp)
+    if packing is None:
+        separate += packed
+    low_parts: list[object] = [multiply(net, factor, low) for factor, low, _ in separate]
+    high_parts: list[object] = [multiply(net, factor, high) for factor, _, high in separate]
+    if packing is not None:
+        (least, most), shift = _product(own, shared), packing.shift
+        for start in range(0, len(packed), packing.terms):
+            group = packed[start : start + packing.terms]
+            products = [net.make(Op.MUL, x, _pack(net, low, high, shift)) for x, low, high in group]
+            total = operation_tree(net, Op.ADD, products)
+            limits = min(least, 0) * len(group), max(most, 0) * len(group)
+            low_parts.append(net.cell("low_half", LowBits(), limits, total))
+            # A negative low half has borrowed 1 from the high half. Its sign bit gives that back.
+            borrow = net.make(Op.AND, net.make(Op.SHR, total, shift - 1), 1 if least < 0 else 0)
+            restored = net.make(Op.ADD, net.make(Op.SHR, total, shift), borrow)
+            high_parts.append(net.narrow(restored, limits))
+    return LinearForm.sum(low_parts), LinearForm.sum(high_parts)
 
 
-def tree(net: Netlist, op: Op, terms: list[Expr]) -> Expr:
-    return balanced(lambda a, b: net.make(op, a, b), terms)
+def operation_tree(net: Netlist, op: Op, terms: list[Expr]) -> Expr:
+    """Return a node that combines the terms by `op`, in a balanced tree."""
+    return reduce_balanced(lambda a, b: net.make(op, a, b), terms)
 
 
-def balanced(combine: Callable[[Expr, Expr], Expr], terms: list[Expr]) -> Expr:
+def reduce_balanced(combine: Callable[[Expr, Expr], Expr], terms: list[Expr]) -> Expr:
+    """Combine neighbouring terms in pairs, level by level, and return the root."""
     while len(terms) > 1:
         pairs = [combine(a, b) for a, b in zip(terms[::2], terms[1::2], strict=False)]
         terms = pairs + terms[2 * len(pairs) :]
@@ -148,11 +178,14 @@ def balanced(combine: Callable[[Expr, Expr], Expr], terms: list[Expr]) -> Expr:
 
 
 def _pack(net: Netlist, low: Expr, high: Expr, shift: int) -> Expr:
-    """`(high << shift) + low`. From a ROM that is only wiring, if it stores the borrow too."""
+    """Return `(high << shift) + low`.
+
+    If both come from one ROM, the ROM stores the borrow too, and the sum is only wiring.
+    """
     low_cell, high_cell = net.cells.get(low), net.cells.get(high)
     if isinstance(low_cell, Column) and isinstance(high_cell, Column) and low.args == high.args:
         values = high_cell.values - (low_cell.values < 0)
-        upper = net.column(high_cell.label, values, high.args[0], high_cell.clock)
+        upper = net.rom_column(high_cell.label, values, high.args[0], high_cell.clock)
         lower = net.make(Op.AND, low, (1 << shift) - 1)
         return net.make(Op.OR, net.make(Op.SHL, upper, shift), lower)
     return net.make(Op.ADD, net.make(Op.SHL, high, shift), low)

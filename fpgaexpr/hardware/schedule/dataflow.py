@@ -1,17 +1,22 @@
-"""A program as tasks that all run at once, joined by streams, with feedback in place of scans."""
+"""Turns a program into tasks that all run at once, joined by streams.
+
+Scans and states become feedback: a task that gives the initial value first, and from then on the
+previous step's result.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+import networkx as nx
 import numpy as np
 
 from ...ir import Affine, Axis, Expr, Layer, Load, Op, Program, Scan, Stage, State, Table, Type
-from ...ir.expr import REDUCTIONS, apply, element, index, load, select
+from ...ir.expr import apply, element, index, load, select
 from ...ir.intervals import Intervals
 from ...passes.renaming import redirect_loads
-from ...passes.reversal import forwards
 from ..netlist.encodings import encoded, tabulate, wire_intervals
 from ..netlist.graph import Range, Technology
 from ..netlist.operators import accumulation_clocks
@@ -22,15 +27,18 @@ FRESH = load(Load("fresh", (), ()), Type.INT)
 
 @dataclass(frozen=True, eq=False)
 class Task:
-    """A stage that runs `repeats` times an inference. Each run of a load takes one frame, as large
-    as the load's view, from its source's stream, however the source itself divides that stream."""
+    """A stage that runs `repeats` times an inference.
+
+    In each run, a load takes one frame from its source's stream. That frame is as large as the
+    load's view, however the source itself divides the stream.
+    """
 
     stage: Stage
     repeats: int = 1
     feedback: str | None = None  # a source that depends on this task's own earlier results
     carried: bool = False  # the feedback is a frame late; otherwise a step of the first axis late
-    whole_beats: bool = False  # a port or a recurrence cannot take a beat that is partly filled
-    accumulation: int = 1  # clocks between two terms of one reduction; more for floats
+    needs_full_beats: bool = False  # a port or a recurrence cannot take a partly filled beat
+    accumulation_clocks: int = 1  # clocks between two terms of one reduction; more for floats
 
     @property
     def loads(self) -> tuple[Load, ...]:
@@ -38,11 +46,14 @@ class Task:
 
     @property
     def serial_axes(self) -> tuple[Axis, ...]:
+        """Return the axes along which each step waits for the one before, and so has one lane."""
         return self.stage.axes[:1] if self.feedback and not self.carried else ()
 
 
 @dataclass(eq=False)
 class Dataflow:
+    """The tasks of a program, each after its sources unless it reads them by feedback."""
+
     program: Program
     proved: Intervals
     technology: Technology
@@ -50,6 +61,7 @@ class Dataflow:
     aliases: dict[str, str] = field(default_factory=dict)  # values that are another's stream
 
     def stream(self, name: str) -> str:
+        """Return the name of the stream that carries a value."""
         while name in self.aliases:
             name = self.aliases[name]
         return name
@@ -63,56 +75,60 @@ class Dataflow:
 
 
 def dataflow(program: Program, technology: Technology) -> Dataflow:
-    program = forwards(program)
+    """Return the tasks that a program's outputs depend on. Its scans must all run forwards."""
     flow = Dataflow(program, wire_intervals(program), technology)
-    inliner = _Inliner(flow)
+    builder = _TaskBuilder(flow)
     for state in program.states:
-        inliner.carry(state)
-    inliner.add(program, 1)
+        builder.add_state(state)
+    builder.add(program, 1)
     streams = {name: flow.stream(name) for name in flow.aliases}
     tasks = []
     for task in flow.tasks:
         stage = replace(task.stage, value=redirect_loads(task.stage.value, streams))
         feedback = task.feedback and flow.stream(task.feedback)
-        whole_beats = bool(feedback) or stage.name in flow.outputs
-        tasks.append(replace(task, stage=stage, feedback=feedback, whole_beats=whole_beats))
+        full = bool(feedback) or stage.name in flow.outputs
+        tasks.append(replace(task, stage=stage, feedback=feedback, needs_full_beats=full))
         for table in (flow.proved.nodes, flow.proved.partials):
             known = table.get(stage.name, {})
             table[stage.name] = {redirect_loads(n, streams): r for n, r in known.items()}
-    flow.tasks = _needed(tasks, flow.outputs)
+    graph = dependence_graph(tasks)
+    graph.add_nodes_from(flow.outputs)
+    live = set(flow.outputs).union(*(nx.ancestors(graph, name) for name in flow.outputs))
+    flow.tasks = [task for task in tasks if task.stage.name in live]
     return flow
 
 
-def _needed(tasks: list[Task], outputs: list[str]) -> list[Task]:
-    reads = {task.stage.name: task.stage.reads for task in tasks}
-    needed, pending = set(), list(outputs)
-    while pending:
-        if (name := pending.pop()) not in needed:
-            needed.add(name)
-            pending += reads.get(name, ())
-    return [task for task in tasks if task.stage.name in needed]
+def dependence_graph(tasks: Iterable[Task]) -> nx.DiGraph[str]:
+    """Return a graph with an arc from each stream that these tasks read to the one they write."""
+    graph: nx.DiGraph[str] = nx.DiGraph()
+    graph.add_edges_from((str(load.source), t.stage.name) for t in tasks for load in t.loads)
+    return graph
 
 
 @dataclass
-class _Inliner:
+class _TaskBuilder:
+    """Flattens a program and the steps of its scans into the tasks of one dataflow graph.
+
+    `constants` has the values of the stages that read nothing, which can be initial states in a
+    ROM.
+    """
+
     flow: Dataflow
     constants: dict[str, Table] = field(default_factory=dict)
 
     def add(self, program: Program, repeats: int) -> None:
+        """Add the tasks of a program that runs `repeats` times an inference."""
         for node in program.nodes:
             if isinstance(node, Scan):
-                self._scan(node, repeats)
+                self._add_scan(node, repeats)
                 continue
-            clocks = [
-                accumulation_clocks(REDUCTIONS[n.op], n.type, self.flow.technology)
-                for n in node.reductions
-            ]
-            self.flow.tasks.append(Task(node, repeats, accumulation=max(clocks, default=1)))
+            clocks = [accumulation_clocks(n, self.flow.technology) for n in node.reductions]
+            self.flow.tasks.append(Task(node, repeats, accumulation_clocks=max(clocks, default=1)))
             if not node.reads:
-                values = tabulate(node).ravel()
-                self.constants[node.name] = Table(node.name, values, Type.INT)
+                self.constants[node.name] = Table(node.name, tabulate(node).ravel(), Type.INT)
 
-    def carry(self, state: State) -> None:
+    def add_state(self, state: State) -> None:
+        """Add a task that gives a state's initial value after a reset, and then its last update."""
         source = state.input
         i = Axis("i", math.prod(source.shape))
         initial = np.broadcast_to(0 if state.initial is None else state.initial, source.shape)
@@ -121,7 +137,12 @@ class _Inliner:
         stage = Stage(source.name, (i,), (), value, Layer(source.label or source.name, "state"))
         self.flow.tasks.append(Task(stage, feedback=state.next, carried=True))
 
-    def _scan(self, scan: Scan, repeats: int) -> None:
+    def _add_scan(self, scan: Scan, repeats: int) -> None:
+        """Add a scan: a task that feeds each state back, the step, and one for each final state.
+
+        Sequences and results need no task, since a stream of sequences is also a stream of their
+        steps.
+        """
         step, t = scan.step, Axis("t", scan.length)
         for source, name in zip(step.inputs, scan.sequences, strict=True):
             self.flow.aliases[source.name] = name
@@ -144,4 +165,5 @@ class _Inliner:
 
 
 def _read(name: str, view: tuple[int, ...], *at: Affine | Axis | int) -> Expr:
+    """Return a load that only moves data. It is an integer, so a float moves as its encoding."""
     return load(Load.of(name, view, at), Type.INT)

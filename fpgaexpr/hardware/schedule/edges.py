@@ -1,4 +1,4 @@
-"""The buffer between a stream and one load of it."""
+"""Streams, and the ring buffer between a stream and one load of it."""
 
 from __future__ import annotations
 
@@ -17,9 +17,12 @@ from .window import Window
 
 @dataclass(frozen=True, eq=False)
 class Stream:
-    """How a value is written. When the writer starts a round in which every loop of `completing`
-    is on its last, it claims `claim` elements in each reader's buffer. They arrive, `beat` a
-    clock, from `latency` clocks later. Nothing in between can stall."""
+    """How a value is written, under credit-based flow control.
+
+    When the writer starts an iteration in which every loop of `completing_loops` is on its last, it
+    claims `claim` credits from each reader's buffer. That many elements arrive, `beat` a clock,
+    after the writer's latency. Nothing in between can stall.
+    """
 
     name: str
     limits: Range
@@ -35,32 +38,30 @@ class Stream:
 
     @property
     def short_beat(self) -> int:
-        """Elements in the last beat of the smaller claim, if that beat is not full."""
+        """Return the elements in the last beat of the smaller claim, or 0 if that beat is full."""
         return self.short[1] % self.beat if self.short else 0
 
     @staticmethod
-    def of(plan: Schedule, limits: Range) -> Stream:
-        axis = plan.ragged_output
-        short = (plan.time(axis), plan.last_results) if axis else None
+    def of(schedule: Schedule, limits: Range) -> Stream:
+        """Return the stream that a stage writes under a schedule."""
+        axis, completing = schedule.ragged_output, schedule.reduce_loops + schedule.waiting
+        short = (schedule.time_axis(axis), schedule.last_output_lanes) if axis else None
         return Stream(
-            plan.stage.name,
-            limits,
-            plan.beat,
-            plan.results,
-            plan.reduce_loops + plan.waiting,
-            short,
+            schedule.stage.name, limits, schedule.beat, schedule.results, completing, short
         )
 
 
 @dataclass(eq=False)
 class Edge:
+    """The ring buffer that holds what one load's window still needs of a stream."""
+
     name: str
     stream: Stream
     window: Window
     feedback: bool = False  # the reader starts a frame before any of it has arrived
     prefilled: bool = False  # a frame of no meaning is there after the reset
     direct: bool = False  # read into an output register, with no pipeline
-    least_depth: int = 0  # elements, once the rates are known
+    least_depth: int = 0  # the elements that it must hold, which `rates.size_buffers` sets
     is_split: bool = False  # whether deep banks are written in `memories.pieces`
 
     @cached_property
@@ -73,23 +74,29 @@ class Edge:
 
     @property
     def depth(self) -> int:
+        """Return the ring's capacity in elements, which is a whole number of rows."""
         return self.rows * self.banks.count * self.banks.word
 
     @property
     def stored_bits(self) -> int:
-        return self.banks.elements(self.least_depth) * self.stream.bits
+        return self.banks.stored_elements(self.least_depth) * self.stream.bits
 
     @property
     def write_delay(self) -> int:
-        """Each jump delays the read by a clock, so it must delay the overwriting too."""
+        """Return the clocks by which writes are delayed: one for each jump, as reads are."""
         return len(self.window.jumps)
 
     @property
     def read_latency(self) -> int:
-        return 1 if self.direct else 2 + len(self.window.jumps) + (self.banks.phases > 1)
+        """Return the clocks from the start of an iteration until its taps are valid.
+
+        The address and the memory take one each, and so do each jump and any rotation of the banks.
+        """
+        rotation = 1 if self.banks.phases > 1 else 0
+        return 1 if self.direct else 2 + len(self.window.jumps) + rotation
 
     @cached_property
     def taps(self) -> tuple[list[int], Array]:
-        """The distinct offsets that are read, and which of them each lane takes."""
+        """Return the distinct offsets that are read, and which of them each lane takes."""
         offsets, which = np.unique(self.window.offsets, return_inverse=True)
         return offsets.tolist(), which.reshape(self.window.offsets.shape)

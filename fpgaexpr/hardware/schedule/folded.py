@@ -1,4 +1,4 @@
-"""A program as a dataflow pipeline, in which each stage shares its arithmetic over time."""
+"""Builds a dataflow pipeline in which each stage shares its arithmetic over time."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from ...ir import Axis
 from ...ir.affine import row_major
 from ...ir.names import Namer
 from .dataflow import Dataflow, Task
-from .datapath import Datapath, datapaths
+from .datapath import Datapath, build_datapaths
 from .edges import Edge, Stream
 from .loops import Schedule
 from .rates import Actor
@@ -21,6 +21,8 @@ from .window import Window
 
 @dataclass(frozen=True, eq=False)
 class FoldedStage:
+    """A task with its schedule, its one or two datapaths, and the actor that controls them."""
+
     task: Task
     plan: Schedule
     paths: list[Datapath]
@@ -33,6 +35,8 @@ class FoldedStage:
 
 @dataclass(frozen=True, eq=False)
 class Folded:
+    """A folded design: the input port `source`, the stages, and the output port `sink`."""
+
     flow: Dataflow
     source: Actor
     units: tuple[FoldedStage, ...]
@@ -48,7 +52,7 @@ class Folded:
 
 
 def input_streams(flow: Dataflow, interval: int) -> dict[str, Stream]:
-    """With the fewest elements a beat that bring each input in on time and divide it evenly."""
+    """Return each input's stream, with the narrowest beat that divides it and is on time."""
     streams = {}
     for source in flow.program.inputs:
         name, size = source.name, math.prod(source.shape)
@@ -57,52 +61,48 @@ def input_streams(flow: Dataflow, interval: int) -> dict[str, Stream]:
     return streams
 
 
-def fold(flow: Dataflow, plans: Mapping[Task, Schedule], given: Mapping[str, Stream]) -> Folded:
-    """The design, with its buffers not yet sized."""
-    inputs, streams = tuple(given.values()), dict(given)
-    for task, plan in plans.items():
-        streams[task.stage.name] = Stream.of(plan, flow.range(task.stage.name))
-    units = tuple(_unit(flow, task, plan, streams) for task, plan in plans.items())
+def fold(
+    flow: Dataflow, schedules: Mapping[Task, Schedule], sources: Mapping[str, Stream]
+) -> Folded:
+    """Build the design for these schedules and input streams. Its buffers are not yet sized."""
+    inputs, streams = tuple(sources.values()), dict(sources)
+    for task, schedule in schedules.items():
+        streams[task.stage.name] = Stream.of(schedule, flow.range(task.stage.name))
+    units = tuple(
+        _fold_stage(flow, task, schedule, streams) for task, schedule in schedules.items()
+    )
     source = Actor(_beat_loop(max(stream.rounds or 1 for stream in inputs)), (), inputs, latency=1)
 
     sizes = [math.prod(output.shape) for output in flow.program.outputs]
     outputs = [streams[name] for name in flow.outputs]
     loops = _beat_loop(max(size // s.beat for size, s in zip(sizes, outputs, strict=True)))
     count, namer = row_major(loops), Namer()
-    reads = tuple(
-        Edge(
-            namer.fresh(s.name),
-            s,
-            Window(size, loops, count * s.beat, np.arange(s.beat)),
-            direct=True,
-            is_split=flow.technology.splits_memories,
-        )
-        for size, s in zip(sizes, outputs, strict=True)
-    )
-    return Folded(flow, source, units, Actor(loops, reads, (), latency=1))
+    reads, splits = [], flow.technology.splits_memories
+    for size, stream in zip(sizes, outputs, strict=True):
+        window = Window(size, loops, count * stream.beat, np.arange(stream.beat))
+        reads.append(Edge(namer.fresh(stream.name), stream, window, direct=True, is_split=splits))
+    return Folded(flow, source, units, Actor(loops, tuple(reads), (), latency=1))
 
 
 def _beat_loop(beats: int) -> tuple[Axis, ...]:
-    return (Axis("beat", beats),) * (beats > 1)
+    return (Axis("beat", beats),) if beats > 1 else ()
 
 
-def _unit(flow: Dataflow, task: Task, plan: Schedule, streams: Mapping[str, Stream]) -> FoldedStage:
-    edges, namer = {}, Namer()
+def _fold_stage(
+    flow: Dataflow, task: Task, schedule: Schedule, streams: Mapping[str, Stream]
+) -> FoldedStage:
+    """Build one task's edges, datapaths and actor."""
+    edges, namer, splits = {}, Namer(), flow.technology.splits_memories
     for load in task.loads:
-        source = str(load.source)
-        back = source == task.feedback and (task.carried or bool(load.overhangs))
-        name = namer.fresh(source, "_tap")
-        edges[load] = Edge(
-            name,
-            streams[source],
-            Window.of(load, plan),
-            back,
-            back and task.carried,
-            is_split=flow.technology.splits_memories,
-        )
-    paths = datapaths(plan, edges, flow.proved, flow.technology)
-    latency = sum(path.latency for path in paths) + (plan.results > plan.beat)
-    written = (streams[task.stage.name],)
+        source, window = str(load.source), Window.of(load, schedule)
+        feedback = source == task.feedback and (task.carried or bool(load.overhangs))
+        name, prefilled = namer.fresh(source, "_tap"), feedback and task.carried
+        edges[load] = Edge(name, streams[source], window, feedback, prefilled, is_split=splits)
+    paths = build_datapaths(schedule, edges, flow.proved, flow.technology)
+    latency = sum(path.latency for path in paths)
+    if schedule.results > schedule.beat:  # the sums wait in registers for their drain cycles
+        latency += 1
+    reads, writes = tuple(edges.values()), (streams[task.stage.name],)
     return FoldedStage(
-        task, plan, paths, Actor(plan.loops, tuple(edges.values()), written, latency, task.repeats)
+        task, schedule, paths, Actor(schedule.loops, reads, writes, latency, task.repeats)
     )

@@ -13,26 +13,32 @@ from ...ir.affine import extent
 
 @dataclass(frozen=True, eq=False)
 class Schedule:
-    """Each axis becomes `lanes * time + lane`. Where the lanes do not divide it, the last round
-    leaves some idle. The loops run over the outputs and, inside, over the reduction, except that
-    the last `inner` output axes run inside the reduction, on a memory of accumulators.
-    An innermost loop of `wait` clocks, which only works in its last, slows a stage down."""
+    """A stage's loop nest, after each axis is split into `lanes * time + lane`.
+
+    An axis is *ragged* if its lanes do not divide it, and its last iteration then leaves some idle.
+    The loops run over the outputs and, inside those, over the reduction. But the last few output
+    axes may be *interleaved*: they run inside the reduction, on a memory of accumulators.
+    """
 
     stage: Stage
-    lanes: Mapping[Axis, int]
-    inner: int = 0
-    wait: int = 1
+    lanes: Mapping[Axis, int]  # an axis that is left out has one
+    inner: int = 0  # the number of interleaved output axes
+    iteration_clocks: int = 1  # more are an innermost loop, which works only in its last clock
 
-    def time(self, axis: Axis) -> Axis:
+    def time_axis(self, axis: Axis) -> Axis:
+        """Return the loop that remains of an axis once its lanes are taken out."""
         return Axis(axis.name, -(-axis.size // self.lanes.get(axis, 1)))
 
     def lane(self, axis: Axis) -> Axis:
+        """Return the axis that numbers the lanes of an axis."""
         return Axis(f"{axis.name}'", self.lanes.get(axis, 1))
 
     def loops_of(self, axes: Sequence[Axis]) -> tuple[Axis, ...]:
-        return tuple(loop for loop in map(self.time, axes) if loop.size > 1)
+        """Return the loops of these axes, without those that run only once."""
+        return tuple(loop for loop in map(self.time_axis, axes) if loop.size > 1)
 
     def width(self, axes: Sequence[Axis]) -> int:
+        """Return the product of the lanes on these axes."""
         return math.prod(self.lanes.get(axis, 1) for axis in axes)
 
     def is_ragged(self, axis: Axis) -> bool:
@@ -40,8 +46,9 @@ class Schedule:
 
     @cached_property
     def binding(self) -> dict[Axis, Affine]:
+        """Return each axis of the stage in terms of its loop and its lane."""
         return {
-            axis: Affine.of(self.time(axis)) * self.lane(axis).size + self.lane(axis)
+            axis: Affine.of(self.time_axis(axis)) * self.lane(axis).size + self.lane(axis)
             for axis in self.stage.domain
         }
 
@@ -50,23 +57,24 @@ class Schedule:
         return tuple(map(self.lane, self.stage.domain))
 
     @property
-    def inner_axes(self) -> tuple[Axis, ...]:
+    def interleaved_axes(self) -> tuple[Axis, ...]:
         return self.stage.axes[len(self.stage.axes) - self.inner :]
 
     @cached_property
     def loops(self) -> tuple[Axis, ...]:
-        """Outermost first."""
+        """Return all the loops, outermost first."""
         outer = self.stage.axes[: len(self.stage.axes) - self.inner]
-        return self.loops_of(outer + self.stage.reduce_axes + self.inner_axes) + self.waiting
+        return self.loops_of(outer + self.stage.reduce_axes + self.interleaved_axes) + self.waiting
 
     @property
     def waiting(self) -> tuple[Axis, ...]:
-        return (Axis("wait", self.wait),) * (self.wait > 1)
+        """Return the innermost loop that slows the stage down, if it has one."""
+        return (Axis("wait", self.iteration_clocks),) if self.iteration_clocks > 1 else ()
 
     @property
     def slots(self) -> int:
-        """Accumulators behind each output lane."""
-        return extent(self.loops_of(self.inner_axes))
+        """Return the number of accumulators behind each output lane."""
+        return extent(self.loops_of(self.interleaved_axes))
 
     @property
     def reduce_loops(self) -> tuple[Axis, ...]:
@@ -82,45 +90,47 @@ class Schedule:
 
     @property
     def multipliers(self) -> int:
+        """Return the number of multiply-accumulates in one iteration."""
         points = extent(self.stage.domain)
         return self.stage.multiply_accumulates // points * self.all_lanes
 
     @property
     def results(self) -> int:
-        """Outputs that are completed together. They are neighbours in row-major order."""
+        """Return the number of outputs, all row-major neighbours, that complete together."""
         return self.width(self.stage.axes)
 
     @property
     def ragged_output(self) -> Axis | None:
+        """Return the output axis that its lanes do not divide. At most one is so."""
         return next(filter(self.is_ragged, self.stage.axes), None)
 
     @cached_property
     def finish(self) -> Schedule:
-        """The fewest lanes that finish one round's results before the next round's are ready."""
-        spare = 1 if self.inner else extent(self.reduce_loops)
+        """Return the epilogue's schedule, with the fewest lanes that keep up with the results."""
+        drain_cycles = 1 if self.inner else extent(self.reduce_loops)
         stage = replace(self.stage, reduce_axes=())
-        for lanes in runs(stage.axes, {}):
-            plan = Schedule(stage, lanes)
+        for lanes in contiguous_lanes(stage.axes, {}):
+            epilogue = Schedule(stage, lanes)
             divides = all(self.lanes.get(axis, 1) % count == 0 for axis, count in lanes.items())
-            if divides and self.results // plan.results <= spare:
-                return plan
+            if divides and self.results // epilogue.results <= drain_cycles:
+                return epilogue
         return Schedule(stage, self.lanes)
 
     @property
     def beat(self) -> int:
-        """Elements that leave in one clock."""
+        """Return the number of elements that leave in one clock."""
         return self.finish.results
 
     @property
-    def last_results(self) -> int:
-        """Of the last round along the ragged output axis."""
+    def last_output_lanes(self) -> int:
+        """Return the outputs of the last iteration along the ragged output axis, or 0 if none."""
         axis = self.ragged_output
         return self.results // self.lanes[axis] * (axis.size % self.lanes[axis]) if axis else 0
 
     @property
     def short_beat(self) -> int:
-        """Elements in that round's last beat, if it is not full."""
-        return self.last_results % self.beat
+        """Return the elements in the last beat of that iteration, or 0 if the beat is full."""
+        return self.last_output_lanes % self.beat
 
     def __str__(self) -> str:
         lanes = [f"{a.name}={self.lanes[a]}" for a in self.stage.domain if self.lanes.get(a, 1) > 1]
@@ -129,25 +139,31 @@ class Schedule:
 
 
 def useful_lanes(size: int) -> list[int]:
-    """For each number of rounds, the fewest lanes that cover an axis in it."""
+    """Return, for each possible number of iterations, the fewest lanes that cover an axis."""
     counts = range(1, math.isqrt(size) + 2)
     return sorted({-(-size // n) for n in counts} | {-(-size // -(-size // n)) for n in counts})
 
 
-def runs(axes: Sequence[Axis], fixed: Mapping[Axis, int]) -> Iterator[dict[Axis, int]]:
-    """Each way to put lanes on neighbouring elements that keeps `fixed`, narrowest first."""
+def contiguous_lanes(axes: Sequence[Axis], fixed: Mapping[Axis, int]) -> Iterator[dict[Axis, int]]:
+    """Return each way to put lanes on row-major neighbours, narrowest first.
+
+    One axis has some lanes, and every axis after it is unrolled. Axes in `fixed` keep their lanes.
+    """
     found: list[dict[Axis, int]] = [{}]
     for d, axis in reversed(list(enumerate(axes))):
-        whole = {inner: inner.size for inner in axes[d + 1 :]}
+        unrolled = {inner: inner.size for inner in axes[d + 1 :]}
         counts = [fixed[axis]] if axis in fixed else useful_lanes(axis.size)
-        found += [{axis: lanes, **whole} for lanes in counts if lanes > 1]
+        found += [{axis: lanes, **unrolled} for lanes in counts if lanes > 1]
     kept = [axis for axis in axes if axis in fixed]
     return (lanes for lanes in found if all(lanes.get(axis, 1) == fixed[axis] for axis in kept))
 
 
 def loop_steps(value: Affine, loops: Sequence[Axis]) -> list[int]:
-    """How an affine value changes when each loop advances and those inside it start again,
-    outermost first, after the change when all of them start again."""
+    """Return how an affine value changes in each way that a nest of loops can advance.
+
+    Entry 0 is the change when all the loops start again. Entry `n` is the change when the nth loop
+    from the outside advances, and those inside it start again.
+    """
     steps, rewind = [], 0
     for loop in reversed(loops):
         steps.append(value.step(loop) - rewind)

@@ -17,8 +17,12 @@ from .loops import Schedule, loop_steps
 
 @dataclass(frozen=True, eq=False)
 class Window:
-    """Each lane reads the row-major position `base + offset + jumps`, or fills where the load is
-    outside its view. `base` is affine in the loops; a jump is an index table read in time."""
+    """The elements of its source that a load reads, as a function of the loops.
+
+    Each lane reads the row-major position `base + offset + jumps`, or a fill value where the load
+    is outside its view. `base` is affine in the loops. A jump is an index table that the loops step
+    through.
+    """
 
     size: int  # of one frame of the source
     loops: tuple[Axis, ...]
@@ -29,7 +33,7 @@ class Window:
     @staticmethod
     def of(load: Load, schedule: Schedule) -> Window:
         load = load.substitute(schedule.binding)
-        base, offsets = separate(load.address, schedule.loops, schedule.lane_axes)
+        base, offsets = split_index(load.address, schedule.loops, schedule.lane_axes)
         jumps = []
         for index, stride in zip(load.index, strides(load.view), strict=True):
             if isinstance(index, Indirect) and set(index.axes) <= set(schedule.loops):
@@ -40,13 +44,17 @@ class Window:
 
     @cached_property
     def needed(self) -> Affine:
-        """This many elements of the frame must have arrived, or else all of it."""
+        """Return how many elements of the frame an iteration waits for, or more than all."""
         furthest = int(self.offsets.max()) + sum(jump.high * stride for jump, stride in self.jumps)
         return self.base + furthest + 1
 
     @cached_property
     def dead(self) -> Affine:
-        """No element before this position is read again. It never moves back within a frame."""
+        """Return the position before which no element is read again. It never falls within a frame.
+
+        It follows the outer loops as far in as they only move the base forwards, and assumes the
+        worst of the loops inside those.
+        """
         nearest = int(self.offsets.min()) + sum(jump.low * stride for jump, stride in self.jumps)
         depth = max(
             depth
@@ -58,11 +66,13 @@ class Window:
 
     @property
     def span(self) -> int:
-        """The most elements that are live at once, with no allowance for rates."""
+        """Return the most elements that are live at once, whatever the writer's timing."""
         return max(min((self.needed - self.dead).high, self.size), 1)
 
 
-def separate(value: Affine, loops: Sequence[Axis], lanes: Sequence[Axis]) -> tuple[Affine, Array]:
-    """The part of an index that changes with time, and the rest as an array over the lanes."""
+def split_index(
+    value: Affine, loops: Sequence[Axis], lanes: Sequence[Axis]
+) -> tuple[Affine, Array]:
+    """Split an index into the part that follows the loops, and an array of offsets by lane."""
     moving = Affine(tuple(term for term in value.terms if term[0] in loops))
     return moving, np.asarray(positions(value - moving, lanes))

@@ -11,7 +11,7 @@ from ...passes.layout import Order
 from ..c.emit.ports import Port
 from ..c.emit.text import Text
 from ..manifest import StreamEntry
-from .channels import MOVING_CLOCKS, Access, Channel, Framing, HlsTask, StreamValue
+from .channels import Access, Channel, Framing, HlsTask, StreamValue
 from .unit import HlsUnit, pipelined, unrolled
 from .widths import split_beat
 
@@ -36,7 +36,7 @@ class BusPort:
 
 @dataclass(frozen=True, eq=False)
 class Bus:
-    """How a tensor travels: each element as its C type, in the order that the stages work in."""
+    """How a tensor travels through a port: each element as its C type, in the stages' order."""
 
     port: Port
     order: Order
@@ -48,7 +48,7 @@ class Bus:
 
     @cached_property
     def links(self) -> list[BusPort]:
-        """Several, side by side, where a beat is wider than a port can be."""
+        """Return the AXI4-Streams: several side by side, if a beat is wider than one can be."""
         name = self.port.name.replace("input", "s_axis").replace("output", "m_axis")
         bits = 8 * self.port.scalar.size
         counts = split_beat(self.beat, bits)
@@ -59,7 +59,7 @@ class Bus:
 
     @property
     def position(self) -> str:
-        """Where the element that travels as number `n` is in the model's row-major order."""
+        """Return a C expression for the row-major position of the element that travels as `n`."""
         terms, inner = [], self.port.count
         for stride, size in self.order.blocks():
             inner //= size
@@ -74,6 +74,7 @@ class Bus:
         return f"{frame}, in the order of reshape{self.order.shape}.transpose{self.order.axes}"
 
     def entry(self) -> StreamEntry:
+        """Return the manifest's record of this bus."""
         return StreamEntry(
             ports=tuple(link.name for link in self.links),
             elements_per_beat=self.beat,
@@ -84,41 +85,35 @@ class Bus:
 
 
 class _PortTask(HlsTask):
+    """A task that moves one beat of a bus in every step."""
+
     def __init__(self, symbol: str, bus: Bus) -> None:
         self.symbol, self.bus, self.steps = symbol, bus, bus.framing.beats
 
     @property
-    def arguments(self) -> list[str]:
-        return [link.name for link in self.bus.links] + super().arguments
-
-    @property
-    def parameters(self) -> list[str]:
-        return [link.parameter for link in self.bus.links] + super().parameters
+    def parameters(self) -> dict[str, str]:
+        return {link.parameter: link.name for link in self.bus.links} | super().parameters
 
 
-def _lane(link: BusPort) -> tuple[str, str]:
-    """An element's place in the link's word, and in the whole beat."""
+def _lane_indices(link: BusPort) -> tuple[str, str]:
+    """Return C expressions for an element's place in the link's word, and in the whole beat."""
     lane = "lane" if link.count > 1 else "0"
     return lane, f"{link.first} + {lane}" if link.first else lane
 
 
 class Receive(_PortTask):
+    """The task that unpacks an input port's words into beats."""
+
     def __init__(self, symbol: str, bus: Bus, value: StreamValue) -> None:
         super().__init__(symbol, bus)
-        self.value = value
-
-    def reads(self) -> list[Access]:
-        return []
-
-    def writes(self) -> list[Access]:
-        return [Access(c, np.arange(self.steps), MOVING_CLOCKS) for c in self.value.channels]
+        self.value, self.outputs = value, [value]
 
     def define(self, unit: HlsUnit) -> None:
         text, carried = Text(), unit.type_name(self.bus.port.scalar)
         with pipelined(text, self.steps):
             text.line(f"{self.value.beat_type} beat;")
             for link in self.bus.links:
-                word, (lane, at) = f"{link.name}_word", _lane(link)
+                word, (lane, at) = f"{link.name}_word", _lane_indices(link)
                 text.line(f"const {link.word_type} {word} = {link.name}.read();")
                 with unrolled(text, [("lane", link.count)]):
                     text.line(f"beat.at[{at}] = fpgaexpr::unpack<{carried}>({word}.data, {lane});")
@@ -127,15 +122,11 @@ class Receive(_PortTask):
 
 
 class Send(_PortTask):
+    """The task that packs beats into an output port's words, and marks the last of each frame."""
+
     def __init__(self, symbol: str, bus: Bus, source: Channel) -> None:
         super().__init__(symbol, bus)
-        self.source = source
-
-    def reads(self) -> list[Access]:
-        return [Access(self.source, np.arange(self.steps))]
-
-    def writes(self) -> list[Access]:
-        return []
+        self.source, self.reads = source, [Access(source, np.arange(self.steps))]
 
     def define(self, unit: HlsUnit) -> None:
         text, carried = Text(), unit.type_name(self.bus.port.scalar)
@@ -143,7 +134,7 @@ class Send(_PortTask):
         with pipelined(text, self.steps):
             text.line(f"const {self.source.beat_type} beat = {self.source.read()};")
             for link in self.bus.links:
-                word, (lane, at) = f"{link.name}_word", _lane(link)
+                word, (lane, at) = f"{link.name}_word", _lane_indices(link)
                 text.line(f"{link.word_type} {word} = fpgaexpr::blank<{link.bits}>({last});")
                 with unrolled(text, [("lane", link.count)]):
                     text.line(f"fpgaexpr::pack({word}.data, {lane}, ({carried})beat.at[{at}]);")

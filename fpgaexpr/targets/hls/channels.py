@@ -1,14 +1,14 @@
-"""Tasks, the streams between them, and the depths at which those never hold a task up.
+"""Tasks, the channels between them, and the depths at which those never hold a task up.
 
-Every task reads and writes in a fixed order, whatever the data, and blocks until it can. So if
-one timing of the tasks fits the depths, none can deadlock. The depths are those of a timing that
-repeats as often as the longest task allows.
+Every task reads and writes in a fixed order, whatever the data, and blocks until it can, as in a
+Kahn process network. So if one timing of the tasks fits the depths, none can deadlock. The depths
+are those of a timing that repeats as often as the longest task allows.
 """
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -18,14 +18,17 @@ from ..c.emit.text import Text
 from .unit import Element, HlsUnit
 from .widths import split_beat
 
-_LEAST_DEPTH = 2
+_LEAST_DEPTH = 2  # so that a write and a read can share a clock
 _CALL_CLOCKS = 3  # for a function to start its loop, and to say that it is done
 MOVING_CLOCKS = 2  # from reading a beat to writing it, where nothing is computed
 
 
 @dataclass(frozen=True)
 class Framing:
-    """`size` elements, `beat` at a time. Each `run` of them starts on a new beat."""
+    """How a frame of `size` elements is divided into beats of `beat` elements.
+
+    Each `run` of elements starts on a new beat, so the last beat of a run may be partly filled.
+    """
 
     size: int
     beat: int
@@ -33,6 +36,7 @@ class Framing:
 
     @staticmethod
     def of(size: int, beat: int, run: int = 0) -> Framing:
+        """Return a framing in its normal form, which has one run unless runs end in short beats."""
         return Framing(size, beat, run if run % beat else size)
 
     @property
@@ -41,18 +45,21 @@ class Framing:
 
     @property
     def ends(self) -> Array:
-        """How many elements have passed after each beat."""
+        """Return how many elements have passed after each beat."""
         within = np.minimum(np.arange(0, self.run, self.beat) + self.beat, self.run)
         return np.add.outer(np.arange(0, self.size, self.run), within).ravel()
 
     def repeated(self, times: int) -> Framing:
+        """Return the framing of several such frames in a row."""
         return Framing.of(self.size * times, self.beat, self.run)
 
 
 @dataclass(eq=False)
 class Channel:
-    """An `hls::stream` with one writer and one reader, or several side by side if a beat is too
-    wide for one."""
+    """A FIFO of `depth` beats, with one writer and one reader.
+
+    It is one `hls::stream`, or several side by side if a beat is too wide for one.
+    """
 
     name: str
     element: Element
@@ -65,15 +72,11 @@ class Channel:
 
     @property
     def streams(self) -> dict[str, int]:
-        """The name of each stream, with how many elements of a beat it carries."""
+        """Return the name of each `hls::stream`, with how many elements of a beat it carries."""
         counts = split_beat(self.framing.beat, 8 * self.element.scalar.size)
         if len(counts) == 1:
             return {self.name: counts[0]}
         return {f"{self.name}_part{n}": count for n, count in enumerate(counts)}
-
-    @property
-    def parameters(self) -> list[str]:
-        return [f"{self._stream_type(count)} &{name}" for name, count in self.streams.items()]
 
     @property
     def bits(self) -> int:
@@ -81,7 +84,7 @@ class Channel:
 
     def declare(self, text: Text) -> None:
         for name, count in self.streams.items():
-            text.line(f'{self._stream_type(count)} {name}("{name}");')
+            text.line(f'{self.stream_type(count)} {name}("{name}");')
             text.line(f"#pragma HLS STREAM variable={name} depth={self.depth}")
 
     def read(self) -> str:
@@ -96,13 +99,18 @@ class Channel:
             return f"{self.name}.write({beat});"
         return f"fpgaexpr::write_parts<0>({beat}, {', '.join(self.streams)});"
 
-    def _stream_type(self, count: int) -> str:
+    def stream_type(self, count: int) -> str:
         return f"hls::stream<fpgaexpr::beat<{self.element.name}, {count}>>"
+
+
+def stream_parameters(channels: Iterable[Channel]) -> dict[str, str]:
+    """Return the declaration of a parameter for each of the channels' streams, with its name."""
+    return {f"{c.stream_type(n)} &{name}": name for c in channels for name, n in c.streams.items()}
 
 
 @dataclass(eq=False)
 class StreamValue:
-    """What a task computes. It writes each beat to a channel for every reader."""
+    """A value that a task computes. The task writes each beat to a channel for every reader."""
 
     name: str
     element: Element
@@ -114,6 +122,7 @@ class StreamValue:
         return Channel("", self.element, self.framing).beat_type
 
     def send(self, unit: HlsUnit, text: Text, beat: str) -> None:
+        """Print the statements that show the variable `beat` to the debug tap, and write it."""
         framing = self.framing
         runs = framing.size // framing.run
         extents = runs, framing.beats // runs * framing.beat
@@ -123,8 +132,11 @@ class StreamValue:
 
 @dataclass(frozen=True, eq=False)
 class Access:
-    """The task's step for each beat. `delay` later, one that is written has arrived, and one
-    that is read has made room."""
+    """When a task reads or writes a channel: `steps` has the task's clock for each beat.
+
+    `delay` clocks later, a beat that is written has arrived, and one that is read has freed its
+    place.
+    """
 
     channel: Channel
     steps: Array
@@ -135,52 +147,52 @@ class HlsTask(ABC):
     """One function of a dataflow region, called once a frame."""
 
     symbol: str
-    steps: int
-    pace = 1  # the clocks from one iteration of its loop to the next
-    latency = MOVING_CLOCKS  # the clocks that one iteration takes
-
-    @property
-    def interval(self) -> int:
-        """The clocks from one call to the next. A loop must drain before its function returns,
-        but a function with a single iteration is itself a pipeline."""
-        return self.steps + (self.latency + _CALL_CLOCKS) * (self.steps > self.pace)
-
-    @abstractmethod
-    def reads(self) -> list[Access]: ...
-
-    @abstractmethod
-    def writes(self) -> list[Access]: ...
+    steps: int  # the clocks that its loop takes to start all its steps
+    pace = 1  # the initiation interval of its loop
+    latency = MOVING_CLOCKS  # the clocks that one step takes
+    stored_bits = 0  # in its own buffers
+    reads: Sequence[Access] = ()
+    outputs: Sequence[StreamValue] = ()
 
     @abstractmethod
     def define(self, unit: HlsUnit) -> None:
-        """Print the function, once all its readers are known."""
+        """Print the function into a translation unit."""
 
     @property
-    def stored_bits(self) -> int:
-        return 0
+    def writes(self) -> list[Access]:
+        """Return the writes to each reader of its outputs, which by default come in every step."""
+        channels = [channel for value in self.outputs for channel in value.channels]
+        return [Access(channel, np.arange(self.steps), self.latency) for channel in channels]
 
     @property
-    def channels(self) -> list[Channel]:
-        return [access.channel for access in self.reads() + self.writes()]
+    def interval(self) -> int:
+        """Return the clocks from one call to the next.
+
+        A loop must drain before its function returns, but a function with a single step is itself
+        a pipeline.
+        """
+        return self.steps + self.latency + _CALL_CLOCKS if self.steps > self.pace else self.steps
 
     @property
-    def arguments(self) -> list[str]:
-        return [name for channel in self.channels for name in channel.streams]
-
-    @property
-    def parameters(self) -> list[str]:
-        return [parameter for channel in self.channels for parameter in channel.parameters]
+    def parameters(self) -> dict[str, str]:
+        """Return the declaration of each parameter, with the stream that a call passes for it."""
+        return stream_parameters(access.channel for access in (*self.reads, *self.writes))
 
 
 def size_channels(tasks: Sequence[HlsTask], paced: bool) -> int:
-    """Set the depths, and return the clocks that a frame takes. Tasks come after their writers.
-    If frames follow one another, what enters is `paced` evenly over the longest task's steps."""
+    """Time the tasks as soon as possible, set the channels' depths, and return the latency.
+
+    Each task must come after those that it reads from. If `paced`, frames follow one another, and
+    each enters evenly over the longest task's steps. Otherwise there is one frame, which enters at
+    once.
+    """
     period = max(task.steps for task in tasks)
     claims: dict[Channel, tuple[Array, int]] = {}
     end = 0
     for task in tasks:
-        steps, reads = np.arange(task.steps), task.reads()
-        fed = [read for read in reads if read.channel in claims]
+        steps = np.arange(task.steps)
+        fed = [read for read in task.reads if read.channel in claims]
+        # `waits` is how long each step is held up, by the pace of the input or by a late beat.
         waits = steps * period // task.steps - steps if paced and not fed else np.zeros_like(steps)
         for read in fed:
             claimed, delay = claims[read.channel]
@@ -193,14 +205,18 @@ def size_channels(tasks: Sequence[HlsTask], paced: bool) -> int:
             claimed, freed = claims[read.channel][0], clocks[read.steps] + read.delay
             held = _most_held(claimed, freed, period if paced else 0)
             read.channel.depth = max(held, _LEAST_DEPTH)
-        writes = task.writes()
+        writes = task.writes
         claims.update({write.channel: (clocks[write.steps], write.delay) for write in writes})
         end = max(end, int(clocks[-1]) + 1, *(int(clocks[w.steps[-1]]) + w.delay for w in writes))
     return end
 
 
 def _most_held(claimed: Array, freed: Array, period: int) -> int:
-    """Of beats that each have a place from one clock until after another, in every period."""
+    """Return the most beats that a channel holds at once.
+
+    Each beat has a place from its clock in `claimed` until after its clock in `freed`. The pattern
+    repeats every `period` clocks, or never if that is 0.
+    """
     count = len(claimed)
     if not period:
         return int((np.arange(1, count + 1) - np.searchsorted(freed, claimed)).max())

@@ -1,10 +1,12 @@
-"""Schedules the tasks so that they, and not only the lanes within them, keep the interval."""
+"""Plans the tasks so that they, and not only the lanes within them, keep the interval."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 
-from ...hardware.plan import HardwarePlan, schedule_hardware
+from ...hardware.plan import HardwarePlan, LaneAssignment, assign_lanes
+from ...ir.names import Namer
 from ...lowered import Lowered
 from ...mode import Infeasible, Mode
 from ...passes.layout import Order
@@ -12,17 +14,20 @@ from ...passes.ports import clamp_inputs
 from ..c.emit.ports import ports
 from ..c.plan.types import BY_DTYPE
 from .buses import Bus, Receive, Send
+from .channels import size_channels
 from .planning import Planning
 from .regions import Region
-from .unit import HlsUnit
+from .unit import UnitSettings
 
-_MOST_ATTEMPTS = 12
+_MOST_ATTEMPTS = 12  # at a lane assignment whose tasks keep the interval
 
 
 @dataclass(frozen=True, eq=False)
 class HlsPlan:
-    hardware: HardwarePlan
-    region: Region
+    """Every decision about an HLS design: its lanes, tasks, channels and ports."""
+
+    lanes: LaneAssignment
+    region: Region  # the outermost
     inputs: list[Bus]
     outputs: list[Bus]
     latency: int
@@ -31,22 +36,31 @@ class HlsPlan:
     def interval(self) -> int:
         return max(task.interval for task in self.region.tasks)
 
+    @cached_property
+    def hardware(self) -> HardwarePlan:
+        """Return the Verilog's plan for the same lanes, which only an estimate of logic needs."""
+        return HardwarePlan.of(self.lanes)
+
 
 def schedule_tasks(lowered: Lowered, name: str, mode: Mode) -> HlsPlan | Infeasible:
-    """A task starts each frame with empty rings and ends it by draining its pipeline, so its rounds
-    must take fewer clocks than the interval. This finds how many fewer."""
-    best, is_fastest = _design_or_fastest(lowered, name, mode)
+    """Return a plan whose slowest task keeps the interval, or the reason why none does.
+
+    A task starts each frame with empty rings and ends it by draining its pipeline, so its
+    iterations must take fewer clocks than the interval. Each attempt takes the last one's excess
+    off the lanes' budget, but goes at most halfway to a budget that is known to be too small.
+    """
+    best, is_fastest = _plan_or_fastest(lowered, name, mode)
     if isinstance(best, Infeasible):
         return best
     latest, asked, too_few = best, mode.interval or best.interval, 0
     for _ in range(_MOST_ATTEMPTS):
-        too_many = latest.hardware.rates.interval
+        too_many = latest.lanes.interval
         if best.interval <= asked or is_fastest or too_many - too_few <= 1:
             break
-        rounds = max(too_many - (latest.interval - asked), (too_few + too_many) // 2)
-        found, is_fastest = _design_or_fastest(lowered, name, mode.at_interval(rounds))
+        iterations = max(too_many - (latest.interval - asked), (too_few + too_many) // 2)
+        found, is_fastest = _plan_or_fastest(lowered, name, mode.at_interval(iterations))
         if isinstance(found, Infeasible):  # it would take more lanes than any FPGA has
-            too_few, is_fastest = rounds, False
+            too_few, is_fastest = iterations, False
         else:
             latest = found
         best = min(best, latest, key=lambda design: design.interval)
@@ -60,36 +74,38 @@ def schedule_tasks(lowered: Lowered, name: str, mode: Mode) -> HlsPlan | Infeasi
     return best
 
 
-def _design_or_fastest(
-    lowered: Lowered, name: str, mode: Mode
-) -> tuple[HlsPlan | Infeasible, bool]:
-    """Where the lanes cannot reach the interval, return the fastest design instead, and True."""
-    found = _design(lowered, name, mode)
+def _plan_or_fastest(lowered: Lowered, name: str, mode: Mode) -> tuple[HlsPlan | Infeasible, bool]:
+    """Return the plan and False, or if no lanes reach the interval, the fastest and True."""
+    found = _plan_tasks(lowered, name, mode)
     if isinstance(found, Infeasible) and found.best_interval is not None:
-        return _design(lowered, name, mode.at_interval(found.best_interval)), True
+        return _plan_tasks(lowered, name, mode.at_interval(found.best_interval)), True
     return found, False
 
 
-def _design(lowered: Lowered, name: str, mode: Mode) -> HlsPlan | Infeasible:
+def _plan_tasks(lowered: Lowered, name: str, mode: Mode) -> HlsPlan | Infeasible:
+    """Assign lanes for `mode.interval`, and build the tasks and the ports around them."""
     carried = [BY_DTYPE[encoding.dtype].limits for encoding in lowered.inputs]
-    hardware = schedule_hardware(clamp_inputs(lowered.program, carried), mode)
-    if isinstance(hardware, Infeasible):
-        return hardware
-    planning = Planning.of(hardware, mode.dsp)
+    lanes = assign_lanes(clamp_inputs(lowered.program, carried), mode)
+    if isinstance(lanes, Infeasible):
+        return lanes
+    planning = Planning.of(lanes, mode.dsp)
     program = planning.program
-    unit = HlsUnit(name, program, hardware.orders, mode.device.lut_inputs >= 6)
-    region = Region(unit, planning, hardware.rates.interval)
+    settings = UnitSettings(name, lanes.orders, splits_memories=mode.device.lut_inputs >= 6)
+    region = Region(settings, planning, lanes.interval, Namer(program.names()))
     given, wanted = ports(lowered, program)
     inputs, outputs = [], []
     for port, source, beat in zip(given, program.inputs, planning.input_beats(), strict=True):
-        inputs.append(bus := Bus(port, hardware.orders[source.name], beat))
-        value = region.value(source.name, source.type, bus.framing)
-        region.tasks.append(Receive(region.symbol(port.name, "receive"), bus, value))
-    for port, result in zip(wanted, region.compute(program), strict=True):
+        bus = Bus(port, lanes.orders[source.name], beat)
+        inputs.append(bus)
+        value = region.add_value(source.name, source.type, bus.framing)
+        region.tasks.append(Receive(region.new_symbol(port.name, "receive"), bus, value))
+    for port, result in zip(wanted, region.add_program(program), strict=True):
         widest = region.values[result].framing.beat
         beat = next(n for n in range(widest, 0, -1) if port.count % n == 0)
-        order = hardware.orders.get(port.value, Order.unchanged(port.shape))
-        outputs.append(bus := Bus(port, order, beat))
-        channel = region.take(result, bus.framing)
-        region.tasks.append(Send(region.symbol(port.name, "send"), bus, channel))
-    return HlsPlan(hardware, region, inputs, outputs, region.size([], paced=True))
+        bus = Bus(port, lanes.orders.get(port.value, Order.unchanged(port.shape)), beat)
+        outputs.append(bus)
+        channel = region.add_reader(result, bus.framing)
+        region.tasks.append(Send(region.new_symbol(port.name, "send"), bus, channel))
+    latency = size_channels(region.tasks, paced=False)  # of a lone frame
+    size_channels(region.tasks, paced=True)  # the depths for frames that follow one another
+    return HlsPlan(lanes, region, inputs, outputs, latency)

@@ -10,17 +10,12 @@ from .unit import HlsUnit, partition, pipelined
 
 
 class Fork(HlsTask):
-    """Gives a stream that has one reader to any number of them."""
+    """The task that copies a channel, which has one reader, to any number of readers."""
 
     def __init__(self, symbol: str, source: Channel, value: StreamValue) -> None:
         self.symbol, self.source, self.value = symbol, source, value
-        self.steps = source.framing.beats
-
-    def reads(self) -> list[Access]:
-        return [Access(self.source, np.arange(self.steps))]
-
-    def writes(self) -> list[Access]:
-        return [Access(c, np.arange(self.steps), MOVING_CLOCKS) for c in self.value.channels]
+        self.steps, self.outputs = source.framing.beats, [value]
+        self.reads = [Access(source, np.arange(self.steps))]
 
     def define(self, unit: HlsUnit) -> None:
         text = Text()
@@ -31,27 +26,26 @@ class Fork(HlsTask):
 
 
 class Regroup(HlsTask):
-    """In each step it reads if it lacks a beat to write, and then writes if it has one."""
+    """The task that converts a stream from one width of beat to another.
+
+    In each step it reads if it lacks a beat to write, and then writes if it has one.
+    """
 
     def __init__(self, symbol: str, source: Channel, target: Channel) -> None:
         self.symbol, self.source, self.target = symbol, source, target
+        # Each beat that is read releases some to write, and takes a step for each, or one if none.
         complete = np.searchsorted(target.framing.ends, source.framing.ends, "right")
         released = np.diff(complete, prepend=0)
         spent = np.maximum(released, 1)
-        self._read = np.cumsum(spent) - spent
-        self._written = np.repeat(self._read - complete + released, released)
-        self._written += np.arange(len(self._written))
-        self.steps = int(spent.sum())
-
-    def reads(self) -> list[Access]:
-        return [Access(self.source, self._read)]
-
-    def writes(self) -> list[Access]:
-        return [Access(self.target, self._written, MOVING_CLOCKS)]
+        read_at = np.cumsum(spent) - spent
+        self._written_at = np.repeat(read_at - complete + released, released)
+        self._written_at += np.arange(len(self._written_at))
+        self.steps, self.reads = int(spent.sum()), [Access(source, read_at)]
+        self.stored_bits = (source.framing.beat + target.framing.beat) * source.element.bits
 
     @property
-    def stored_bits(self) -> int:
-        return (self.source.framing.beat + self.target.framing.beat) * self.source.element.bits
+    def writes(self) -> list[Access]:
+        return [Access(self.target, self._written_at, MOVING_CLOCKS)]
 
     def define(self, unit: HlsUnit) -> None:
         given, wanted, text = self.source.framing, self.target.framing, Text()

@@ -1,4 +1,4 @@
-"""What the tasks take from the hardware schedule: the program, and each stage's lanes."""
+"""Reads the shared lane assignment for HLS: the program to print, and each stage's schedule."""
 
 from __future__ import annotations
 
@@ -7,79 +7,91 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from ...floats import expand
-from ...hardware.plan import HardwarePlan
+from ...hardware.plan import LaneAssignment
 from ...hardware.schedule.choice import narrowest
 from ...hardware.schedule.dataflow import Task
 from ...hardware.schedule.loops import Schedule
 from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
 from ...ir import Input, Layer, Node, Output, Program, Scan, Stage
+from ...ir.check import check_lowered
 from ...ir.intervals import Intervals, intervals
+from ...passes.pipeline import record
 from ...passes.reversal import forwards
 from ...passes.simplify import pruned
 
-_UNSCHEDULED_LATENCY = 4
+_UNSCHEDULED_LATENCY = 4  # clocks, for a stage that has no netlist to measure
 
 
 @dataclass(frozen=True, eq=False)
 class Planning:
-    hardware: HardwarePlan
+    """A lane assignment, with its program as HLS prints it and that program's ranges."""
+
+    lanes: LaneAssignment
     program: Program
     proved: Intervals
-    scheduled: Mapping[str, tuple[Schedule, int]]  # by stage, with its pipeline's length
-    dsp: tuple[int, int]
+    scheduled: Mapping[str, tuple[Schedule, int]]  # each stage's schedule and latency, by name
+    dsp: tuple[int, int]  # the widths of a multiplier's ports
 
     @staticmethod
-    def of(hardware: HardwarePlan, dsp: tuple[int, int]) -> Planning:
-        design = hardware.design
+    def of(lanes: LaneAssignment, dsp: tuple[int, int]) -> Planning:
+        design = lanes.design
         if isinstance(design, Unrolled):
-            given = design.program
-            scheduled = {block.stage.name: _all_lanes(block) for block in design.blocks}
+            program = forwards(_expand_functions(design.program))
+            scheduled = {block.stage.name: _unrolled_schedule(block) for block in design.blocks}
         else:
-            given = design.flow.program
+            program = _expand_functions(design.flow.program)
             scheduled = {unit.stream.name: (unit.plan, unit.actor.latency) for unit in design.units}
-        program = forwards(_prepared(given))
-        return Planning(hardware, program, intervals(program), scheduled, dsp)
+        record("expand_functions", program, check_lowered)
+        return Planning(lanes, program, intervals(program), scheduled, dsp)
 
     def schedule(self, stage: Stage, clocks: int) -> tuple[Schedule, int]:
-        """A stage that only HLS needs gets the fewest lanes that take at most `clocks`."""
+        """Return a stage's schedule and its latency.
+
+        A stage that only HLS needs gets the fewest lanes that take at most `clocks`.
+        """
         if stage.name in self.scheduled:
-            plan, latency = self.scheduled[stage.name]
-            return replace(plan, stage=stage), latency
+            schedule, latency = self.scheduled[stage.name]
+            return replace(schedule, stage=stage), latency
         in_order = dict.fromkeys(stage.reduce_axes, 1)
         return next(narrowest(Task(stage), clocks, in_order)), _UNSCHEDULED_LATENCY
 
     def input_beats(self) -> list[int]:
-        design = self.hardware.design
+        """Return the elements in one beat of each input."""
+        design = self.lanes.design
         if isinstance(design, Unrolled):
             return [math.prod(source.shape) for source in self.program.inputs]
         return [stream.beat for stream in design.source.writes]
 
 
-def _all_lanes(block: UnrolledStage) -> tuple[Schedule, int]:
+def _unrolled_schedule(block: UnrolledStage) -> tuple[Schedule, int]:
+    """Return a schedule with a lane for every point of a stage, and its netlist's latency."""
     stage, timing = block.stage, block.timing
-    clocks = timing.settled(block.results.values()) - min(timing.reads.values(), default=0)
+    clocks = timing.registered_clock(block.results.values()) - min(timing.reads.values(), default=0)
     return Schedule(stage, {axis: axis.size for axis in stage.domain}), max(clocks, 1)
 
 
-def around_states(program: Program) -> list[Node]:
-    """The nodes, with those on a path from a state to a next state gathered into a scan of one
-    step. It has no initial values, because its states last from one inference to the next."""
+def wrap_states_in_scan(program: Program) -> list[Node]:
+    """Return the nodes, with those between a state and a next state made a scan of one step.
+
+    Tasks of one region may not feed each other back, so the whole loop must be one task. The scan
+    has no initial values, because its states last from one inference to the next.
+    """
     if not program.states:
         return list(program.nodes)
-    late = {state.input.name for state in program.states}
+    stateful = {state.input.name for state in program.states}
     for node in program.nodes:
-        late.update(node.writes if late.intersection(node.reads) else ())
+        stateful.update(node.writes if stateful.intersection(node.reads) else ())
     feeding = {state.next for state in program.states}
     for node in reversed(program.nodes):
         feeding.update(node.reads if feeding.intersection(node.writes) else ())
-    before = [node for node in program.nodes if late.isdisjoint(node.writes)]
+    before = [node for node in program.nodes if stateful.isdisjoint(node.writes)]
     inside = [n for n in program.nodes if n not in before and feeding.intersection(n.writes)]
     after = [node for node in program.nodes if node not in before + inside]
 
     needed = {name for node in inside for name in node.reads} | {s.next for s in program.states}
     wanted = {name for node in after for name in node.reads} | {o.source for o in program.outputs}
-    later = {name for node in after for name in node.writes}
-    given, results = sorted(needed - late), sorted(wanted & late - later)
+    written_after = {name for node in after for name in node.writes}
+    given, results = sorted(needed - stateful), sorted(wanted & stateful - written_after)
     values = program.values
     inputs = tuple(Input(name, values[name].shape, values[name].type) for name in given)
     outputs = tuple(Output(name, values[name].shape) for name in results)
@@ -88,12 +100,12 @@ def around_states(program: Program) -> list[Node]:
     return [*before, loop, *after]
 
 
-def _prepared(program: Program) -> Program:
-    """With no unused node, and with functions spelt out."""
+def _expand_functions(program: Program) -> Program:
+    """Return the program without unused nodes, and with its float functions as arithmetic."""
     nodes = tuple(
         replace(node, value=expand(node.value))
         if isinstance(node, Stage)
-        else replace(node, step=_prepared(node.step))
+        else replace(node, step=_expand_functions(node.step))
         for node in pruned(program).nodes
     )
     return replace(program, nodes=nodes)

@@ -1,12 +1,9 @@
-"""C++ for Vitis HLS: the hardware schedule as a dataflow region, between AXI4-Stream ports."""
+"""Prints an HLS plan as a project: the C++, its test bench and vectors, and the build scripts."""
 
 from __future__ import annotations
 
-from msgspec.structs import asdict
-
 from ...hardware.choose import domain_points
 from ...hardware.estimate.cost import Cost, folded_costs, unrolled_costs
-from ...hardware.plan import HardwarePlan
 from ...hardware.schedule.unrolled import Unrolled
 from ...lowered import Lowered
 from ...request import Request
@@ -16,25 +13,28 @@ from ..manifest import HlsManifest, common_fields
 from ..target import Emitted, Vectors
 from .buses import Bus
 from .design import HlsPlan
+from .unit import HlsUnit
 
-BENCH = "test/bench.cpp"
+_BENCH = "test/bench.cpp"
 _OPERATIONS_A_LANE = 8  # in C simulation, which also moves every operand through a ring
 
 
-def emit(design: HlsPlan, lowered: Lowered, request: Request, vectors: Vectors) -> Emitted:
-    region, inputs, outputs = design.region, design.inputs, design.outputs
-    body = region.define()
+def emit(plan: HlsPlan, lowered: Lowered, request: Request, vectors: Vectors) -> Emitted:
+    """Return a plan's files, manifest and summary. The plan itself is left unchanged."""
+    region, inputs, outputs = plan.region, plan.inputs, plan.outputs
+    unit = HlsUnit(region.unit, region.planning.program)
+    body = region.define(unit)
     name, stateful = request.name, bool(lowered.program.states)
     top = f"{name}_step" if stateful else f"{name}_run"
-    lanes = design.hardware.design
+    lanes = plan.lanes.design
     costs = unrolled_costs(lanes) if isinstance(lanes, Unrolled) else folded_costs(lanes)
     total = sum(costs.values(), Cost())
     manifest = HlsManifest(
         **common_fields(lowered, request),
         top=top,
         sources=(f"{name}.cpp",),
-        interval=design.interval,
-        latency=design.latency,
+        interval=plan.interval,
+        latency=plan.latency,
         longest_task=max(task.steps for task in region.tasks),
         multipliers=total.multipliers,
         other_multipliers=total.other_multipliers,
@@ -43,15 +43,15 @@ def emit(design: HlsPlan, lowered: Lowered, request: Request, vectors: Vectors) 
             "inputs": tuple(map(Bus.entry, inputs)),
             "outputs": tuple(map(Bus.entry, outputs)),
         },
-        bench=BENCH,
+        bench=_BENCH,
         operations=_OPERATIONS_A_LANE * domain_points(region.planning.program),
-        probes=tuple(region.unit.probes),
+        probes=tuple(unit.probes),
     )
     buses = inputs + outputs
     values = {
         "name": name,
         "top": top,
-        "unit": region.unit,
+        "unit": unit,
         "body": str(body).splitlines(),
         "stateful": stateful,
         "inputs": [bus.port for bus in inputs],
@@ -59,31 +59,25 @@ def emit(design: HlsPlan, lowered: Lowered, request: Request, vectors: Vectors) 
         "received": inputs,
         "sent": outputs,
         "links": [link for bus in buses for link in bus.links],
-        "types": {bus.port.name: region.unit.type_name(bus.port.scalar) for bus in buses},
+        "types": {bus.port.name: unit.type_name(bus.port.scalar) for bus in buses},
     }
     templates = {
         f"{name}.cpp": "top.cpp",
         f"{name}.h": "top.h",
         f"{name}_ports.h": "ports.h",
         f"{name}_buffers.h": "buffers.h",
-        BENCH: "bench.cpp",
+        _BENCH: "bench.cpp",
         "run_hls.tcl": "run_hls.tcl",
         "Makefile": "hls.mk",
     }
     files = {path: render(template, **values) for path, template in templates.items()}
-    return Emitted(
-        {**files, **vector_files(lowered, vectors)},
-        manifest,
-        render("hls.md", **values),
-        _cost(design.hardware, manifest),
-    )
+    usage, rows = render("hls.md", **values), _summary_rows(manifest, isinstance(lanes, Unrolled))
+    return Emitted({**files, **vector_files(lowered, vectors)}, manifest, usage, rows)
 
 
-def _cost(hardware: HardwarePlan, manifest: HlsManifest) -> tuple[tuple[str, str], ...]:
-    kind = "fully unrolled" if isinstance(hardware.design, Unrolled) else "folded"
-    rows = {
-        "Speed": f"{kind}: interval {{interval:,}} and latency {{latency:,}}, in clocks, by plan",
-        "Size": "{multipliers:,} multipliers and {buffer_bits:,} bits of buffers",
-        "Synthesis": "not run: `build` runs Vitis HLS, and fails if that misses the interval",
-    }
-    return tuple((title, text.format(**asdict(manifest))) for title, text in rows.items())
+def _summary_rows(manifest: HlsManifest, is_unrolled: bool) -> tuple[tuple[str, str], ...]:
+    kind = "fully unrolled" if is_unrolled else "folded"
+    speed = f"interval {manifest.interval:,} and latency {manifest.latency:,}, in clocks, by plan"
+    size = f"{manifest.multipliers:,} multipliers and {manifest.buffer_bits:,} bits of buffers"
+    synthesis = "not run: `build` runs Vitis HLS, and fails if that misses the interval"
+    return ("Speed", f"{kind}: {speed}"), ("Size", size), ("Synthesis", synthesis)

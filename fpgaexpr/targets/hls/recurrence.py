@@ -1,9 +1,12 @@
-"""A scan, or a stateful step, as one task. Tasks of one region may not feed each other back, so
-this one keeps the states, and calls a region of its own for every step."""
+"""Runs a scan, or a stateful step, as one task.
+
+Tasks of one region may not feed each other back. So this task keeps the states, and calls a region
+of its own for every step of the recurrence.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,8 +20,8 @@ from .unit import HlsUnit, pipelined, unrolled
 
 
 @dataclass(frozen=True, eq=False)
-class Carried:
-    """A state's streams: into and out of each step, and for a scan into and out of the task."""
+class StateChannels:
+    """A state's channels: into and out of each step, and for a scan into and out of the task."""
 
     state: State
     current: Channel
@@ -33,12 +36,19 @@ class Carried:
 
 @dataclass(frozen=True, eq=False)
 class RecurrenceStep:
+    """The call of the inner region that computes one step, and the clocks that it takes."""
+
     symbol: str
-    arguments: Sequence[str]
+    parameters: Mapping[str, str]
     clocks: int
 
 
 class Recurrence(HlsTask):
+    """The task that runs a scan's steps one after another, and keeps the states between them.
+
+    The inner region reads the `sequences` and writes the `results` itself.
+    """
+
     def __init__(
         self,
         symbol: str,
@@ -46,98 +56,112 @@ class Recurrence(HlsTask):
         step: RecurrenceStep,
         sequences: Sequence[Channel],
         results: Sequence[Channel],
-        states: Sequence[Carried],
+        states: Sequence[StateChannels],
     ) -> None:
         self.symbol, self.scan, self.step = symbol, scan, step
-        self.sequences, self.results, self.states = sequences, results, states
-        moving = sum(carried.beats + MOVING_CLOCKS for carried in states)
-        self._ends = moving * bool(scan.initial)  # clocks before the first step, and after the last
-        self._each = step.clocks + 2 * moving
-        self.steps = scan.length * self._each + 2 * self._ends
+        self.results, self.states = results, states
+        moving = sum(channels.beats + MOVING_CLOCKS for channels in states)
+        self._boundary_clocks = moving if scan.initial else 0  # before the steps, and after
+        self._step_clocks = step.clocks + 2 * moving
+        self.steps = scan.length * self._step_clocks + 2 * self._boundary_clocks
+        first = [self._at_once(c.initial, 0) for c in states if c.initial]
+        self.reads = [*map(self._each_step, sequences), *first]
+        self.stored_bits = sum(2 * c.current.bits + c.next.bits for c in states)
 
-    def reads(self) -> list[Access]:
-        first = [self._at_once(c.initial, 0) for c in self.states if c.initial]
-        return [*map(self._each_step, self.sequences), *first]
-
+    @property
     def writes(self) -> list[Access]:
-        last = [self._at_once(c.final, self.steps - self._ends) for c in self.states if c.final]
+        last = [
+            self._at_once(c.final, self.steps - self._boundary_clocks)
+            for c in self.states
+            if c.final
+        ]
         return [*map(self._each_step, self.results), *last]
 
     def _each_step(self, channel: Channel) -> Access:
-        """The order within a step is the inner region's, so all its beats count for all of it."""
-        starts = self._ends + self._each * np.arange(self.scan.length)
-        return Access(channel, starts.repeat(channel.framing.beats // len(starts)), self._each)
+        """Return the access to a channel that the inner region uses in every step.
+
+        The order within a step is the inner region's own, so each beat is held for the whole step.
+        """
+        starts = self._boundary_clocks + self._step_clocks * np.arange(self.scan.length)
+        return Access(
+            channel, starts.repeat(channel.framing.beats // len(starts)), self._step_clocks
+        )
 
     def _at_once(self, channel: Channel, step: int) -> Access:
-        return Access(channel, np.full(channel.framing.beats, step), self._ends)
-
-    @property
-    def stored_bits(self) -> int:
-        return sum(2 * carried.current.bits + carried.next.bits for carried in self.states)
+        """Return the access to an initial or final state, whose beats all count from `step`."""
+        return Access(channel, np.full(channel.framing.beats, step), self._boundary_clocks)
 
     def define(self, unit: HlsUnit) -> None:
         text = Text()
-        for carried in self.states:
-            text.line(f"static {carried.current.beat_type} {_kept(carried)}[{carried.beats}];")
-            carried.current.declare(text)
-            carried.next.declare(text)
+        for channels in self.states:
+            text.line(
+                f"static {channels.current.beat_type} {_state_array(channels)}[{channels.beats}];"
+            )
+            channels.current.declare(text)
+            channels.next.declare(text)
         if self.scan.initial or not self.states:
-            self._scan(unit, text)
+            self._print_scan(unit, text)
         else:
-            self._restart(unit, text)
-            self._step(unit, text)
+            self._print_reset(unit, text)
+            self._print_step(unit, text)
         title = f"/* {comment(self.scan.layer.name)}: keeps the states from step to step */"
         unit.function([title], self.symbol, self.parameters, text)
 
-    def _scan(self, unit: HlsUnit, text: Text) -> None:
-        for carried in self.states:
-            assert carried.initial is not None
-            _keep(unit, text, carried, carried.initial)
+    def _print_scan(self, unit: HlsUnit, text: Text) -> None:
+        for channels in self.states:
+            assert channels.initial is not None
+            _store_state(unit, text, channels, channels.initial)
         with text.block(f"for (int position = 0; position < {self.scan.length}; position++)"):
             text.line("#pragma HLS PIPELINE off")
-            self._step(unit, text)
-        for carried in self.states:
-            assert carried.final is not None
-            _give(text, carried, carried.final)
+            self._print_step(unit, text)
+        for channels in self.states:
+            assert channels.final is not None
+            _send_state(text, channels, channels.final)
 
-    def _restart(self, unit: HlsUnit, text: Text) -> None:
-        """Memories keep their contents through a reset, so a flag that does not stands in."""
+    def _print_reset(self, unit: HlsUnit, text: Text) -> None:
+        """Print the loading of the initial states, on the first call after a reset.
+
+        Memories keep their contents through a reset, so a flag that the reset does clear marks that
+        call.
+        """
         text.line(f"#pragma HLS RESET variable={unit.name}_started")
         with text.block(f"if (!{unit.name}_started)"):
-            for carried in self.states:
-                source, framing = carried.state.input, carried.current.framing
-                given = 0 if carried.state.initial is None else carried.state.initial
+            for channels in self.states:
+                source, framing = channels.state.input, channels.current.framing
+                given = 0 if channels.state.initial is None else channels.state.initial
                 values = np.broadcast_to(given, source.shape).astype(source.type.dtype)
                 words = np.resize(values, (framing.beats, framing.beat))
                 table = unit.rom(text, f"{source.name}_initial", words, source.type)
-                cast = f"({unit.type_name(carried.current.element.scalar)})"
+                cast = f"({unit.type_name(channels.current.element.scalar)})"
                 lane = "lane" if framing.beat > 1 else "0"
                 with (
                     pipelined(text, framing.beats, alone=False),
                     unrolled(text, [("lane", framing.beat)]),
                 ):
                     initial = table.read("step", lane).within(UNARY)
-                    text.line(f"{_kept(carried)}[step].at[{lane}] = {cast}{initial};")
+                    text.line(f"{_state_array(channels)}[step].at[{lane}] = {cast}{initial};")
             text.line(f"{unit.name}_started = true;")
 
-    def _step(self, unit: HlsUnit, text: Text) -> None:
-        for carried in self.states:
-            _give(text, carried, carried.current)
-        text.invoke(self.step.symbol, self.step.arguments)
-        for carried in self.states:
-            _keep(unit, text, carried, carried.next)
+    def _print_step(self, unit: HlsUnit, text: Text) -> None:
+        for channels in self.states:
+            _send_state(text, channels, channels.current)
+        text.invoke(self.step.symbol, self.step.parameters.values())
+        for channels in self.states:
+            _store_state(unit, text, channels, channels.next)
 
 
-def _kept(carried: Carried) -> str:
-    return f"{carried.state.input.name}_kept"
+def _state_array(channels: StateChannels) -> str:
+    return f"{channels.state.input.name}_kept"
 
 
-def _keep(unit: HlsUnit, text: Text, carried: Carried, source: Channel) -> None:
-    plain = unit.type_name(carried.current.element.scalar)
-    with pipelined(text, carried.beats, alone=False):
-        text.line(f"fpgaexpr::convert<{plain}>({_kept(carried)}[step], {source.read()});")
+def _store_state(unit: HlsUnit, text: Text, channels: StateChannels, source: Channel) -> None:
+    """Print the loop that reads a state from a channel into its array."""
+    plain = unit.type_name(channels.current.element.scalar)
+    with pipelined(text, channels.beats, alone=False):
+        text.line(f"fpgaexpr::convert<{plain}>({_state_array(channels)}[step], {source.read()});")
 
 
-def _give(text: Text, carried: Carried, target: Channel) -> None:
-    with pipelined(text, carried.beats, alone=False):
-        text.line(target.write(f"{_kept(carried)}[step]"))
+def _send_state(text: Text, channels: StateChannels, target: Channel) -> None:
+    """Print the loop that writes a state from its array to a channel."""
+    with pipelined(text, channels.beats, alone=False):
+        text.line(target.write(f"{_state_array(channels)}[step]"))

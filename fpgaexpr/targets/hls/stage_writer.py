@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,88 +19,101 @@ from ..c.emit.text import Text
 from ..c.plan.types import INT32, INT64, narrowest
 from .pairs import with_zero
 from .roms import table_axes, table_words
+from .stage_loop import StageLoop
 from .unit import Element, HlsUnit, partition, pipelined, reshape, unrolled, when
 from .windows import Tap
 
-if TYPE_CHECKING:
-    from .stages import StageTask
-
 
 class _Nest:
-    """The variables of a schedule's loops and lanes."""
+    """The C variables of a schedule's loops and lanes, and the C expressions made from them."""
 
-    def __init__(self, plan: Schedule, suffix: str) -> None:
-        self.plan, namer = plan, Namer()
+    def __init__(self, schedule: Schedule, suffix: str) -> None:
+        self.schedule, namer = schedule, Namer()
         self.names: dict[Axis, str] = {}
-        for axis in plan.stage.domain:
+        for axis in schedule.stage.domain:
             stem = namer.fresh(identifier(axis.name))
-            self.names |= {plan.time(axis): f"{stem}_{suffix}", plan.lane(axis): f"{stem}_lane"}
+            self.names |= {
+                schedule.time_axis(axis): f"{stem}_{suffix}",
+                schedule.lane(axis): f"{stem}_lane",
+            }
 
     def text(self, value: Affine, cast: str = "") -> str:
+        """Return an affine index as C, with `cast` before each variable."""
         return affine_text(value, lambda axis: cast + self.names[axis])
 
     def flat(self, axes: Iterable[Axis]) -> str:
+        """Return the row-major position within these loops or lanes."""
         return self.text(row_major(list(axes)))
 
     def lanes(self, axes: Sequence[Axis]) -> list[tuple[str, int]]:
-        return [(self.names[lane], lane.size) for lane in map(self.plan.lane, axes)]
+        """Return the variable and the count of the lanes on each of these axes."""
+        return [(self.names[lane], lane.size) for lane in map(self.schedule.lane, axes)]
 
     def lane(self, axes: Sequence[Axis]) -> str:
-        return self.flat(map(self.plan.lane, axes))
+        """Return the number of the current lane, counted over these axes."""
+        return self.flat(map(self.schedule.lane, axes))
 
     def busy(self, axes: Sequence[Axis]) -> list[str]:
-        """Whether a lane is still within these axes."""
-        ragged = filter(self.plan.is_ragged, axes)
-        return [f"{self.text(self.plan.binding[axis])} < {axis.size}" for axis in ragged]
+        """Return the conditions under which a lane has not run past the end of these axes."""
+        ragged = filter(self.schedule.is_ragged, axes)
+        return [f"{self.text(self.schedule.binding[axis])} < {axis.size}" for axis in ragged]
 
     def at_end(self, loops: Sequence[Axis]) -> list[str]:
+        """Return the conditions under which these loops are all on their last iteration."""
         return [f"{self.names[loop]} == {loop.size - 1}" for loop in loops]
 
 
 class TaskWriter:
-    def __init__(self, unit: HlsUnit, task: StageTask) -> None:
-        self.unit, self.task, self.plan, self.stage = unit, task, task.plan, task.plan.stage
+    """The printer of one stage's function. Its methods add to `head` and `text`."""
+
+    def __init__(self, unit: HlsUnit, task: StageLoop) -> None:
+        self.unit, self.task = unit, task
+        self.schedule, self.stage = task.plan, task.plan.stage
         self.head, self.text = Text(), Text()  # the declarations, and the loop
         self.ranges, self.partials = task.ranges, task.partials
         self.printer = Printer(unit, self.text, self.ranges)
-        self.nest = _Nest(self.plan, "round")
+        self.nest = _Nest(self.schedule, "round")
         self.roms: dict[tuple[Expr, _Nest], Code] = {}
 
     def body(self) -> Text:
-        task, plan, text = self.task, self.plan, self.text
-        end, steps = task.lead + plan.clocks, task.steps // task.pace
-        running = [f"step >= {task.lead}"] * (task.lead > 0) + [f"step < {end}"] * (end < steps)
+        """Return the function's declarations and its loop."""
+        task, schedule, text = self.task, self.schedule, self.text
+        end, steps = task.lead + schedule.clocks, task.steps // task.pace
+        running = [f"step >= {task.lead}"] if task.lead else []
+        if end < steps:
+            running.append(f"step < {end}")
         rings = [tap for tap in task.taps.values() if not tap.ring.direct]
         self._declare_counters(self.nest)
         with pipelined(text, steps, task.pace):
             text.lines(self._dependences())
             for tap in rings:
                 self._declare_ring(tap)
-                text.line(f"const bool {tap.name}_has_room = {self._has_room(tap, end)};")
+                text.line(f"const bool {tap.name}_has_room = {self._ready_condition(tap, end)};")
+            # Registers are written before they are read, and memories after.
             text.lines(_push(tap) for tap in rings if not tap.ring.distance)
             with when(text, running):
                 for tap in task.taps.values():
                     self._fetch(tap)
                 sums = self._reduce()
-                if plan.beat == plan.results:
-                    with when(text, self.nest.at_end(plan.reduce_loops)):
-                        self._finish(self.nest, sums)
+                if schedule.beat == schedule.results:
+                    with when(text, self.nest.at_end(schedule.reduce_loops)):
+                        self._epilogue(self.nest, sums)
                 else:
-                    self._start_turns()
+                    self._start_drain()
                 self._advance(self.nest, rings)
-            if plan.beat < plan.results:
-                self._take_turn(sums)
+            if schedule.beat < schedule.results:
+                self._drain_cycle(sums)
             text.lines(_push(tap) for tap in rings if tap.ring.distance)
         self.head.lines(str(text).splitlines())
         return self.head
 
     def _declare_counters(self, nest: _Nest) -> None:
-        for loop in nest.plan.loops:
+        for loop in nest.schedule.loops:
             self.head.line(f"{self.unit.counter(loop.size - 1)} {nest.names[loop]} = 0;")
 
     def _advance(self, nest: _Nest, taps: Sequence[Tap]) -> None:
-        """Count on, innermost loop first, and move each window with the counters."""
-        loops = nest.plan.loops
+        """Print the step to the next iteration, and move each tap's window with the loops."""
+        loops = nest.schedule.loops
         moves = [tap.ring.move(np.array(loop_steps(tap.ring.window.base, loops))) for tap in taps]
         for level, loop in reversed(list(enumerate(loops, 1))):
             opening = "if" if level == len(loops) else "else if"
@@ -113,6 +125,7 @@ class TaskWriter:
                         self.text.line(f"{tap.name}_ring.move({rows[level]}, {phases[level]});")
 
     def _declare_ring(self, tap: Tap) -> None:
+        """Declare a ring's banks, and the `fpgaexpr::ring` that keeps its positions."""
         ring, banks, name = tap.ring, tap.ring.banks, tap.name
         beat, beats, element = ring.framing.beat, ring.framing.beats, tap.channel.element.name
         count = len(banks.copies) * banks.count
@@ -126,29 +139,34 @@ class TaskWriter:
         kind = f"{element}, {self.unit.counter(max(ring.rows, beats, banks.count))}"
         self.head.line(f"fpgaexpr::ring<{kind}, {', '.join(map(str, sizes))}> {name}_ring;")
 
-    def _has_room(self, tap: Tap, end: int) -> str:
+    def _ready_condition(self, tap: Tap, end: int) -> str:
+        """Return the condition under which a ring takes a beat: one is due, and has a place.
+
+        `end` is the step after the last iteration, from when nothing in the ring is needed.
+        """
         ring, name, beat = tap.ring, tap.name, tap.ring.framing.beat
         wanted = [f"{name}_ring.beats < {ring.framing.beats}"]
         if ring.wraps:
             last = self.nest.text(ring.window.dead + (ring.capacity - beat))
-            room = f"{beat} * " * (beat > 1) + f"{name}_ring.beats <= {last}"
-            wanted.append(f"({room} || step >= {end})" if ring.outlasts_rounds else room)
+            taken = f"{beat} * {name}_ring.beats" if beat > 1 else f"{name}_ring.beats"
+            fits = f"{taken} <= {last}"
+            wanted.append(f"({fits} || step >= {end})" if ring.outlasts_iterations else fits)
         return " && ".join(wanted)
 
     def _fetch(self, tap: Tap) -> None:
+        """Print the read of this iteration's window, from the ring or straight from the channel."""
         ring, name, text = tap.ring, tap.name, self.text
         if ring.direct:
             text.line(f"const {tap.channel.beat_type} {name} = {tap.channel.read()};")
             text.line(f"(void){name};")
             return
         ahead, picks = ring.layout(ring.window.offsets)
-        self._constants(f"{name}_ahead", ahead)
-        self._constants(f"{name}_picks", picks)
+        self._declare_constants(f"{name}_ahead", ahead)
+        self._declare_constants(f"{name}_picks", picks)
         base = f"{name}_ring.base"
         for jump, stride in ring.window.jumps:
-            moves = self.unit.rom(
-                self.head, f"{name}_jumps", np.stack(ring.move(jump.table.data * stride), 1)
-            )
+            words = np.stack(ring.move(jump.table.data * stride), 1)
+            moves = self.unit.rom(self.head, f"{name}_jumps", words)
             at = self.nest.text(jump.position)
             base += f".moved({moves.read(at, '0').text}, {moves.read(at, '1').text})"
         text.line(f"{tap.channel.element.name} {name}_taps[{len(picks)}];")
@@ -156,7 +174,7 @@ class TaskWriter:
         arrays = [f"{name}_{role}" for role in ("ahead", "picks", "taps")]
         text.invoke(f"{name}_ring.fetch", [f"{name}_cells", base, *arrays])
 
-    def _constants(self, array: str, values: Array) -> None:
+    def _declare_constants(self, array: str, values: Array) -> None:
         scalar = narrowest((0, int(values.max())))
         opening = f"static const {self.unit.type_name(scalar)} {array}[{values.size}] = {{"
         first, *others = self.unit.rows(values, scalar)
@@ -165,38 +183,45 @@ class TaskWriter:
         self.head.line(partition(array))
 
     def _reduce(self) -> dict[Expr, tuple[str, Element]]:
-        """One round of each reduction. The arrays that hold the results once they are complete."""
-        plan, nest, text, axes = self.plan, self.nest, self.text, self.stage.axes
-        slots, sums = plan.loops_of(plan.inner_axes), {}
+        """Print one iteration of each reduction, and return the array and type of its results."""
+        schedule, nest, text, axes = self.schedule, self.nest, self.text, self.stage.axes
+        slots, sums = schedule.loops_of(schedule.interleaved_axes), {}
         for n, node in enumerate(self.stage.reductions):
             element = self.unit.element(self.partials.get(node, node.type))
             sums[node] = f"sums{n}", element
-            self.head.line(f"static {element.name} sums{n}[{plan.results}];")
+            self.head.line(f"static {element.name} sums{n}[{schedule.results}];")
             self.head.line(partition(f"sums{n}"))
             kept = f"partial{n}[{nest.flat(slots)}][{nest.lane(axes)}]"
-            if plan.reduce_loops:
-                self._declare_accumulators(f"partial{n}", element, plan.slots)
-            paired = self._paired(node, f"paired{n}") if node in self.task.pairings else None
+            if schedule.reduce_loops:
+                extents = f"[{schedule.slots}][{schedule.results}]"
+                self.head.line(f"static {element.name} partial{n}{extents};")
+                self.head.line(partition(f"partial{n}", 2 if schedule.slots > 1 else 0))
+            paired = (
+                self._paired_products(node, f"paired{n}") if node in self.task.pairings else None
+            )
             with unrolled(text, nest.lanes(axes)), when(text, nest.busy(axes)):
                 total = self._accumulate(node, f"total{n}", element.code(kept), paired)
                 stored = self.printer.cast(total, element.scalar).text
-                if plan.reduce_loops:
+                if schedule.reduce_loops:
                     text.line(f"{kept} = {stored};")
-                with when(text, nest.at_end(plan.reduce_loops)):
+                with when(text, nest.at_end(schedule.reduce_loops)):
                     text.line(f"sums{n}[{nest.lane(axes)}] = {stored};")
         return sums
 
-    def _paired(self, node: Expr, array: str) -> Code:
-        """Add one round's products with two lanes on each multiplier. Return this lane's sum."""
-        plan, nest, text, pairing = self.plan, self.nest, self.text, self.task.pairings[node]
+    def _paired_products(self, node: Expr, array: str) -> Code:
+        """Print one iteration's products, two lanes to a multiplier, and return a lane's sum."""
+        schedule, nest, text, pairing = (
+            self.schedule,
+            self.nest,
+            self.text,
+            self.task.pairings[node],
+        )
         axes, domain = self.stage.axes, self.stage.domain
-        terms = plan.width(self.stage.reduce_axes)
+        terms = schedule.width(self.stage.reduce_axes)
         factors = {f"{array}_own": pairing.own, f"{array}_shared": pairing.shared}
-        elements = {
-            name: self.unit.element(with_zero(self.ranges[f])) for name, f in factors.items()
-        }
+        elements = {a: self.unit.element(with_zero(self.ranges[f])) for a, f in factors.items()}
         for name, element in elements.items():
-            text.lines([f"{element.name} {name}[{plan.results}][{terms}];", partition(name)])
+            text.lines([f"{element.name} {name}[{schedule.results}][{terms}];", partition(name)])
         place = f"[{nest.lane(axes)}][{nest.lane(self.stage.reduce_axes)}]"
         with unrolled(text, nest.lanes(domain)):
             text.lines(f"{name}{place} = 0;" for name in factors if nest.busy(domain))
@@ -207,24 +232,23 @@ class TaskWriter:
         low, high = with_zero(self.ranges[node.args[0]])
         total = self.unit.element((terms * low, terms * high))
         packed = self.unit.element(pairing.packed_range(self.ranges))
-        text.lines([f"{total.name} {array}[{plan.results}];", partition(array)])
-        stride = plan.width(axes[axes.index(pairing.axis) + 1 :])
-        sizes = f"{pairing.shift}, {pairing.terms}, {stride}, {plan.lane(pairing.axis).size}"
+        text.lines([f"{total.name} {array}[{schedule.results}];", partition(array)])
+        stride = schedule.width(axes[axes.index(pairing.axis) + 1 :])
+        packing, run = pairing.packing, schedule.lane(pairing.axis).size
+        sizes = f"{packing.shift}, {packing.terms}, {stride}, {run}"
         text.invoke(f"fpgaexpr::paired_sums<{packed.name}, {sizes}>", [*factors, array])
         return total.code(f"{array}[{nest.lane(axes)}]")
 
-    def _declare_accumulators(self, array: str, element: Element, slots: int) -> None:
-        self.head.line(f"static {element.name} {array}[{slots}][{self.plan.results}];")
-        self.head.line(partition(array, 2 if slots > 1 else 0))
-
     def _dependences(self) -> list[str]:
-        """Each accumulator is read again only after all the others of its lane, and a ring's cell
-        only some steps after it was written."""
-        slots = self.plan.slots if self.plan.reduce_loops else 1
+        """Return the pragmas that tell the tool how soon a memory is read after a write.
+
+        Each accumulator is read again only after all the others of its lane, and a ring's cell only
+        `distance` steps after it was written.
+        """
+        slots = self.schedule.slots if self.schedule.reduce_loops else 1
         distances = {f"partial{n}": slots for n in range(len(self.stage.reductions)) if slots > 1}
-        rings = {
-            f"{t.name}_cells": t.ring.distance for t in self.task.taps.values() if t.ring.distance
-        }
+        taps = self.task.taps.values()
+        rings = {f"{tap.name}_cells": tap.ring.distance for tap in taps if tap.ring.distance}
         terms = [f"variable={array} type=intra dependent=false" for array in rings] + [
             f"variable={array} type=inter direction=RAW distance={distance} dependent=true"
             for array, distance in (distances | rings).items()
@@ -232,8 +256,12 @@ class TaskWriter:
         return [f"#pragma HLS DEPENDENCE {term}" for term in terms]
 
     def _accumulate(self, node: Expr, variable: str, kept: Code, paired: Code | None) -> Code:
-        """Floats are added in order. Integer lanes are added first, so that only one addition
-        lies between a round's accumulator and the next round's."""
+        """Print one output lane's new partial result into `variable`, and return that variable.
+
+        `kept` is the accumulator, and `paired` the sum of this iteration's products if that is
+        already made. Floats are combined in order. Integer lanes are combined first, so that only
+        one operation lies between one iteration's accumulator and the next one's.
+        """
         printer, nest, text, axes = self.printer, self.nest, self.text, self.stage.reduce_axes
         op, term = REDUCTIONS[node.op], node.args[0]
         combine = printer.extreme if op in (Op.MIN, Op.MAX) else printer.infix
@@ -241,14 +269,14 @@ class TaskWriter:
         low, high = self.partials.get(node, (-math.inf, math.inf))
         start = number({Op.ADD: 0, Op.MUL: 1, Op.MAX: low, Op.MIN: high}[op])
         earlier, total = start, Code(variable, scalar)
-        if loops := self.plan.reduce_loops:
+        if loops := self.schedule.reduce_loops:
             first = " && ".join(f"{nest.names[loop]} == 0" for loop in loops)
             earlier = printer.choose(first, start, kept, scalar)
         if paired is not None:
-            whole = combine(op, scalar, paired, earlier) if loops else printer.cast(paired, scalar)
-            text.line(f"const {self.unit.type_name(scalar)} {variable} = {whole.text};")
+            value = combine(op, scalar, paired, earlier) if loops else printer.cast(paired, scalar)
+            text.line(f"const {self.unit.type_name(scalar)} {variable} = {value.text};")
             return total
-        lanes_first = bool(loops) and node.type is Type.INT and self.plan.width(axes) > 1
+        lanes_first = bool(loops) and node.type is Type.INT and self.schedule.width(axes) > 1
         opening = printer.cast(start if lanes_first else earlier, scalar).text
         text.line(f"{self.unit.type_name(scalar)} {variable} = {opening};")
         with unrolled(text, nest.lanes(axes)), when(text, nest.busy(axes)):
@@ -257,27 +285,29 @@ class TaskWriter:
             text.line(f"{variable} = {combine(op, scalar, total, earlier).text};")
         return total
 
-    def _start_turns(self) -> None:
-        """A few lanes finish the sums, a beat a step, while the next ones accumulate."""
-        plan, nest = self.plan, self.nest
-        turns = str(plan.results // plan.beat)
-        self.head.line(f"{self.unit.counter(int(turns))} turns = 0;")
-        if axis := plan.ragged_output:
-            (last,) = nest.at_end([plan.time(axis)])
-            turns = f"{last} ? {-(-plan.last_results // plan.beat)} : {turns}"
-        with when(self.text, nest.at_end(plan.reduce_loops)):
-            self.text.line(f"turns = {turns};")
+    def _start_drain(self) -> None:
+        """Print the start of the drain cycles, in the iteration that completes the reductions."""
+        schedule, nest = self.schedule, self.nest
+        cycles = str(schedule.results // schedule.beat)
+        self.head.line(f"{self.unit.counter(int(cycles))} turns = 0;")
+        if axis := schedule.ragged_output:
+            (last,) = nest.at_end([schedule.time_axis(axis)])
+            cycles = f"{last} ? {-(-schedule.last_output_lanes // schedule.beat)} : {cycles}"
+        with when(self.text, nest.at_end(schedule.reduce_loops)):
+            self.text.line(f"turns = {cycles};")
 
-    def _take_turn(self, sums: Mapping[Expr, tuple[str, Element]]) -> None:
-        nest = _Nest(self.plan.finish, "turn")
+    def _drain_cycle(self, sums: Mapping[Expr, tuple[str, Element]]) -> None:
+        """Print the epilogue of one beat of sums, which runs while the next sums accumulate."""
+        nest = _Nest(self.schedule.finish, "turn")
         self._declare_counters(nest)
         with self.text.block("if (turns > 0)"):
-            self._finish(nest, sums)
-            self.text.lines(f"fpgaexpr::drop<{self.plan.beat}>({s});" for s, _ in sums.values())
+            self._epilogue(nest, sums)
+            self.text.lines(f"fpgaexpr::drop<{self.schedule.beat}>({s});" for s, _ in sums.values())
             self.text.line("turns--;")
             self._advance(nest, [])
 
-    def _finish(self, nest: _Nest, sums: Mapping[Expr, tuple[str, Element]]) -> None:
+    def _epilogue(self, nest: _Nest, sums: Mapping[Expr, tuple[str, Element]]) -> None:
+        """Print the rest of the stage's expression for one beat of sums, and send that beat."""
         value, text, axes = self.task.value, self.text, self.stage.axes
         lane = nest.lane(axes)
         known = {node: element.code(f"{array}[{lane}]") for node, (array, element) in sums.items()}
@@ -291,33 +321,39 @@ class TaskWriter:
         return self.printer.print(root, lambda leaf: self._leaf(leaf, nest), known or {})
 
     def _leaf(self, node: Expr, nest: _Nest) -> Code:
+        """Return the code for an index or a load, on the current lane."""
         if node.op is Op.INDEX:
-            value = node.affine.substitute(nest.plan.binding)
+            value = node.affine.substitute(nest.schedule.binding)
             narrow = INT32.holds((-reach(value), reach(value)))
             cast = "" if narrow else f"({self.unit.type_name(INT64)})"
             return Code(nest.text(value, cast), None, OTHER)
         if isinstance(node.load.source, Table):
             if (node, nest) not in self.roms:
-                self.roms[node, nest] = self._tabulated(node, node.load.source, nest)
+                self.roms[node, nest] = self._read_rom(node, node.load.source, nest)
             return self.roms[node, nest]
-        return self._tapped(node)
+        return self._read_tap(node)
 
-    def _tabulated(self, node: Expr, table: Table, nest: _Nest) -> Code:
-        """A ROM with a row for each round, so that every lane reads a column of its own."""
-        plan, axes = nest.plan, table_axes(node, nest.plan)
-        rom = self.unit.rom(self.head, table.name, table_words(node, table, plan), node.type)
-        return rom.read(nest.flat(map(plan.time, axes)), nest.lane(axes))
+    def _read_rom(self, node: Expr, table: Table, nest: _Nest) -> Code:
+        """Declare a ROM with a row for each iteration and a column for each lane, and read it."""
+        schedule, axes = nest.schedule, table_axes(node, nest.schedule)
+        rom = self.unit.rom(self.head, table.name, table_words(node, table, schedule), node.type)
+        return rom.read(nest.flat(map(schedule.time_axis, axes)), nest.lane(axes))
 
-    def _tapped(self, node: Expr) -> Code:
+    def _read_tap(self, node: Expr) -> Code:
+        """Return the current lane's element of a window, or the load's fill value in padding."""
         tap, nest = self.task.taps[node], self.nest
         sizes = tap.ring.window.offsets.shape
-        lanes = [lane for lane, size in zip(self.plan.lane_axes, sizes, strict=True) if size > 1]
+        lanes = [
+            lane for lane, size in zip(self.schedule.lane_axes, sizes, strict=True) if size > 1
+        ]
         array = f"{tap.name}.at" if tap.ring.direct else f"{tap.name}_taps"
         found = tap.channel.element.code(f"{array}[{nest.flat(lanes)}]")
         load = node.load
         if not load.overhangs:
             return found
-        condition = inside(load, lambda index: self._position(index.substitute(self.plan.binding)))
+        condition = inside(
+            load, lambda index: self._position(index.substitute(self.schedule.binding))
+        )
         return self.printer.choose(condition, found, number(load.fill), self.printer.working(node))
 
     def _position(self, index: Index) -> str:
@@ -327,5 +363,6 @@ class TaskWriter:
 
 
 def _push(tap: Tap) -> str:
+    """Return the statement that moves a beat from a channel into its ring, if the ring is ready."""
     name = tap.name
     return f"if ({name}_has_room) {name}_ring.push({name}_cells, {tap.channel.read()});"

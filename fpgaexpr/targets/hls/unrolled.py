@@ -1,6 +1,6 @@
-"""A fully unrolled integer design as one pipelined task, which calls a function for each stage.
+"""Prints a fully unrolled integer design as one pipelined task, with a function for each stage.
 
-Those print the schedule's netlists, so sums of constant multiples are its shared adders.
+The functions are the schedule's netlists, so sums of constant multiples are its shared adders.
 """
 
 from __future__ import annotations
@@ -22,27 +22,20 @@ from .channels import Access, Channel, HlsTask, StreamValue
 from .unit import Element, HlsUnit, partition, pipelined
 
 _SIZED = (Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.SELECT)  # whose cost follows their declared width
-_LONGEST_INLINE = 60
+_LONGEST_INLINE = 60  # characters; a longer expression gets a variable
 
 
 class Pipeline(HlsTask):
+    """The task that computes a whole unrolled network in its single step."""
+
     steps = 1
 
     def __init__(
-        self,
-        symbol: str,
-        design: Unrolled,
-        inputs: Sequence[Channel],
-        outputs: Sequence[StreamValue],
+        self, symbol: str, design: Unrolled, inputs: list[Channel], outputs: list[StreamValue]
     ) -> None:
         self.symbol, self.design, self.inputs, self.outputs = symbol, design, inputs, outputs
-
-    def reads(self) -> list[Access]:
-        return [Access(channel, np.zeros(1, int)) for channel in self.inputs]
-
-    def writes(self) -> list[Access]:
-        channels = [channel for value in self.outputs for channel in value.channels]
-        return [Access(channel, np.zeros(1, int), self.design.latency) for channel in channels]
+        self.reads = [Access(channel, np.arange(1)) for channel in inputs]
+        self.latency = design.latency
 
     def define(self, unit: HlsUnit) -> None:
         design, text = self.design, Text()
@@ -53,7 +46,7 @@ class Pipeline(HlsTask):
                 text.line(f"(void){source.name};")
                 signals.add(source.name, channel.element, design.values[source.name], source=True)
             for block in design.blocks:
-                signals.compute(block, text)
+                signals.print_stage(block, text)
             signals.probe(text)
             for output, value in zip(design.program.outputs, self.outputs, strict=True):
                 with text.block(""):
@@ -74,22 +67,25 @@ class _Signals:
         self.arrays: dict[str, tuple[Element, int, str]] = {}  # with its length, and as an argument
 
     def add(self, name: str, element: Element, held: Iterable[Expr], source: bool = False) -> None:
+        """Note an array that holds these signals. A `source` is an input's beat."""
         places = [(signal, (name, i)) for i, signal in enumerate(held)]
         self.arrays[name] = element, len(places), f"{name}.at" if source else name
         self.places.update(places)
 
     def read(self, signal: Expr, scalar: Scalar) -> str:
+        """Return a C expression for a signal or a constant, as a `scalar`."""
         if signal.op is Op.CONST:
             return self.unit.literal(signal.number, scalar)
         array, i = self.places[signal]
         return f"({self.unit.type_name(scalar)}){self.arrays[array][2]}[{i}]"
 
-    def compute(self, block: UnrolledStage, caller: Text) -> None:
+    def print_stage(self, block: UnrolledStage, caller: Text) -> None:
+        """Print a stage's netlist as a function, and its call into `caller`."""
         unit, name, text = self.unit, block.name, Text()
         element = unit.element(hull(map(block.net.range, block.results.values())))
         self.add(name, element, block.results)
         nodes = list(walk(*block.results.values()))
-        given = {node: self.places[node] for node in nodes if node.op is Op.LOAD and not node.args}
+        given = {node: self.places[node] for node in nodes if node.op is Op.LOAD}
         known = {node: Code(f"{array}[{i}]", None) for node, (array, i) in given.items()}
         printer = _NetlistPrinter(unit, text, block.net, nodes)
         codes = printer.codes(nodes, known, block.results.values())
@@ -99,21 +95,20 @@ class _Signals:
         arrays = [*dict.fromkeys(array for array, _ in given.values()), name]
         declared = [f"{self.arrays[a][0].name} {a}[{self.arrays[a][1]}]" for a in arrays]
         parameters = [*(f"const {array}" for array in declared[:-1]), declared[-1]]
-        symbol = f"{unit.name}_{name}"
-        unit.function(
-            heading(block.stage, unit.table_names), symbol, parameters, text, inlined=True
-        )
+        symbol, title = f"{unit.name}_{name}", heading(block.stage, unit.table_names)
+        unit.function(title, symbol, parameters, text, inlined=True)
         caller.lines([f"{declared[-1]};", partition(name)])
         caller.invoke(symbol, [self.arrays[array][2] for array in arrays])
 
     def probe(self, text: Text) -> None:
+        """Print the debug taps on every value. An element that no output needs is shown as 0."""
         text.line(f"#ifdef {self.unit.name.upper()}_WATCH")
         for name, held in self.design.values.items():
             scalar = narrowest(hull(map(self.design.wiring.range, held)))
             there = [signal.op is Op.CONST or signal in self.places for signal in held]
             omitted = [i for i, computed in enumerate(there) if not computed]
             seen = [self.read(s, scalar) if ok else "0" for s, ok in zip(held, there, strict=True)]
-            array, step = f"{name}_seen", 3
+            array, step = f"{name}_seen", 3  # elements on a line
             shown = self.unit.probe(name, array, scalar, (1, len(held)), len(held), omitted)
             text.line(f"const {self.unit.type_name(scalar)} {array}[] = {{")
             text.lines(f"    {', '.join(seen[i : i + step])}," for i in range(0, len(seen), step))
@@ -122,6 +117,8 @@ class _Signals:
 
 
 class _NetlistPrinter(Printer):
+    """A printer of C expressions that also knows a netlist's cells."""
+
     def __init__(self, unit: HlsUnit, text: Text, net: Netlist, nodes: Sequence[Expr]) -> None:
         self.limits = {node: net.range(node) for node in nodes}
         super().__init__(unit, text, self.limits)
@@ -130,7 +127,10 @@ class _NetlistPrinter(Printer):
     def codes(
         self, nodes: Sequence[Expr], known: Mapping[Expr, Code], roots: Iterable[Expr]
     ) -> dict[Expr, Code]:
-        """Each adder gets a variable of its proved width. Wiring is printed where it is used."""
+        """Print the nodes, which come after their operands, and return the code of each.
+
+        Each adder gets a variable of its proved width. Wiring is printed where it is used.
+        """
         uses = Counter([*roots, *(arg for node in nodes for arg in node.args)])
         codes = dict(known)
         for n, node in enumerate(node for node in nodes if node not in known):
@@ -150,6 +150,7 @@ class _NetlistPrinter(Printer):
             (operand,), (low, high) = args.values(), full_range(*self.limits[node])
             scalar = self.working(*node.args, also=(low, high - low))
             kept = self.infix(Op.AND, scalar, operand, number(high - low))
+            # Flipping the sign bit and subtracting it extends the sign.
             flipped = self.infix(Op.XOR, scalar, kept, number(-low))
             return self.infix(Op.SUB, scalar, flipped, number(-low)) if low else kept
         if isinstance(cell, Column):

@@ -19,12 +19,17 @@ from c_programs import (
 )
 
 import fpgaexpr as fx
+from fpgaexpr.hardware.choose import choose_mode
 from fpgaexpr.ir import Type
 from fpgaexpr.passes.stateful import run_steps
 from fpgaexpr.targets.c.run import native
+from fpgaexpr.targets.hls.estimate import estimate
+from fpgaexpr.targets.hls.target import TARGET
+from fpgaexpr.targets.target import Vectors
 from fpgaexpr.verify.execution import expected_outputs
 from fuzz import networks
 from fuzz.hls_builds import CALL, DEPTH, REGION, make_concurrent, quick_build, vendor_types
+from fuzz.phases import request_for
 from fuzz.random_programs import random_program
 
 CHECKED = [*STRICT, "-fsanitize=undefined", "-fno-sanitize-recover"]
@@ -89,6 +94,20 @@ def test_tasks_on_bounded_streams_finish_with_the_exact_bits(name, tmp_path):
         np.testing.assert_array_equal(run.probes[value][-1], values[value][-1].ravel(), value)
 
 
+@pytest.mark.parametrize("name", ["integers unrolled", "convolutions", "scan", "float states"])
+def test_a_plan_is_a_value_that_emit_leaves_unchanged(name):
+    make, interval = CASES[name]
+    case, request = make(), request_for("hls", interval=interval)
+    lowered = case.lowered
+    plan = TARGET.schedule(lowered, request, choose_mode(lowered.program, request))
+    vectors = Vectors(tuple(case.inputs), tuple(expected_outputs(lowered, case.inputs)))
+    first = TARGET.emit(plan, lowered, request, vectors)
+    assert "hardware" not in vars(plan)  # the Verilog's buffers were never sized
+    estimate(plan)
+    second = TARGET.emit(plan, lowered, request, vectors)
+    assert (first.files, first.manifest) == (second.files, second.manifest)
+
+
 def test_a_stream_that_is_too_shallow_deadlocks(tmp_path):
     case, manifest = written("convolutions", tmp_path)
     source = tmp_path / "model.cpp"
@@ -146,7 +165,7 @@ def test_an_interval_out_of_reach_names_one_that_is_not(tmp_path):
     with pytest.raises(fx.GoalError, match="cannot be reached in HLS") as refusal:
         case.write(tmp_path, "hls", interval=150)
     best = int(re.search(r"the best interval is (\d+)", str(refusal.value))[1])
-    assert case.write(tmp_path, "hls", interval=best)["interval"] <= best
+    assert case.write(tmp_path, "hls", interval=best).interval <= best
 
 
 def stream_widths(source):
