@@ -1,94 +1,100 @@
-"""The control that every stage and both ports of a folded design share."""
+"""The control that every stage and both ports of a folded design share.
+
+Actors hand over on credit. An actor steps when each of its buffers has the elements that the step
+reads, and each reader of its results has space for them. It claims that space as it steps, so the
+pipeline behind the step never has to stall. A stream `s` has these signals:
+
+- `s_claim`, from the writer: how many elements it reserves in this clock.
+- `s_valid` and `s_data`, from the writer: one beat. `s_short` marks a beat that is not full.
+- `s_fits`, from each reader: another claim would fit. The writer gets their AND as `s_room`.
+"""
 
 from __future__ import annotations
 
-from ...hardware.schedule.edges import Stream
+from ...hardware.schedule.edges import Edge, Stream
 from ...hardware.schedule.rates import Actor
-from .buffer import buffer, claim_bits
-from .loops import Loops
-from .module import Module, all_of, literal
+from .buffer import buffer_module, stream_widths
+from .loops import LoopNest
+from .module import Module
+from .signals import Expression, Signal, all_of, concat, mux
 
 
-def stream_signals(stream: Stream) -> dict[str, int | None]:
-    """What the writer drives, with the widths."""
-    return {
-        f"{stream.name}_claim": claim_bits(stream),
-        f"{stream.name}_valid": None,
-        f"{stream.name}_data": stream.beat * stream.bits,
-        **({f"{stream.name}_short": None} if stream.short_beat else {}),
-    }
+class ActorControl:
+    """The stream ports, loop counters and input buffers of an actor, built into its module.
 
+    The caller drives `loops.step`, which may be 1 only while `can_step` is. `taps` has the elements
+    that each buffer delivers, side by side.
+    """
 
-def open_actor(module: Module, actor: Actor) -> Loops:
-    """Declare the ports of its streams and its loops, and make its buffers."""
-    module.input("clk")
-    module.input("rst")
-    for stream in dict.fromkeys(edge.stream for edge in actor.reads):
-        module.output(f"{stream.name}_fits")
-        if stream not in actor.writes:
-            for signal, width in stream_signals(stream).items():
-                module.input(signal, width)
-    for stream in actor.writes:
-        module.input(f"{stream.name}_room")
-        for signal, width in stream_signals(stream).items():
-            module.output(signal, width)
+    def __init__(self, module: Module, actor: Actor) -> None:
+        self._module = module
+        module.clock_and_reset()
+        sources = dict.fromkeys(edge.stream for edge in actor.reads)
+        for stream in sources:
+            module.output(f"{stream.name}_fits")
+            if stream not in actor.writes:
+                for role, width in stream_widths(stream).items():
+                    module.input(f"{stream.name}_{role}", width)
+        has_space = {}
+        for stream in actor.writes:
+            has_space[stream] = module.input(f"{stream.name}_room")
+            for role, width in stream_widths(stream).items():
+                module.output(f"{stream.name}_{role}", width)
 
-    loops = Loops(module, actor.loops)
-    module.wire(loops.step)
-    loops.declare()
-    loops.drive()
-    for edge in actor.reads:
-        stream = edge.stream
+        self.loops = LoopNest.count(module, actor.loops, module.wire("step"))
+        buffers = {edge: self._add_buffer(edge) for edge in actor.reads}
+        self.taps = {edge: ports["taps"] for edge, ports in buffers.items()}
+        for stream in sources:
+            fits = (ports["has_room"] for edge, ports in buffers.items() if edge.stream is stream)
+            module.assign(module[f"{stream.name}_fits"], all_of(fits))
+
+        conditions: list[Expression] = [ports["has_data"] for ports in buffers.values()]
+        for stream, space in has_space.items():
+            writing = self._write_conditions(stream)
+            conditions.append(space | ~all_of(writing) if writing else space)
+        self.can_step = all_of(conditions)
+
+    def claim(self, stream: Stream) -> Signal:
+        """Drive the stream's claim, and return the flag that marks the steps which make one."""
+        conditions = [self.loops.step, *self._write_conditions(stream)]
+        claims = self._module.define(f"{stream.name}_due", all_of(conditions))
+        count: Expression | int = stream.claim
+        if stream.short:
+            loop, fewer = stream.short
+            count = mux(self.loops.last[loop], fewer, count)
+        self._module.assign(self._module[f"{stream.name}_claim"], mux(claims, count, 0))
+        return claims
+
+    def send(self, stream: Stream, valid: Expression, data: Expression) -> None:
+        """Drive the beats of a stream that this actor writes."""
+        self._module.assign(self._module[f"{stream.name}_valid"], valid)
+        self._module.assign(self._module[f"{stream.name}_data"], data)
+
+    def in_first_beats(self, beats: int | None) -> list[Expression]:
+        """Return the conditions for being in a frame's first `beats`: none if that is always so."""
+        indices = self.loops.index.items()
+        return [index < beats for loop, index in indices if beats and beats < loop.size]
+
+    def _write_conditions(self, stream: Stream) -> list[Expression]:
+        """Return the conditions under which a step yields elements of the stream."""
+        ends = [self.loops.last[loop] for loop in stream.completing]
+        return [*ends, *self.in_first_beats(stream.rounds)]
+
+    def _add_buffer(self, edge: Edge) -> dict[str, Signal]:
+        """Instantiate the buffer of one load, and return the wires on its ports, by port name."""
+        module, stream, stem = self._module, edge.stream, edge.name.removesuffix("_tap")
         module.section(f"The window on {stream.name}.")
-        wiring = {
-            "write" + signal.removeprefix(stream.name): signal for signal in stream_signals(stream)
-        }
-        for port in ("has_room", "has_data"):
-            wiring[port] = module.wire(f"{edge.name}_{port}")
-        wiring["taps"] = module.wire(f"{edge.name}_all", len(edge.taps[0]) * stream.bits)
-        stem = edge.name.removesuffix("_tap")
-        module.instance(
-            buffer(module.design, f"{module.role}_{stem}_buffer", edge), f"{stem}_buffer", wiring
-        )
-    for stream in dict.fromkeys(edge.stream for edge in actor.reads):
-        rooms = (f"{edge.name}_has_room" for edge in actor.reads if edge.stream is stream)
-        module.assign(f"{stream.name}_fits", all_of(rooms))
-    return loops
+        buffer = buffer_module(module.design, f"{module.role}_{stem}_buffer", edge)
+        ports = {f"write_{role}": module[f"{stream.name}_{role}"] for role in stream_widths(stream)}
+        for flag in ("has_room", "has_data"):
+            ports[flag] = module.wire(f"{edge.name}_{flag}")
+        ports["taps"] = module.wire(f"{edge.name}_all", buffer["taps"].width)
+        module.instance(buffer, f"{stem}_buffer", ports)
+        return ports
 
 
-def can_step(actor: Actor, loops: Loops) -> list[str]:
-    conditions = [f"{edge.name}_has_data" for edge in actor.reads]
-    for stream in actor.writes:
-        writing, room = writes(stream, loops), f"{stream.name}_room"
-        conditions.append(f"({room} || !({all_of(writing)}))" if writing else room)
-    return conditions
-
-
-def writes(stream: Stream, loops: Loops) -> list[str]:
-    """The conditions under which a step yields elements of the stream."""
-    return [*map(loops.last, stream.completing), *is_within(loops, stream.rounds)]
-
-
-def is_within(loops: Loops, beats: int | None) -> list[str]:
-    """Whether a port is in the first so many beats of its frame, unless it always is."""
-    return [loops.before(loop, beats) for loop in loops.axes if beats and beats < loop.size]
-
-
-def drive_claim(module: Module, stream: Stream, loops: Loops) -> str:
-    """Returns the signal that marks the steps which claim."""
-    bits = claim_bits(stream)
-    claims = module.wire(f"{stream.name}_due", value=all_of([loops.step, *writes(stream, loops)]))
-    count = literal(stream.claim, bits)
-    if stream.short:
-        count = f"({loops.last(stream.short[0])} ? {literal(stream.short[1], bits)} : {count})"
-    module.assign(f"{stream.name}_claim", f"{claims} ? {count} : {literal(0, bits)}")
-    return claims
-
-
-def delayed(module: Module, name: str, flag: str, clocks: int) -> str:
-    """A flag some clocks later, through registers that the reset clears."""
-    earlier = [f"{name}[{clocks - 2}:0]"] * (clocks > 1)
-    module.update(
-        module.reg(name, clocks), literal(0, clocks), f"{{{', '.join([*earlier, flag])}}}"
-    )
-    return f"{name}[{clocks - 1}]"
+def delay_flag(module: Module, name: str, flag: Expression, clocks: int) -> Expression:
+    """Return a flag as it was `clocks` ago, through a shift register that the reset clears."""
+    history = module.register(name, clocks, reset=0)
+    module.update(history, concat([flag, history[: clocks - 1]]) if clocks > 1 else flag)
+    return history[-1]

@@ -6,8 +6,14 @@ import shlex
 
 from ... import assets
 from ..manifest import VerilogManifest
+from .core import Core
 from .module import Module
-from .shell import Core
+from .signals import Expression
+
+# A short simulation does not repay the C++ optimiser's time on a large design.
+_CLOCKS_WORTH_OPTIMISING = 200_000
+_FEWEST_FRAMES = 20  # that a build is assumed to simulate
+_TIMEOUT_SLACK = 200  # clocks, for the bench's random stalls
 
 _MAKEFILE = """\
 # `make test` needs Verilator 5.036 or newer, and `make protocol` needs cocotb 2 as well.
@@ -43,32 +49,35 @@ lint:
 
 
 def bench_files() -> dict[str, str]:
+    """Return the test bench files that are the same for every design, by path in the folder."""
     names = ("simulate.mk", "ports.vlt", "bulk.cpp", "protocol.py")
     return {f"bench/{name}": (assets.path("sim") / name).read_text("utf-8") for name in names}
 
 
 def make_settings(manifest: VerilogManifest, rows: int = 0) -> list[str]:
-    """The variables of simulate.mk and protocol.py."""
+    """Return the `NAME=value` arguments for simulate.mk, to simulate `rows` inferences."""
+    clocks = manifest.interval * max(rows, _FEWEST_FRAMES)
     settings = {
         "TOP": manifest.top,
-        # Few clocks through much logic do not repay the C++ optimiser.
-        "OPTIMISE": "-O1" if manifest.interval * max(rows, 20) > 200_000 else "-O0",
+        "OPTIMISE": "-O1" if clocks > _CLOCKS_WORTH_OPTIMISING else "-O0",
         "BEATS_IN": manifest.s_axis.beats,
         "BEATS_OUT": manifest.m_axis.beats,
         "INTERVAL": manifest.interval,
         "LATENCY": manifest.latency,
-        "STATEFUL": "1" * manifest.keeps_state,
+        "STATEFUL": "1" if manifest.keeps_state else "",
     }
     return [f"{name}={value}" for name, value in settings.items()]
 
 
 def bulk_arguments(manifest: VerilogManifest) -> list[str]:
-    patience = 2 * (manifest.interval + manifest.latency) + 200
+    """Return the arguments of bulk.cpp: the frames' sizes, and the idle clocks that mean a hang."""
+    timeout = 2 * (manifest.interval + manifest.latency) + _TIMEOUT_SLACK
     sizes = manifest.s_axis.beats, manifest.m_axis.beats, manifest.m_axis.bits
-    return [str(number) for number in (*sizes, patience)]
+    return [str(number) for number in (*sizes, timeout)]
 
 
 def makefile(manifest: VerilogManifest) -> str:
+    """Return the folder's Makefile, which has the targets `test`, `protocol` and `lint`."""
     return _MAKEFILE.format(
         sources=" \\\n  ".join(manifest.sources),
         settings=shlex.join(make_settings(manifest)),
@@ -77,22 +86,25 @@ def makefile(manifest: VerilogManifest) -> str:
     )
 
 
-def probes(core: Core) -> str:
-    """A wrapper that prints inner values, for finding the first layer that goes wrong."""
+def probe_wrapper(core: Core) -> str:
+    """Return a module with the core's ports, which prints every element that a stage computes.
+
+    Simulating it in place of the core shows the first layer that goes wrong.
+    """
     wrapper = Module(
         "bench", "probes", "Prints `probe VALUE POSITION NUMBER` for what each stage computes."
     )
-    wrapper.ports = core.top.ports
+    for port in core.top.ports:
+        wrapper.declare(port.kind, port.name, port.width)
     wrapper.instance(core.top, "core")
-    for name, groups in core.probes.items():
-        for n, probe in enumerate(groups):
+    for name, probes in core.probes.items():
+        for n, probe in enumerate(probes):
             count = f"{name}_count_{n}"
-            wrapper.add(f"integer {count} = 0;")
-            lines = [
-                f'$display("probe {name} %0d %0d", {count} + {position}, {signal});'
-                for position, signal in probe.fields.items()
+            wrapper.verbatim(f"integer {count} = 0;")
+            statements = [
+                f'$display("probe {name} %0d %0d", {count} + {position}, {field});'
+                for position, field in probe.fields.items()
             ]
-            wrapper.clocked(
-                [*lines, f"{count} <= {count} + {probe.beat};"], f"!rst && {probe.valid}"
-            )
+            statements.append(f"{count} <= {count} + {probe.beat};")
+            wrapper.verbatim_clocked(statements, ~wrapper["rst"] & Expression(probe.valid, 1))
     return wrapper.text()

@@ -1,20 +1,25 @@
-"""The module between a stream and one load: a ring, and the counts that make both sides wait."""
+"""The module between a stream and one load: a ring buffer, and the flow control of both sides."""
 
 from __future__ import annotations
 
 from ...hardware.schedule.edges import Edge, Stream
 from ...ir.types import bit_width
-from .loops import Loops
-from .module import Module, literal
-from .ring import Ring
+from .loops import LoopNest
+from .module import Module
+from .ring import RingBuffer
+from .ring_writer import Beat, RingWriter
+from .signals import Expression, Signal, mux, signed
 
 
-def claim_bits(stream: Stream) -> int:
-    return bit_width(0, stream.claim)
+def stream_widths(stream: Stream) -> dict[str, int]:
+    """Return the width of each signal that a stream's writer drives, by the end of its name."""
+    widths = {"claim": bit_width(0, stream.claim), "valid": 1, "data": stream.beat * stream.bits}
+    return {**widths, "short": 1} if stream.short_beat else widths
 
 
-def buffer(design: str, role: str, edge: Edge) -> Module:
-    stream, window, banks = edge.stream, edge.window, edge.banks
+def buffer_module(design: str, role: str, edge: Edge) -> Module:
+    """Build the buffer that stores a stream and gives its reader the window of each iteration."""
+    stream, banks = edge.stream, edge.banks
     module = Module(
         design,
         role,
@@ -22,79 +27,82 @@ def buffer(design: str, role: str, edge: Edge) -> Module:
         f"{banks.word}-element words.\nThe writer claims room before it computes, and the reader "
         f"has its taps {edge.read_latency} clocks after a step.",
     )
-    loops = Loops(module, window.loops)
-    module.input("clk")
-    module.input("rst")
+    reset = module.clock_and_reset()
     module.output("has_room")
-    module.input("write_claim", claim_bits(stream))
-    written = {"valid": None, "data": stream.beat * stream.bits}
-    written.update({"short": None} if stream.short_beat else {})
-    for role, width in written.items():
-        module.input(f"write_{role}", width)
+    for signal, width in stream_widths(stream).items():
+        module.input(f"write_{signal}", width)
     module.output("has_data")
-    for flag in (loops.step, *map(loops.last, loops.axes)):
-        module.input(flag)
-    module.output("taps", len(edge.taps[0]) * stream.bits)
+    loops = LoopNest.from_ports(module, edge.window.loops)
+    taps = module.output("taps", len(edge.taps[0]) * stream.bits)
 
-    for (role, width), name in zip(written.items(), ("write", "word", "is_short"), strict=False):
-        signal = f"write_{role}"
-        for wait in range(edge.write_delay):
-            later = module.reg(f"write_{role}_{wait}", width)
-            module.clocked([f"{later} <= {signal}{' && !rst' * (role == 'valid')};"])
-            signal = later
-        module.wire(name, width, signal)
-    _flow_control(module, edge, loops)
-    Ring(module, edge, loops).build()
+    def delay_input(name: str, port: str) -> Signal:
+        signal = module[port]
+        for clock in range(edge.write_delay):
+            signal = module.delay(f"{port}_{clock}", signal & ~reset if name == "write" else signal)
+        return module.define(name, signal)
+
+    beat = Beat(
+        delay_input("write", "write_valid"),
+        delay_input("word", "write_data"),
+        delay_input("is_short", "write_short") if stream.short_beat else None,
+    )
+    _flow_control(module, edge, loops, beat)
+    writer = RingWriter(module, edge, beat)
+    module.assign(taps, RingBuffer(module, edge, loops).build(writer.ports))
     return module
 
 
-def count_bits(edge: Edge) -> int:
-    """Of the signed counts of elements."""
+def _position_bits(edge: Edge) -> int:
+    """Return the width of a signed number that holds any position that flow control compares."""
     window, slack = edge.window, edge.depth + edge.stream.claim
     low = min(-window.size - slack, window.needed.low, window.dead.low)
     return bit_width(low, max(window.size + slack, window.needed.high, window.dead.high))
 
 
-def _flow_control(module: Module, edge: Edge, loops: Loops) -> None:
-    stream, window, width = edge.stream, edge.window, count_bits(edge)
+def _flow_control(module: Module, edge: Edge, loops: LoopNest, beat: Beat) -> None:
+    """Drive `has_data`, which lets the reader step, and `has_room`, which lets the writer claim.
 
-    def number(value: int) -> str:
-        return literal(value, width)
+    Both compare positions in the stream. These count elements from the start of the frame that is
+    being read, so the writer's two fall by a frame's size whenever the reader finishes one.
 
-    def at_least(a: str, b: str) -> str:
-        return f"$signed({a}) >= $signed({b})"
-
+    - `arrived`: everything before it has been written.
+    - `needed`: the reader's next step reads nothing from here on.
+    - `dead`: the reader will never again read anything before it.
+    - `in_the_way`: the writer's next claim would overwrite everything before it. It is the end of
+      that claim less the depth of the ring.
+    """
+    stream, window, width = edge.stream, edge.window, _position_bits(edge)
+    size = window.size
+    prefill = size if edge.prefilled else 0
     module.section("Counts of elements, from the start of the frame that is being read.")
-    module.wire("frame_read", value=f"step && {loops.all_last()}" if loops.axes else "step")
-    size, prefill = window.size, window.size * edge.prefilled
+    frame_read = module.define("frame_read", loops.step_ending(loops.axes))
 
-    def change(read: int) -> str:
-        written = number(stream.beat - read)
-        if stream.short_beat:
-            written = f"(is_short ? {number(stream.short_beat - read)} : {written})"
-        return f"(write ? {written} : {number(-read)})"
+    def written_less(dropped: int) -> Expression:
+        # Choosing among precomputed differences saves an adder.
+        written: Expression | int = stream.beat - dropped
+        if beat.is_short is not None:
+            written = mux(beat.is_short, stream.short_beat - dropped, written)
+        return mux(beat.valid, written, -dropped)
 
-    module.wire("change", width, f"frame_read ? {change(size)} : {change(0)}")
-    module.update(module.reg("arrived", width), number(prefill), "arrived + change")
-    # The next claim fits once everything before this position is dead.
-    claim = f"{{{width - claim_bits(stream)}'d0, write_claim}}"
-    module.update(
-        module.reg("in_the_way", width),
-        number(prefill + stream.claim - edge.depth),
-        f"in_the_way + {claim} + (frame_read ? {number(-size)} : {number(0)})",
-    )
+    change = module.define("change", mux(frame_read, written_less(size), written_less(0)), width)
+    arrived = module.register("arrived", width, reset=prefill)
+    module.update(arrived, arrived + change)
+    in_the_way = module.register("in_the_way", width, reset=prefill + stream.claim - edge.depth)
+    claimed = module["write_claim"].extend(width)
+    module.update(in_the_way, in_the_way + claimed + mux(frame_read, -size, 0))
 
-    needed, dead = window.needed, window.dead
-    has_data = at_least("arrived", loops.follow("needed", needed, width))
-    if needed.low < 1 and not edge.feedback:
-        has_data += f" && {at_least('arrived', number(1))}"
-    if needed.high > size:
-        has_data = f"({has_data}) || {at_least('arrived', number(size))}"
-    module.assign("has_data", has_data)
+    # Padding takes a window beyond its frame, so `needed` is in effect clamped to 1..size, and
+    # `dead` to 0..size. Only a reader with feedback may start a frame before any of it is there.
+    has_data = signed(arrived) >= signed(loops.follow("needed", window.needed, width))
+    if window.needed.low < 1 and not edge.feedback:
+        has_data &= signed(arrived) >= 1
+    if window.needed.high > size:
+        has_data |= signed(arrived) >= size
+    module.assign(module["has_data"], has_data)
 
-    has_room = at_least(loops.follow("dead", dead, width), "in_the_way")
-    if dead.high > size:
-        has_room += f" && {at_least(number(size), 'in_the_way')}"
-    if dead.low < 0:
-        has_room = f"({has_room}) || {at_least(number(0), 'in_the_way')}"
-    module.assign("has_room", has_room)
+    has_space = signed(loops.follow("dead", window.dead, width)) >= signed(in_the_way)
+    if window.dead.high > size:
+        has_space &= signed(in_the_way) <= size
+    if window.dead.low < 0:
+        has_space |= signed(in_the_way) <= 0
+    module.assign(module["has_room"], has_space)

@@ -1,10 +1,16 @@
-"""Print a pipelined netlist into a module, clock by clock."""
+"""The printer that writes a pipelined netlist into a module, clock by clock.
+
+The netlist has proved every node's range, which fixes every width, so the arithmetic is written as
+plain text. Where it meets the module's other logic, at its ports and results, it is checked.
+"""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+
+import numpy as np
 
 from ...device.memories import pieces
 from ...hardware.netlist.graph import (
@@ -24,25 +30,35 @@ from ...hardware.netlist.pipeline import is_registered, is_wiring
 from ...ir import Expr, Op
 from ...ir.names import identifier
 from ...ir.types import bit_width
-from .bits import ZERO, Bit, Number, Signal, text
-from .module import Module, first_clear, literal, vector
-from .operators import (
-    adder,
-    compared,
-    expression,
-    full_adders,
-    full_adders_function,
-    product,
-    wiring,
-)
-from .roms import Roms
+from . import operators
+from .bits import ZERO, Bit, Bits, Number, PipelineSignal, as_expression, render
+from .module import Module
+from .roms import Roms, select_piece
+from .signals import Expression, constant, sized
+from .syntax import vector
 
-_LONGEST_PLAIN_DELAY = 8  # clocks; a longer one is written as one shift register
+_LONGEST_PLAIN_DELAY = 8  # clocks; a longer delay is written as one wide shift register
 _ROLES = {Op.ADD: "sum", Op.SUB: "difference", Op.MUL: "product", Op.SELECT: "choice"}
 
 
+def port_name(node: Expr) -> str:
+    """Return the name of the signal that a netlist's port stands for."""
+    return str(node.load.source)
+
+
+def port_widths(net: Netlist, timing: Timing) -> dict[str, int]:
+    """Return the width of each port that a scheduled netlist reads, by name."""
+    ports = (node for node in timing.reads if isinstance(net.cells.get(node), ExternalSignal))
+    return {port_name(node): net.bits(node) for node in ports}
+
+
 class NetlistPrinter:
-    """Ports are signals that the module has already. Call `close` after taking the results."""
+    """The writer of one netlist's logic and pipeline registers into a module.
+
+    Take the results with `at`, and then call `close`, which writes the Verilog. By then the module
+    must have a signal for each port of the netlist, under its name or its entry in `aliases`.
+    New signals start with `prefix`. If the pipeline `stalls`, it moves only while `advance` is 1.
+    """
 
     def __init__(
         self,
@@ -50,269 +66,309 @@ class NetlistPrinter:
         net: Netlist,
         timing: Timing,
         prefix: str = "",
-        enable: str | None = None,
-        ports: Mapping[str, str] | None = None,
+        stalls: bool = False,
+        aliases: Mapping[str, str] | None = None,
     ) -> None:
         self._module, self._net, self._timing = module, net, timing
-        self._prefix, self._enable, self._ports = prefix, enable, ports or {}
+        self._prefix, self._stalls, self._aliases = prefix, stalls, aliases or {}
         self._roms = Roms(module, prefix)
         self._numbers: dict[Expr, Number] = {}
-        self._signals: list[Signal] = []
-        self._calls = False
-        self._words: dict[tuple[Expr | FullAdders, int], tuple[Bit, ...]] = {}
-        self._row_widths: set[int] = set()
-        self._copies: dict[Signal, dict[int, Signal]] = {}
-        self._logic: dict[int, list[str]] = defaultdict(list)
-        self._registers: dict[int, list[tuple[Signal, str]]] = defaultdict(list)
+        self._signals: list[PipelineSignal] = []
+        self._has_instances = False
+        self._source_bits: dict[tuple[Expr | FullAdders, int], Bits] = {}
+        self._full_adder_widths: set[int] = set()
+        self._delayed: dict[PipelineSignal, dict[int, PipelineSignal]] = {}  # copies, by clock
+        # For each clock: what writes its logic, the registers at its end, and their assignments.
+        self._logic: dict[int, list[Callable[[], object]]] = defaultdict(list)
+        self._registers: dict[int, list[PipelineSignal]] = defaultdict(list)
         self._updates: dict[int, list[str]] = defaultdict(list)
-        self._columns: dict[tuple[Expr, int, int], list[Expr]] = defaultdict(list)
+        self._accumulations: dict[int, list[str]] = defaultdict(list)
+        self._rom_columns: dict[tuple[Expr, int, int], dict[Expr, Column]] = defaultdict(dict)
+        for node, clock in timing.reads.items():
+            if isinstance(cell := net.cells.get(node), Column):
+                self._rom_columns[node.args[0], clock, len(cell.values)][node] = cell
         for node in timing.reads:
-            if isinstance(net.cells.get(node), Column):
-                self._columns[self._rom_of(node)].append(node)
-        for node in timing.reads:
-            if node not in self._numbers:
-                self._print(node)
+            if node not in self._numbers and node.op is not Op.CONST:
+                self._print_node(node)
 
     @property
     def is_clocked(self) -> bool:
-        return self._calls or bool(self._registers)
+        """Whether the logic so far needs a clock."""
+        return self._has_instances or bool(self._registers)
 
     def at(self, node: Expr, clock: int) -> Number:
-        """The node's value, held in registers until `clock`."""
+        """Return a node's value in the given clock, adding registers to delay it if need be."""
         if node.op is Op.CONST:
             return Number.constant(int(node.number))
         value = self._numbers[node]
         sources = dict.fromkeys(bit.signal for bit in value.bits)
-        held = {signal: signal and self._held(signal, clock) for signal in sources}
+        held = {signal: signal and self._delay(signal, clock) for signal in sources}
         bits = tuple(Bit(held[signal], index, inverted) for signal, index, inverted in value.bits)
         return Number(bits, value.signed)
 
     def close(self) -> None:
+        """Check the ports against the module's signals, and write the logic of each clock."""
         module = self._module
-        if self._row_widths:
+        for name, width in port_widths(self._net, self._timing).items():
+            sized(module[self._aliases.get(name, name)], width)
+        enable = module["advance"] if self._stalls and self.is_clocked else None
+        if self._full_adder_widths:
             module.section("Rows of full adders, as {carries, sums}. They join the adders' LUTs.")
-        for width in sorted(self._row_widths):
-            module.add(full_adders_function(width))
-        for clock in sorted({*self._logic, *self._registers, *self._updates}):
+        for width in sorted(self._full_adder_widths):
+            module.verbatim(operators.full_adders_function(width))
+        for clock in sorted({*self._logic, *self._registers, *self._accumulations}):
             module.section(f"Clock {clock}")
-            for signal, _ in self._registers[clock]:
-                module.reg(signal.name, signal.width)
-            for line in self._logic[clock]:
-                module.add(line)
-            loads = [
-                f"{signal.name} <= {value};" for signal, value in self._registers[clock] if value
-            ]
-            module.clocked(loads + self._updates[clock], self._enable)
-        self._registers = {clock: found for clock, found in self._registers.items() if found}
+            for register in self._registers[clock]:
+                self._declare_reg(register.name, register.width)
+            for write in self._logic[clock]:
+                write()
+            module.verbatim_clocked(self._updates[clock] + self._accumulations[clock], enable)
         for signal in self._signals:
             module.ignore(*signal.unread())
 
-    def _held(self, signal: Signal, clock: int) -> Signal:
+    def _declare_reg(self, name: str, width: int, depth: int = 0) -> None:
+        """Declare a register, or a memory of `depth` words, that `close` assigns as plain text."""
+        self._module.reserve(name)
+        self._module.verbatim(f"reg {vector(width)}{name}{f' [0:{depth - 1}]' if depth else ''};")
+
+    def _new_signal(self, name: str, width: int, clock: int) -> PipelineSignal:
+        self._signals.append(PipelineSignal(self._prefix + name, width, clock))
+        return self._signals[-1]
+
+    def _wire(self, role: str, width: int, clock: int, value: str) -> PipelineSignal:
+        """Add a wire that has `value` within the given clock, named after its role."""
+        signal = self._new_signal(f"{role}_n{len(self._signals)}", width, clock)
+        definition = partial(self._module.define, signal.name, Expression(value, width))
+        self._logic[clock].append(definition)
+        return signal
+
+    def _register(self, role: str, width: int, clock: int, value: str | None) -> PipelineSignal:
+        """Add a register that takes `value` as a clock ends. With None, the caller loads it."""
+        signal = self._new_signal(f"{role}_n{len(self._signals)}", width, clock + 1)
+        self._load(signal, clock, value)
+        return signal
+
+    def _load(self, register: PipelineSignal, clock: int, value: str | None) -> None:
+        """Place a register at the end of a clock, and assign it `value` there if one is given."""
+        self._registers[clock].append(register)
+        if value is not None:
+            self._updates[clock].append(f"{register.name} <= {value};")
+
+    def _delay(self, signal: PipelineSignal, clock: int) -> PipelineSignal:
+        """Return the copy of a signal in a later clock, continuing from its latest earlier copy."""
         if clock <= signal.clock:
             return signal
-        copies, width = self._copies.setdefault(signal, {signal.clock: signal}), signal.width
-        stem, latest = (
-            signal.name.removeprefix(self._prefix),
-            copies[max(c for c in copies if c <= clock)],
-        )
-        if (wait := clock - latest.clock) > _LONGEST_PLAIN_DELAY:
-            line = self._signal(f"{stem}__line_{clock}", width * wait, clock)
-            self._registers[latest.clock].append(
-                (line, text((latest.bits() + line.bits())[: line.width]))
-            )
-            copies[clock] = self._define(stem, width, clock, text(line.bits()[-width:]), False)
+        copies = self._delayed.setdefault(signal, {signal.clock: signal})
+        latest = copies[max(earlier for earlier in copies if earlier <= clock)]
+        stem, width = signal.name.removeprefix(self._prefix), signal.width
+        if clock - latest.clock > _LONGEST_PLAIN_DELAY:
+            line = self._new_signal(f"{stem}__line_{clock}", width * (clock - latest.clock), clock)
+            self._load(line, latest.clock, render((latest.bits + line.bits)[: line.width]))
+            copies[clock] = self._wire(stem, width, clock, render(line.bits[-width:]))
         while clock not in copies:
-            later = self._signal(f"{stem}__{latest.clock + 1}", width, latest.clock + 1)
-            self._registers[latest.clock].append((later, text(latest.bits())))
+            later = self._new_signal(f"{stem}__{latest.clock + 1}", width, latest.clock + 1)
+            self._load(later, latest.clock, render(latest.bits))
             latest = copies[later.clock] = later
         return copies[clock]
 
-    def _call(self, operator: Operator, args: Sequence[Number], clock: int) -> Signal:
-        name = f"{operator.name}_n{len(self._signals)}"
-        result = self._signal(name, bit_width(*operator.range), clock + operator.latency)
-        ports = {"clk": "clk", "advance": self._enable or "1'b1", "result": result.name}
-        for port, arg, width in zip("ab", args, operator.widths, strict=False):
-            ports[port] = text(arg.low(width))
-        child = operator_module(operator, self._module.design)
-        self._logic[clock].append(f"wire {vector(result.width)}{result.name};")
-        self._logic[clock].append(self._module.instance_text(child, f"{result.name}_unit", ports))
-        self._calls = True
-        return result
-
-    def _signal(self, name: str, width: int, clock: int) -> Signal:
-        self._signals.append(Signal(self._prefix + name, width, clock))
-        return self._signals[-1]
-
-    def _define(self, role: str, width: int, clock: int, value: str, registered: bool) -> Signal:
-        signal = self._signal(f"{role}_n{len(self._signals)}", width, clock + registered)
-        if registered:
-            self._registers[clock].append((signal, value))
-        else:
-            self._logic[clock].append(f"wire {vector(width)}{signal.name} = {value};")
-        return signal
-
-    def _print(self, node: Expr) -> None:
-        if node.op is Op.CONST:
-            return
+    def _print_node(self, node: Expr) -> None:
+        """Add the logic of one node, whose operands have theirs, and record its value."""
         net, clock, cell = self._net, self._timing.reads[node], self._net.cells.get(node)
         width = net.bits(node)
         if isinstance(cell, Column):
-            return self._print_rom(node)
-        # Wiring takes its operands as they come, so that only the signals behind it are delayed.
+            return self._print_rom(node.args[0], clock, len(cell.values))
+        # Wiring takes its operands undelayed, so that only the signals behind it get registers.
         args = [self.at(arg, -1 if is_wiring(net, node) else clock) for arg in node.args]
         if isinstance(cell, ExternalSignal):
-            name = str(node.load.source)
-            self._signals.append(Signal(self._ports.get(name, name), width, clock))
-            bits = self._signals[-1].bits()
+            name = port_name(node)
+            self._signals.append(PipelineSignal(self._aliases.get(name, name), width, clock))
+            bits = self._signals[-1].bits
         elif isinstance(cell, LowBits):
-            bits = args[0].low(width)
+            bits = args[0].resize(width)
         elif isinstance(cell, Chain):
-            bits = self._chain(cell, width, clock)
+            bits = self._print_carry_chain(cell, width, clock)
         elif isinstance(cell, OperatorCall):
-            bits = self._call(cell.operator, args, clock).bits()
+            bits = self._instantiate(cell.operator, args, clock).bits
         elif isinstance(cell, Accumulator) and cell.operator:
-            bits = self._accumulate_floats(node, cell, cell.operator).bits()
+            bits = self._accumulate_floats(node, cell, cell.operator).bits
         elif isinstance(cell, Accumulator):
-            bits = self._accumulate(node, cell, args).bits()
+            bits = self._accumulate_integers(node, cell, args).bits
         elif is_wiring(net, node):
-            bits = wiring(node, args, width)
+            bits = operators.rewire(node, args, width)
         else:
-            zeros = 0
-            if node.op in (Op.ADD, Op.SUB, Op.NEG):
-                while zeros < width - 1 and all(arg.low(width)[zeros] == ZERO for arg in args):
-                    zeros += 1
-                args = [Number(arg.low(width)[zeros:], arg.signed) for arg in args]
-            elif node.op is Op.SHR:
-                width = max(width, len(args[0].bits))
-            value = expression(node, args, width - zeros)
-            role = _ROLES.get(node.op, node.op.value)
-            signal = self._define(role, width - zeros, clock, value, is_registered(net, node))
-            bits = (ZERO,) * zeros + signal.bits()
-        self._numbers[node] = Number.holding(net.range(node), bits)
+            bits = self._print_operation(node, args, width, clock)
+        self._numbers[node] = Number.in_range(net.range(node), bits)
 
-    def _chain(self, chain: Chain, width: int, clock: int) -> tuple[Bit, ...]:
+    def _print_operation(self, node: Expr, args: list[Number], width: int, clock: int) -> Bits:
+        """Add a plain operation of the IR, and return the bits of its result."""
+        zeros = 0
+        if node.op in (Op.ADD, Op.SUB, Op.NEG):
+            # Low bits that are 0 in every operand are 0 in the result, and need no register.
+            while zeros < width - 1 and all(arg.resize(width)[zeros] == ZERO for arg in args):
+                zeros += 1
+            args = [Number(arg.resize(width)[zeros:], arg.signed) for arg in args]
+        elif node.op is Op.SHR:
+            width = max(width, len(args[0].bits))
+        value = operators.render_operation(node, args, width - zeros)
+        add = self._register if is_registered(self._net, node) else self._wire
+        signal = add(_ROLES.get(node.op, node.op.value), width - zeros, clock, value)
+        return (ZERO,) * zeros + signal.bits
+
+    def _instantiate(
+        self, operator: Operator, args: Sequence[Number], clock: int
+    ) -> PipelineSignal:
+        """Add an instance of a floating-point operator, and return the signal of its result."""
+        module, name = self._module, f"{operator.name}_n{len(self._signals)}"
+        result = self._new_signal(name, bit_width(*operator.range), clock + operator.latency)
+        operands = zip("ab", args, operator.widths, strict=False)
+        ports = {port: arg.expression(width) for port, arg, width in operands}
+
+        def write() -> None:
+            ports["advance"] = module["advance"] if self._stalls else constant(1, 1)
+            ports["result"] = module.wire(result.name, result.width)
+            module.instance(operator_module(operator, module.design), f"{result.name}_unit", ports)
+
+        self._logic[clock].append(write)
+        self._has_instances = True
+        return result
+
+    def _print_carry_chain(self, chain: Chain, width: int, clock: int) -> Bits:
+        """Add the two-row adder that ends a compressor tree, and return the bits of its sum."""
         plain, other = (
-            Number(self._gathered(row, clock), False).low(width)
+            Number(self._gather(row, clock), signed=False).resize(width)
             for row in (chain.plain, chain.other)
         )
-        if (start := chain.start) is None:
+        start = chain.start
+        if start is None:
             return plain
-        # On both sides of one more place, a carry in takes neither a LUT nor a second adder.
-        carry = tuple(bit for bit in self._gathered([chain.carry], clock) if bit != ZERO)
-        value = adder(Op.ADD, carry + plain[start:], carry + other[start:])
-        total = self._define("sum", len(carry) + width - start, clock, value, registered=False)
-        return plain[:start] + total.bits()[len(carry) :]
+        # A carry in goes on both sides of an extra low bit, where c + c carries c upwards. That
+        # takes neither a LUT nor a second adder.
+        carry = tuple(bit for bit in self._gather([chain.carry], clock) if bit != ZERO)
+        value = operators.render_adder(Op.ADD, carry + plain[start:], carry + other[start:])
+        total = self._wire("sum", len(carry) + width - start, clock, value)
+        return plain[:start] + total.bits[len(carry) :]
 
-    def _gathered(self, wires: Sequence[Wire], clock: int) -> tuple[Bit, ...]:
-        def bit(wire: Wire) -> Bit:
-            source = wire.source
-            if source is None:
-                return ZERO
-            if (source, clock) not in self._words:
-                self._words[source, clock] = self._word(source, clock)
-            word = self._words[source, clock]
-            place = wire.place + wire.is_carry * len(word) // 2
-            return word[place] if place < len(word) else ZERO  # since proved to be narrower
+    def _gather(self, wires: Sequence[Wire], clock: int) -> Bits:
+        """Return the bits that a row of a compressor tree's wires carries in the given clock."""
+        row = []
+        for wire in wires:
+            bit = ZERO
+            if wire.source is not None:
+                if (wire.source, clock) not in self._source_bits:
+                    self._source_bits[wire.source, clock] = self._print_source(wire.source, clock)
+                bits = self._source_bits[wire.source, clock]
+                position = wire.place + len(bits) // 2 if wire.is_carry else wire.place
+                if position < len(bits):  # the source may have been proved narrower since
+                    bit = bits[position]
+            row.append(~bit if wire.inverted else bit)
+        return tuple(row)
 
-        return tuple(~bit(wire) if wire.inverted else bit(wire) for wire in wires)
-
-    def _word(self, source: Expr | FullAdders, clock: int) -> tuple[Bit, ...]:
+    def _print_source(self, source: Expr | FullAdders, clock: int) -> Bits:
+        """Return a node's bits, or add a row of full adders and return its sums, then carries."""
         if isinstance(source, Expr):
             return self.at(source, clock).bits
-        rows, width = [self._gathered(row, clock) for row in source.rows], len(source.rows[0])
-        self._row_widths.add(width)
-        return self._define("added", 2 * width, clock, full_adders(rows), registered=False).bits()
+        rows, width = [self._gather(row, clock) for row in source.rows], len(source.rows[0])
+        self._full_adder_widths.add(width)
+        return self._wire("added", 2 * width, clock, operators.render_full_adders(rows)).bits
 
-    def _rom_of(self, node: Expr) -> tuple[Expr, int, int]:
-        cell = self._net.cells[node]
-        assert isinstance(cell, Column)
-        return node.args[0], self._timing.reads[node], len(cell.values)
-
-    def _print_rom(self, first: Expr) -> None:
-        net = self._net
-        address, clock, length = self._rom_of(first)
-        nodes = self._columns[address, clock, length]
-        cells = [cell for node in nodes if isinstance(cell := net.cells[node], Column)]
-        widths = [net.bits(node) for node in nodes]
-        label, registered = identifier(cells[0].label), is_registered(net, first)
-        where = self.at(address, clock).low(max((length - 1).bit_length(), 1))
-        columns, split = [cell.values for cell in cells], pieces(length, sum(widths))
+    def _print_rom(self, address: Expr, clock: int, depth: int) -> None:
+        """Add one ROM for all the columns of this depth that are read at one address and clock."""
+        net, cells = self._net, self._rom_columns[address, clock, depth]
+        first = next(iter(cells))
+        label, is_memory = identifier(cells[first].label), is_registered(net, first)
+        columns, widths = [cell.values for cell in cells.values()], list(map(net.bits, cells))
+        row, width = self.at(address, clock).resize(bit_width(0, depth - 1)), sum(widths)
+        split = pieces(depth, width)
         if net.technology.splits_memories and len(split) > 1:
-            reads = [
-                self._roms.read_piece(label, columns, widths, text(where[: p.address_bits]), p)
-                for p in split
-            ]
-            held = [self._define(label, sum(widths), clock, read, True) for read in reads]
-            high = [text([where[piece.address_bits]]) for piece in split[:-1]]
-            flags = [self._define("beyond", 1, clock, bit, True) for bit in high]
-            value = first_clear(*([text(s.bits()) for s in signals] for signals in (flags, held)))
-            bits = self._define(label, sum(widths), clock + 1, value, registered=False).bits()
+            words = []
+            for piece in split:
+                # The last piece is filled up with copies of the table's last row.
+                rows = np.minimum(piece.start + np.arange(piece.depth), depth - 1)
+                name, contents = f"{label}_from_{piece.start}", [c[rows] for c in columns]
+                low_bits = as_expression(row[: piece.address_bits])
+                word = self._roms.read(name, contents, widths, low_bits, as_memory=True)
+                words.append(as_expression(self._register(label, width, clock, word.text).bits))
+            high_bits = [render([row[piece.address_bits]]) for piece in split[:-1]]
+            beyond = [as_expression(self._register("beyond", 1, clock, b).bits) for b in high_bits]
+            bits = self._wire(label, width, clock + 1, select_piece(beyond, words).text).bits
         else:
-            value = self._roms.read(label, columns, widths, text(where), registered)
-            bits = self._define(label, sum(widths), clock, value, registered).bits()
-        for node, width in zip(nodes, widths, strict=True):
-            self._numbers[node], bits = Number.holding(net.range(node), bits), bits[width:]
+            word = self._roms.read(label, columns, widths, as_expression(row), is_memory)
+            add = self._register if is_memory else self._wire
+            bits = add(label, width, clock, word.text).bits
+        for node, column_width in zip(cells, widths, strict=True):
+            self._numbers[node], bits = Number.in_range(net.range(node), bits), bits[column_width:]
 
-    def _accumulate(self, node: Expr, cell: Accumulator, args: list[Number]) -> Signal:
+    def _accumulate_integers(
+        self, node: Expr, cell: Accumulator, args: list[Number]
+    ) -> PipelineSignal:
+        """Add a running sum, product, maximum or minimum, and return the register that has it.
+
+        With several slots, the totals are kept in a memory, and the register has the latest.
+        """
         limits, clock = self._net.range(node), self._timing.reads[node]
         width, (term, enable, first) = self._net.bits(node), args[:3]
-        total = before = self._define("total", width, clock, "", registered=True)
+        total = before = self._register("total", width, clock, None)
         targets = [total.name]
         if cell.slots > 1:
-            self._logic[clock].append(f"reg {vector(width)}{total.name}_all [0:{cell.slots - 1}];")
-            targets.append(f"{total.name}_all[{text(args[3].bits)}]")
-            before = self._define("before", width, clock, targets[1], registered=False)
-        old, new = Number.holding(limits, before.bits()), Number.holding(limits, term.low(width))
+            memory = f"{total.name}_all"
+            self._logic[clock].append(partial(self._declare_reg, memory, width, cell.slots))
+            targets.append(f"{memory}[{render(args[3].bits)}]")
+            before = self._wire("before", width, clock, targets[1])
+        old, new = Number.in_range(limits, before.bits), Number.in_range(limits, term.resize(width))
+        restarts = render(first.bits)
         if cell.op is Op.ADD:
-            kept = f"{text(first.bits)} ? {width}'d0 : {text(old.bits)}"
-            value = adder(Op.ADD, new.bits, self._define("kept", width, clock, kept, False).bits())
+            kept = self._wire("kept", width, clock, f"{restarts} ? {width}'d0 : {render(old.bits)}")
+            value = operators.render_adder(Op.ADD, new.bits, kept.bits)
         elif cell.op is Op.MUL:
-            both = self._define("product", width, clock, product(old, new, width), False)
-            value = f"{text(first.bits)} ? {text(new.bits)} : {text(both.bits())}"
+            product = self._wire("product", width, clock, operators.render_product(old, new, width))
+            value = f"{restarts} ? {render(new.bits)} : {render(product.bits)}"
         else:
-            better = compared(Op.LT, *((old, new) if cell.op is Op.MAX else (new, old)))
-            value = f"{text(first.bits)} || {better} ? {text(new.bits)} : {text(old.bits)}"
-        result = text(self._define("next", width, clock, value, registered=False).bits())
-        self._updates[clock] += [f"if ({text(enable.bits)}) {to} <= {result};" for to in targets]
+            lesser, greater = (old, new) if cell.op is Op.MAX else (new, old)
+            is_better = operators.render_comparison(Op.LT, lesser, greater)
+            value = f"{restarts} || {is_better} ? {render(new.bits)} : {render(old.bits)}"
+        result = render(self._wire("next", width, clock, value).bits)
+        for target in targets:
+            self._accumulations[clock].append(f"if ({render(enable.bits)}) {target} <= {result};")
         return total
 
-    def _accumulate_floats(self, node: Expr, cell: Accumulator, operator: Operator) -> Signal:
-        """The schedule sees to it that no slot is read again before its sum is back."""
+    def _accumulate_floats(
+        self, node: Expr, cell: Accumulator, operator: Operator
+    ) -> PipelineSignal:
+        """Add a memory of running totals around a pipelined operator, and return its result.
+
+        The schedule ensures that no slot is read again before its new total has been written.
+        """
         (term, enable, first, *slot), clock = node.args, self._timing.reads[node]
         width, memory = operator.widths[0], f"{self._prefix}totals_n{len(self._signals)}"
-        self._logic[clock].append(f"reg {vector(width)}{memory} [0:{cell.slots - 1}];")
+        self._logic[clock].append(partial(self._declare_reg, memory, width, cell.slots))
 
         def total(when: int) -> str:
-            return f"{memory}[{text(self.at(slot[0], when).bits) if slot else 0}]"
+            return f"{memory}[{render(self.at(slot[0], when).bits) if slot else 0}]"
 
-        start = (
-            text(self.at(term, clock).low(width))
-            if cell.initial is None
-            else literal(cell.initial, width)
-        )
-        choice = f"{text(self.at(first, clock).bits)} ? {start} : {total(clock)}"
-        before = Number(self._define("before", width, clock, choice, registered=True).bits(), True)
-        result = self._call(operator, [before, self.at(term, clock + 1)], clock + 1)
-        due = text(self.at(enable, result.clock).bits)
-        self._updates[result.clock].append(
-            f"if ({due}) {total(result.clock)} <= {text(result.bits())};"
-        )
+        if cell.initial is None:
+            start = self.at(term, clock).expression(width)
+        else:
+            start = constant(cell.initial, width)
+        choice = f"{render(self.at(first, clock).bits)} ? {start} : {total(clock)}"
+        before = Number(self._register("before", width, clock, choice).bits, signed=True)
+        result = self._instantiate(operator, [before, self.at(term, clock + 1)], clock + 1)
+        is_due = render(self.at(enable, result.clock).bits)
+        store = f"if ({is_due}) {total(result.clock)} <= {render(result.bits)};"
+        self._accumulations[result.clock].append(store)
         return result
 
 
 @cache
 def operator_module(operator: Operator, design: str) -> Module:
+    """Build the module of a pipelined floating-point operator, once for all of its instances."""
     comment = f"IEEE {operator.name.replace('_', ' ')}, with a latency of {operator.latency}."
     module = Module(design, f"{operator.name}_unit", comment)
     module.input("clk")
     module.input("advance")
     for port, width in zip("ab", operator.widths, strict=False):
         module.input(port, width)
-    printer, width = (
-        NetlistPrinter(module, operator.net, operator.timing, enable="advance"),
-        bit_width(*operator.range),
-    )
-    result = text(printer.at(operator.result, operator.latency).low(width))
+    printer = NetlistPrinter(module, operator.net, operator.timing, stalls=True)
+    result = printer.at(operator.result, operator.latency).expression(bit_width(*operator.range))
     printer.close()
-    module.assign(module.output("result", width), result)
+    module.assign(module.output("result", result.width), result)
     return module

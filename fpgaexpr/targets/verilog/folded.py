@@ -1,4 +1,4 @@
-"""The top level of a folded design, and its two AXI4-Stream ports."""
+"""The top level of a folded design, and the modules behind its two AXI4-Stream ports."""
 
 from __future__ import annotations
 
@@ -11,121 +11,137 @@ from ...hardware.schedule.rates import Actor, Rates
 from ...ir import Type
 from ...passes.layout import Order
 from ..packing import Packing
-from .actors import can_step, delayed, drive_claim, is_within, open_actor, stream_signals
-from .module import Module, all_of, joined, literal, part
-from .shell import Core, Layers, Probe, as_number, core
-from .unit import unit_module
+from .actors import ActorControl, delay_flag
+from .buffer import stream_widths
+from .core import Core, Probe, StageModules, declare_axi_stream, declare_core, probe_field
+from .folded_stage import folded_stage_module
+from .module import Module
+from .signals import Expression, Signal, all_of, concat, mux
 
 
 def folded_core(design: Folded, rates: Rates, name: str, orders: Mapping[str, Order]) -> Core:
+    """Build a folded design: a receiver, a module for each stage and a sender, joined by streams.
+
+    `orders` gives the order in which the elements of each of the program's values travel.
+    """
     program = design.flow.program
-    outputs = zip(program.outputs, (edge.stream for edge in design.sink.reads), strict=True)
+    outputs = zip(program.outputs, design.sink.reads, strict=True)
 
     def tensor(name: str, stream: Stream) -> tuple[Order, list[Range], Type]:
         return orders[name], [stream.limits] * stream.beat, program.values[name].type
 
-    result = core(
+    core = declare_core(
         name,
         f"Folded: one inference every {rates.interval} clocks, with a latency of {rates.latency}.",
-        Packing.of([tensor(s.name, s) for s in design.source.writes]),
-        Packing.of([tensor(output.source, s) for output, s in outputs]),
+        Packing.of([tensor(stream.name, stream) for stream in design.source.writes]),
+        Packing.of([tensor(output.source, edge.stream) for output, edge in outputs]),
     )
-    top, layers = result.top, Layers(name, program)
-    top.output("frame_error")
-    names = ["receiver", *(f"{unit.stream.name}_stage" for unit in design.units), "sender"]
-    modules = [
-        _receiver(name, design.source, result.inputs),
-        *(unit_module(unit, layers) for unit in design.units),
-        _sender(name, design.sink, result.outputs),
-    ]
-    actors = dict(zip(names, design.actors, strict=True))
-    wiring: dict[str, dict[str, str]] = {instance: {} for instance in actors}
-    for stream in (stream for actor in design.actors for stream in actor.writes):
+    core.top.output("frame_error")
+    stages = StageModules(name, program)
+    modules = {
+        "receiver": _receiver(name, design.source, core.inputs),
+        **{f"{s.stream.name}_stage": folded_stage_module(s, stages) for s in design.units},
+        "sender": _sender(name, design.sink, core.outputs),
+    }
+    connections = _declare_streams(core.top, dict(zip(modules, design.actors, strict=True)))
+    for instance, module in modules.items():
+        core.top.section(f"Instance {instance}")
+        core.top.instance(module, instance, connections[instance])
+    for stage in design.units:
+        if stage.stream.name in orders:
+            core.probes[stage.stream.name] = [_probe(core.top, stage.stream)]
+    return core
+
+
+def _declare_streams(top: Module, actors: Mapping[str, Actor]) -> dict[str, dict[str, Signal]]:
+    """Declare the wires of every stream between the actors, which are given by instance name.
+
+    Return, for each instance, the ports that do not meet a wire of their own name.
+    """
+    connections: dict[str, dict[str, Signal]] = {instance: {} for instance in actors}
+    for stream in (stream for actor in actors.values() for stream in actor.writes):
         top.section(f"Stream {stream.name}: {stream.beat} x {stream.bits} bits")
-        signals = [top.wire(signal, width) for signal, width in stream_signals(stream).items()]
+        wires = [top.wire(f"{stream.name}_{role}", n) for role, n in stream_widths(stream).items()]
+        port = f"{stream.name}_fits"
         readers = [n for n, actor in actors.items() if any(e.stream is stream for e in actor.reads)]
         for reader in readers:
-            wiring[reader][f"{stream.name}_fits"] = top.wire(f"{stream.name}_fits_{reader}")
-        top.wire(f"{stream.name}_room", value=all_of(f"{stream.name}_fits_{r}" for r in readers))
-        top.ignore(*signals * (not readers))
-    for instance, module in zip(names, modules, strict=True):
-        top.section(f"Instance {instance}")
-        top.instance(module, instance, wiring[instance])
-
-    for stream in (unit.stream for unit in design.units if unit.stream.name in orders):
-        fields = [
-            part(f"core.{stream.name}_data", n * stream.bits, stream.bits)
-            for n in range(stream.beat)
-        ]
-        numbers = {n: as_number(field, stream.limits[0] < 0) for n, field in enumerate(fields)}
-        beat = str(stream.beat)
-        if stream.short_beat:
-            beat = f"(core.{stream.name}_short ? {stream.short_beat} : {beat})"
-        result.probes[stream.name] = [Probe(f"core.{stream.name}_valid", numbers, beat)]
-    return result
+            connections[reader][port] = top.wire(f"{port}_{reader}")
+        top.define(f"{stream.name}_room", all_of(connections[reader][port] for reader in readers))
+        if not readers:
+            top.ignore(*wires)
+    return connections
 
 
-def _receiver(name: str, actor: Actor, packing: Packing) -> Module:
+def _probe(top: Module, stream: Stream) -> Probe:
+    """Return the debug tap on a stream between stages."""
+    elements = top[f"{stream.name}_data"].split(stream.bits)
+    fields = {n: probe_field(element, stream.limits[0] < 0) for n, element in enumerate(elements)}
+    beat = str(stream.beat)
+    if stream.short_beat:
+        beat = f"(core.{stream.name}_short ? {stream.short_beat} : {beat})"
+    return Probe(f"core.{stream.name}_valid", fields, beat)
+
+
+def _receiver(design: str, actor: Actor, packing: Packing) -> Module:
+    """Build the module that splits `s_axis` into a stream for each input, and repairs framing."""
     module = Module(
-        name,
+        design,
         "receiver",
         "Takes frames in. One that ends early is completed with arbitrary values, and the excess\n"
         "of one that ends late is dropped. Either sets frame_error until the reset.",
     )
-    module.input("s_axis_tdata", packing.bits)
-    module.input("s_axis_tvalid")
-    module.output("s_axis_tready")
-    module.input("s_axis_tlast")
-    module.output("frame_error")
-    loops = open_actor(module, actor)
+    declare_axi_stream(module, "s_axis", packing)
+    tvalid, tlast = module["s_axis_tvalid"], module["s_axis_tlast"]
+    frame_error = module.output("frame_error")
+    control = ActorControl(module, actor)
+    step = control.loops.step
+
     module.section("Framing")
-    for flag in ("completing", "dropping", "misframed"):
-        module.reg(flag)
-    module.wire("has_room", value=all_of(can_step(actor, loops)))
-    module.wire("frame_ends", value=loops.all_last())
-    module.assign("step", "has_room && (completing || (s_axis_tvalid && !dropping))")
-    module.assign("s_axis_tready", "!rst && (dropping || (has_room && !completing))")
-    module.wire("taken", value="step && !completing")
-    module.update("completing", "1'b0", "!frame_ends && (completing || s_axis_tlast)", "step")
-    late = "dropping ? !(s_axis_tvalid && s_axis_tlast) : taken && frame_ends && !s_axis_tlast"
-    module.update("dropping", "1'b0", late)
-    module.update("misframed", "1'b0", "1'b1", "taken && s_axis_tlast != frame_ends")
-    module.assign("frame_error", "misframed")
+    completing = module.register("completing", reset=0)  # tlast came early
+    dropping = module.register("dropping", reset=0)  # tlast is late
+    misframed = module.register("misframed", reset=0)
+    has_space = module.define("has_room", control.can_step)
+    frame_ends = module.define("frame_ends", control.loops.all_last(actor.loops))
+    module.assign(step, has_space & (completing | (tvalid & ~dropping)))
+    module.assign(module["s_axis_tready"], ~module["rst"] & (dropping | (has_space & ~completing)))
+    taken = module.define("taken", step & ~completing)
+    module.update(completing, ~frame_ends & (completing | tlast), step)
+    module.update(dropping, mux(dropping, ~(tvalid & tlast), taken & frame_ends & ~tlast))
+    module.update(misframed, 1, taken & (tlast != frame_ends))
+    module.assign(frame_error, misframed)
 
     module.section("Streams")
-    used = packing.bits - packing.padding
-    module.reg("beat", used)
-    module.clocked([f"beat <= {part('s_axis_tdata', 0, used)};"], "taken")
+    tdata, used = module["s_axis_tdata"], packing.bits - packing.padding
+    beat = module.delay("beat", tdata[:used], enable=taken)
     if packing.padding:
-        module.ignore(part("s_axis_tdata", used, packing.padding))
+        module.ignore(tdata[used:])
     for stream, fields in zip(actor.writes, packing.tensors, strict=True):
-        claims = drive_claim(module, stream, loops)
-        module.assign(f"{stream.name}_valid", delayed(module, f"{stream.name}_held", claims, 1))
-        module.assign(f"{stream.name}_data", part("beat", fields.offsets[0], sum(fields.bits)))
+        valid = delay_flag(module, f"{stream.name}_held", control.claim(stream), 1)
+        control.send(stream, valid, beat[fields.offsets[0] : fields.offsets[0] + sum(fields.bits)])
     return module
 
 
-def _sender(name: str, actor: Actor, packing: Packing) -> Module:
+def _sender(design: str, actor: Actor, packing: Packing) -> Module:
+    """Build the module that merges the streams of the outputs into `m_axis`."""
     module = Module(
-        name, "sender", "Sends results out, straight from the output registers of its buffers."
+        design, "sender", "Sends results out, straight from the output registers of its buffers."
     )
-    module.output("m_axis_tdata", packing.bits)
-    module.output("m_axis_tvalid")
-    module.input("m_axis_tready")
-    module.output("m_axis_tlast")
-    loops = open_actor(module, actor)
+    declare_axi_stream(module, "m_axis", packing)
+    control = ActorControl(module, actor)
+    step, tready = control.loops.step, module["m_axis_tready"]
     module.section("Handshake")
-    module.assign("m_axis_tvalid", module.reg("offering"))
-    module.assign("step", all_of([*can_step(actor, loops), "(!offering || m_axis_tready)"]))
-    module.update("offering", "1'b0", "step || (offering && !m_axis_tready)")
-    module.assign("m_axis_tlast", module.reg("frame_ends"))
-    loads, parts = [f"frame_ends <= {loops.all_last()};"], []
+    offering = module.register("offering", reset=0)
+    module.assign(module["m_axis_tvalid"], offering)
+    module.assign(step, control.can_step & (~offering | tready))
+    module.update(offering, step | (offering & ~tready))
+    frame_ends = module.delay("frame_ends", control.loops.all_last(actor.loops), enable=step)
+    module.assign(module["m_axis_tlast"], frame_ends)
+    parts = []
     for edge, fields in zip(actor.reads, packing.tensors, strict=True):
-        parts.append(f"{edge.name}_all")
-        if within := is_within(loops, fields.beats):
-            loads.append(f"{module.reg(f'{edge.name}_present')} <= {all_of(within)};")
-            parts[-1] = f"({edge.name}_present ? {parts[-1]} : {literal(0, sum(fields.bits))})"
-    module.clocked(loads, "step")
-    zeros = [literal(0, packing.padding)] if packing.padding else []
-    module.assign("m_axis_tdata", joined(parts + zeros))
+        part: Expression = control.taps[edge]
+        # An output that is shorter than the frame is followed by zeros.
+        if conditions := control.in_first_beats(fields.beats):
+            part = mux(module.delay(f"{edge.name}_present", all_of(conditions), step), part, 0)
+        parts.append(part)
+    module.assign(module["m_axis_tdata"], concat(parts).extend(packing.bits))
     return module

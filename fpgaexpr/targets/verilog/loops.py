@@ -3,84 +3,97 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from ...hardware.schedule.loops import loop_steps
 from ...ir import Affine, Axis
 from ...ir.names import identifier
 from ...ir.types import bit_width
-from .module import Module, all_of, literal
+from .module import Module
+from .signals import Expression, Operand, Signal, all_of, mux
 
 
-@dataclass(frozen=True)
-class Loops:
-    """All move on where `step` holds. A module that only follows them takes the flags as ports."""
+@dataclass(frozen=True, eq=False)
+class LoopNest:
+    """Nested loops that advance by one iteration in each clock in which `step` is 1.
+
+    `last` has a flag for each loop, outermost first, that is 1 during its last iteration. `index`
+    has the counters, except in a module that only follows the loops of another.
+    """
 
     module: Module
-    axes: tuple[Axis, ...]
-    prefix: str = ""
+    step: Signal
+    last: dict[Axis, Signal]
+    index: dict[Axis, Signal]
+
+    @staticmethod
+    def count(module: Module, axes: Sequence[Axis], step: Signal, prefix: str = "") -> LoopNest:
+        """Build a counter for each axis, outermost first, under names that start with `prefix`.
+
+        The `last` flags are registers, which keeps comparisons out of the path that decides `step`.
+        """
+        nest = LoopNest(module, step, {}, {})
+        for loop in axes:
+            name = prefix + _name(loop)
+            nest.index[loop] = module.register(name, bit_width(0, loop.size - 1), reset=0)
+            nest.last[loop] = module.register(f"{name}_last", reset=0)
+        for depth, loop in enumerate(axes):
+            index, last = nest.index[loop], nest.last[loop]
+            advances = nest.step_ending(axes[depth + 1 :])
+            module.update(index, mux(last, 0, index + 1), advances)
+            module.update(last, index == loop.size - 2, advances)
+        return nest
+
+    @staticmethod
+    def from_ports(module: Module, axes: Sequence[Axis]) -> LoopNest:
+        """Declare inputs for the step and the `last` flags of loops that another module counts."""
+        step = module.input("step")
+        return LoopNest(module, step, {a: module.input(f"{_name(a)}_last") for a in axes}, {})
 
     @property
-    def step(self) -> str:
-        return f"{self.prefix}step"
+    def axes(self) -> list[Axis]:
+        return list(self.last)
 
-    def counter(self, loop: Axis) -> str:
-        return f"{self.prefix}loop_{identifier(loop.name)}"
+    def all_last(self, loops: Iterable[Axis]) -> Expression:
+        """Return the condition that each of the given loops is in its last iteration."""
+        return all_of(self.last[loop] for loop in loops)
 
-    def last(self, loop: Axis) -> str:
-        return f"{self.counter(loop)}_last"
+    def step_ending(self, loops: Iterable[Axis]) -> Expression:
+        """Return the condition that this clock's step ends each of the given loops."""
+        return all_of([self.step, *(self.last[loop] for loop in loops)])
 
-    def all_last(self, loops: Sequence[Axis] | None = None) -> str:
-        return all_of(map(self.last, self.axes if loops is None else loops))
+    def select(self, options: Sequence[int]) -> Operand:
+        """Choose a constant by which loop the next step increments.
 
-    def all_first(self, loops: Sequence[Axis]) -> str:
-        return all_of(f"{self.counter(loop)} == {_literal(loop, 0)}" for loop in loops)
-
-    def before(self, loop: Axis, limit: int) -> str:
-        return f"{self.counter(loop)} < {_literal(loop, limit)}"
-
-    def declare(self) -> None:
-        """The flags are registers, which keeps comparisons out of the path that decides `step`."""
-        for loop in self.axes:
-            self.module.reg(self.counter(loop), bit_width(0, loop.size - 1))
-            self.module.reg(self.last(loop))
-
-    def drive(self) -> None:
-        for depth, loop in enumerate(self.axes):
-            counter, last, zero = self.counter(loop), self.last(loop), _literal(loop, 0)
-            moves = all_of([self.step, *map(self.last, self.axes[depth + 1 :])])
-            following = f"{last} ? {zero} : {counter} + {_literal(loop, 1)}"
-            self.module.add(
-                f"""
-                always @(posedge clk)
-                  if (rst) {{{counter}, {last}}} <= {{{zero}, 1'b0}};
-                  else if ({moves}) begin
-                    {counter} <= {following};
-                    {last} <= {counter} == {_literal(loop, loop.size - 2)};
-                  end
-                """
-            )
-
-    def choice(self, options: Sequence[str]) -> str:
-        """By which loop advances, in the order of `loop_steps`."""
-        chosen = options[0]
+        The options are in the order of `loop_steps`: first for the step that ends the nest, and
+        then for each loop, outermost first. Neighbouring equal options share one multiplexer.
+        """
+        chosen: Operand = options[0]
         levels = zip(options[1:], self.axes, strict=True)
         for option, run in itertools.groupby(levels, key=lambda level: level[0]):
-            if option != chosen:
-                chosen = f"({self.all_last([loop for _, loop in run])} ? {chosen} : {option})"
+            if not isinstance(chosen, int) or option != chosen:
+                chosen = mux(self.all_last(loop for _, loop in run), chosen, option)
         return chosen
 
-    def follow(self, name: str, value: Affine, width: int) -> str:
-        """A signal that always equals an affine value of the counters."""
-        start = literal(value.offset, width)
+    def follow(self, name: str, value: Affine, width: int) -> Signal:
+        """Declare a signal that always equals an affine function of the loop indices.
+
+        This is strength reduction: each step adds a constant to a register, so that no multiplier
+        is needed. The arithmetic is modulo `2 ** width`.
+        """
         if not value.terms:
-            return self.module.wire(name, width, start)
-        steps = [literal(step, width) for step in loop_steps(value, self.axes)]
-        self.module.reg(name, width)
-        self.module.update(name, start, f"{name} + {self.choice(steps)}", self.step)
-        return name
+            return self.module.define(name, value.offset, width)
+        increments = [_wrap(change, width) for change in loop_steps(value, self.axes)]
+        register = self.module.register(name, width, reset=value.offset)
+        self.module.update(register, register + self.select(increments), self.step)
+        return register
 
 
-def _literal(loop: Axis, value: int) -> str:
-    return literal(value, bit_width(0, loop.size - 1))
+def _name(loop: Axis) -> str:
+    return f"loop_{identifier(loop.name)}"
+
+
+def _wrap(value: int, width: int) -> int:
+    """Reduce an increment modulo `2 ** width`, but leave a small negative one readable."""
+    return value if -(1 << (width - 1)) < value < 0 else value % (1 << width)

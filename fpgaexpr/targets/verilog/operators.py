@@ -1,4 +1,4 @@
-"""Each operation of the IR as a Verilog expression of exactly its result's width."""
+"""Each integer operation of the IR as Verilog text of exactly its result's width."""
 
 from __future__ import annotations
 
@@ -6,86 +6,93 @@ from collections.abc import Sequence
 from textwrap import indent
 
 from ...ir import Expr, Op
-from .bits import ONE, ZERO, Bit, Number, below, operand, text
-from .module import joined, vector
+from .bits import ONE, ZERO, Bit, Bits, Number, less_than_constant, render, render_primary
+from .syntax import concatenation, vector
 
 _SYMBOLS = {Op.AND: "&", Op.OR: "|", Op.XOR: "^", Op.LT: "<", Op.LE: "<=", Op.EQ: "==", Op.NE: "!="}
 
 
-def wiring(node: Expr, args: Sequence[Number], width: int) -> tuple[Bit, ...]:
-    """The bits of an operation that takes no logic."""
+def rewire(node: Expr, args: Sequence[Number], width: int) -> Bits:
+    """Return the bits of an operation that takes no logic: a shift or a mask by a constant."""
     if node.op in (Op.SHL, Op.SHR):
         count = int(node.args[1].number)
         if node.op is Op.SHR:
-            return args[0].low(width + count)[count:]
-        return ((ZERO,) * count + args[0].low(width))[:width]
-    pairs = zip(args[0].low(width), args[1].low(width), strict=True)
-    return tuple(
-        _with_constant(node.op, *sorted(p, key=lambda bit: bit.signal is None)) for p in pairs
-    )
+            return args[0].resize(width + count)[count:]
+        return ((ZERO,) * count + args[0].resize(width))[:width]
+    pairs = zip(args[0].resize(width), args[1].resize(width), strict=True)
+    return tuple(_fold_bit(node.op, a, b) for a, b in pairs)
 
 
-def _with_constant(op: Op, bit: Bit, constant: Bit) -> Bit:
+def _fold_bit(op: Op, a: Bit, b: Bit) -> Bit:
+    """Return the AND, OR or XOR of two bits, at least one of which is a constant."""
+    bit, constant = (a, b) if b.signal is None else (b, a)
     assert constant.signal is None
     if op is Op.XOR:
         return ~bit if constant == ONE else bit
-    return bit if (constant == ONE) == (op is Op.AND) else constant
+    identity = ONE if op is Op.AND else ZERO
+    return bit if constant == identity else constant
 
 
-def expression(node: Expr, args: Sequence[Number], width: int) -> str:
-    """For all but SHR by a signal, whose `width` must be at least its operand's."""
-    op, low = node.op, [arg.low(width) for arg in args]
+def render_operation(node: Expr, args: Sequence[Number], width: int) -> str:
+    """Return the logic for the low `width` bits of a node, given the values of its operands.
+
+    A right shift brings high bits down, so its `width` must be at least that of its operand.
+    """
+    op, resized = node.op, [arg.resize(width) for arg in args]
     if op in (Op.ADD, Op.SUB):
-        return adder(op, *low)
+        return render_adder(op, *resized)
     if op is Op.NEG:
-        return adder(Op.SUB, (ZERO,) * width, low[0])
+        return render_adder(Op.SUB, (ZERO,) * width, resized[0])
     if op is Op.ABS:
-        return f"{text([args[0].sign])} ? -{operand(low[0])} : {text(low[0])}"
+        return f"{render([args[0].sign])} ? -{render_primary(resized[0])} : {render(resized[0])}"
     if op is Op.MUL:
-        return product(args[0], args[1], width)
+        return render_product(args[0], args[1], width)
     if op in (Op.AND, Op.OR, Op.XOR):
-        return f"{text(low[0])} {_SYMBOLS[op]} {text(low[1])}"
+        return f"{render(resized[0])} {_SYMBOLS[op]} {render(resized[1])}"
     if op is Op.SELECT:
-        condition = text(args[0].bits) if len(args[0].bits) == 1 else f"|{operand(args[0].bits)}"
-        return f"{condition} ? {text(low[1])} : {text(low[2])}"
+        bits = args[0].bits
+        condition = render(bits) if len(bits) == 1 else f"|{render_primary(bits)}"
+        return f"{condition} ? {render(resized[1])} : {render(resized[2])}"
     if op is Op.MAX:
-        return f"{_comparison(Op.LT, node.args, args)} ? {text(low[1])} : {text(low[0])}"
+        return f"{_compare(Op.LT, node.args, args)} ? {render(resized[1])} : {render(resized[0])}"
     if op is Op.MIN:
-        return f"{_comparison(Op.LE, node.args, args)} ? {text(low[0])} : {text(low[1])}"
-    if op is Op.SHL:
-        return f"{text(low[0])} << {text(args[1].bits)}"
-    if op is Op.SHR:
-        shifted = f"$signed({text(low[0])}) >>>" if args[0].signed else f"{text(low[0])} >>"
-        return f"{shifted} {text(args[1].bits)}"
-    if op is Op.BIT_LENGTH:
-        places = [(n + 1, bit) for n, bit in enumerate(args[0].bits) if n + 1 < 1 << width]
-        return (
-            "".join(f"{text([bit])} ? {width}'d{n} : " for n, bit in places[::-1]) + f"{width}'d0"
-        )
-    return _comparison(op, node.args, args)
+        return f"{_compare(Op.LE, node.args, args)} ? {render(resized[0])} : {render(resized[1])}"
+    if op is Op.SHR and args[0].signed:
+        return f"$signed({render(resized[0])}) >>> {render(args[1].bits)}"
+    if op in (Op.SHL, Op.SHR):
+        return f"{render(resized[0])} {'<<' if op is Op.SHL else '>>'} {render(args[1].bits)}"
+    if op is Op.BIT_LENGTH:  # a priority encoder, over the lengths that the result can hold
+        lengths = list(enumerate(args[0].bits[: (1 << width) - 1], start=1))
+        cases = (f"{render([bit])} ? {width}'d{length} : " for length, bit in reversed(lengths))
+        return "".join(cases) + f"{width}'d0"
+    return _compare(op, node.args, args)
 
 
-def adder(op: Op, a: Sequence[Bit], b: Sequence[Bit]) -> str:
-    """Low bits that meet only zeros pass by the carry chain."""
-    passed: list[Bit] = []
+def render_adder(op: Op, a: Sequence[Bit], b: Sequence[Bit]) -> str:
+    """Return `a + b` or `a - b`. Low bits that meet only zeros bypass the carry chain."""
+    bypass: list[Bit] = []
     for x, y in zip(a, b, strict=True):
         if y != ZERO and (x != ZERO or op is Op.SUB):
             break
-        passed.append(x if y == ZERO else y)
-    start = len(passed)
-    parts = [text(passed)] * bool(passed)
+        bypass.append(x if y == ZERO else y)
+    start = len(bypass)
+    parts = [render(bypass)] if bypass else []
     if start < len(a):
-        parts.append(f"{text(a[start:])} {'+' if op is Op.ADD else '-'} {text(b[start:])}")
-    return joined(parts)
+        parts.append(f"{render(a[start:])} {'+' if op is Op.ADD else '-'} {render(b[start:])}")
+    return concatenation(parts)
 
 
-def full_adders(rows: Sequence[Sequence[Bit]]) -> str:
-    operands = ",\n".join(indent(text(row), "  ") for row in rows)
+def render_full_adders(rows: Sequence[Bits]) -> str:
+    """Return a call that compresses three rows of bits to `{carries, sums}`."""
+    operands = ",\n".join(indent(render(row), "  ") for row in rows)
     return f"full_adders_{len(rows[0])}(\n{operands})"
 
 
 def full_adders_function(width: int) -> str:
-    """Inlined, its variables would make Verilator's build take four times as long."""
+    """Return the declaration of the function that `render_full_adders` calls for one width.
+
+    Verilator is told not to inline it, which would make its build take four times as long.
+    """
     name = f"full_adders_{width}"
     return f"""
         function {vector(2 * width)}{name}(input {vector(width)}x, y, z);
@@ -94,27 +101,33 @@ def full_adders_function(width: int) -> str:
         endfunction"""
 
 
-def product(a: Number, b: Number, width: int) -> str:
+def render_product(a: Number, b: Number, width: int) -> str:
+    """Return the low `width` bits of `a * b`, with each factor no wider than it needs to be."""
     if not (a.signed or b.signed):
-        return f"{text(a.bits[:width])} * {text(b.bits[:width])}"
-    return " * ".join(f"$signed({text(x.low(min(_signed_width(x), width)))})" for x in (a, b))
+        return f"{render(a.bits[:width])} * {render(b.bits[:width])}"
+    return " * ".join(f"$signed({render(x.resize(min(_signed_width(x), width)))})" for x in (a, b))
 
 
-def compared(op: Op, a: Number, b: Number) -> str:
+def render_comparison(op: Op, a: Number, b: Number) -> str:
+    """Return a comparison of two numbers at a common width, which is signed if either is."""
     if not (a.signed or b.signed):
         width = max(len(a.bits), len(b.bits))
-        return f"{text(a.low(width))} {_SYMBOLS[op]} {text(b.low(width))}"
+        return f"{render(a.resize(width))} {_SYMBOLS[op]} {render(b.resize(width))}"
     width = max(_signed_width(a), _signed_width(b))
-    return f"$signed({text(a.low(width))}) {_SYMBOLS[op]} $signed({text(b.low(width))})"
+    return f"$signed({render(a.resize(width))}) {_SYMBOLS[op]} $signed({render(b.resize(width))})"
 
 
-def _comparison(op: Op, nodes: Sequence[Expr], args: Sequence[Number]) -> str:
+def _compare(op: Op, nodes: Sequence[Expr], args: Sequence[Number]) -> str:
+    """Return a comparison of two nodes, without a carry chain if it orders one and a constant."""
     if op in (Op.LT, Op.LE) and nodes[1].op is Op.CONST:
-        return below(args[0], int(nodes[1].number) + (op is Op.LE))
+        limit = int(nodes[1].number)
+        return less_than_constant(args[0], limit + 1 if op is Op.LE else limit)
     if op in (Op.LT, Op.LE) and nodes[0].op is Op.CONST:
-        return f"!({below(args[1], int(nodes[0].number) + (op is Op.LT))})"
-    return compared(op, args[0], args[1])
+        limit = int(nodes[0].number)
+        return f"!({less_than_constant(args[1], limit + 1 if op is Op.LT else limit)})"
+    return render_comparison(op, args[0], args[1])
 
 
 def _signed_width(value: Number) -> int:
-    return len(value.bits) + (not value.signed)
+    """Return the bits that a number takes in two's complement."""
+    return len(value.bits) if value.signed else len(value.bits) + 1

@@ -1,4 +1,4 @@
-"""Verilog-2005 with AXI4-Stream ports, fully unrolled or folded to an interval."""
+"""The folder of a Verilog design: its sources, test bench, vectors and manifest."""
 
 from __future__ import annotations
 
@@ -18,10 +18,11 @@ from ..target import Emitted, Vectors
 from . import bench
 from .folded import folded_core
 from .unrolled import unrolled_core
-from .usage import usage
+from .usage import describe_usage
 
 
 def emit(plan: HardwarePlan, lowered: Lowered, request: Request, vectors: Vectors) -> Emitted:
+    """Print a scheduled design as Verilog, with a test bench that replays the vectors."""
     design, rates, name = plan.design, plan.rates, request.name
     if isinstance(design, Unrolled):
         core, costs = unrolled_core(design, name, plan.orders), unrolled_costs(design)
@@ -39,8 +40,8 @@ def emit(plan: HardwarePlan, lowered: Lowered, request: Request, vectors: Vector
         settling_frames=rates.settling,
         keeps_state=bool(plan.program.states),
         ports=tuple(
-            ModulePort(name=name, direction=way.strip(), bits=width or 1)
-            for name, (way, width) in core.top.ports.items()
+            ModulePort(name=port.name, direction=port.kind, bits=port.width)
+            for port in core.top.ports
         ),
         s_axis=core.inputs,
         m_axis=core.outputs,
@@ -52,22 +53,23 @@ def emit(plan: HardwarePlan, lowered: Lowered, request: Request, vectors: Vector
         },
     )
     rows = np.arange(len(vectors.inputs[0]))
+    # The bench can measure the interval only once the design has settled, so few rows are repeated.
     if len(rows) < rates.settling and not manifest.keeps_state:
         rows = np.resize(rows, rates.settling)
     files = {
         **rtl,
         **bench.bench_files(),
-        "bench/probes.v": bench.probes(core),
+        "bench/probes.v": bench.probe_wrapper(core),
         "vectors/inputs.hex": core.inputs.pack([x[rows] for x in vectors.inputs]),
         "vectors/outputs.hex": core.outputs.pack([y[rows] for y in vectors.outputs], one_nan=True),
         "Makefile": bench.makefile(manifest),
     }
-    text = usage(core, plan.program, has_memories=bool(manifest.data))
+    text = describe_usage(core, plan.program, has_memories=bool(manifest.data))
     return Emitted(files, manifest, text, _cost_rows(plan, manifest))
 
 
 def _figures(cost: Cost) -> dict[str, Any]:
-    """Return a cost under the manifest's names."""
+    """Return the figures of a cost, rounded and under the manifest's names."""
     names = {
         "luts": "estimated_lut",
         "dsps": "estimated_dsp",
@@ -77,12 +79,13 @@ def _figures(cost: Cost) -> dict[str, Any]:
 
 
 def _stage_entries(plan: HardwarePlan, costs: Mapping[str, Cost]) -> dict[str, VerilogStageEntry]:
+    """Return each stage's entry in the manifest: its cost and, if folded, its lanes and clocks."""
     entries = {name: VerilogStageEntry(**_figures(cost)) for name, cost in costs.items()}
     if not isinstance(plan.design, Unrolled):
-        for unit in plan.design.units:
-            entry = entries[unit.stream.name]
-            entry.clocks = unit.actor.rounds
-            entry.lanes = {axis.name: unit.plan.lane(axis).size for axis in unit.task.stage.domain}
+        for folded in plan.design.units:
+            entry = entries[folded.stream.name]
+            entry.clocks = folded.actor.rounds
+            entry.lanes = {a.name: folded.plan.lane(a).size for a in folded.task.stage.domain}
     return entries
 
 

@@ -1,9 +1,14 @@
-"""The memories of a buffer: a ring of banks, read at a window's taps."""
+"""The memories of a ring buffer, and its read side.
+
+The ring is interleaved over banks, so that the words of a window can all be read in one clock. The
+read pointer is the position of the window's base, as a row and a phase. The phase says which bank
+the base is in, in units of `banks.stride`. It decides which row each bank must read, and how the
+banks' outputs are rotated to reach the taps. Where there is only one phase, that logic is left out.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -14,216 +19,188 @@ from ...hardware.schedule.loops import loop_steps
 from ...ir.affine import row_major
 from ...ir.domain import positions
 from ...ir.types import bit_width
-from .loops import Loops
-from .module import Module, all_of, first_clear, joined, literal, part, vector
-from .ring_writer import Write, bank_writes
-from .roms import Roms
+from .loops import LoopNest
+from .module import Module, WritePort
+from .roms import Roms, select_piece
+from .signals import Expression, Operand, Signal, all_of, concat, first_match, mux, sized
 
-Pointer = tuple[str, str]  # a row, and the phase within it
+Pointer = dict[str, Signal]  # has a "row", and a "phase" if there are several
 
 
-@dataclass(frozen=True)
-class Ring:
-    """Takes `write` and `word`, and drives the port `taps`."""
+class RingBuffer:
+    """The builder of an edge's banks and read pointer, which follows the reader's `loops`."""
 
-    module: Module
-    edge: Edge
-    loops: Loops
+    def __init__(self, module: Module, edge: Edge, loops: LoopNest) -> None:
+        self._module, self._edge, self._loops = module, edge, loops
+        self._read_enable = loops.step if edge.direct else None
+        self._pointer_bits = {"row": bit_width(0, edge.rows - 1)}
+        if edge.banks.phases > 1:
+            self._pointer_bits["phase"] = bit_width(0, edge.banks.phases - 1)
 
-    @property
-    def _row_bits(self) -> int:
-        return bit_width(0, self.edge.rows - 1)
-
-    @property
-    def _phase_bits(self) -> int:
-        return bit_width(0, self.edge.banks.phases - 1)
-
-    @property
-    def _word_bits(self) -> int:
-        return self.edge.banks.word * self.edge.stream.bits
-
-    def build(self) -> None:
-        module, banks = self.module, self.edge.banks
-        writes = bank_writes(module, self.edge)
-        row, phase = self._read_pointer()
+    def build(self, writes: Mapping[int, WritePort]) -> Expression:
+        """Build the banks behind the given write ports, and return the taps side by side."""
+        module, banks = self._module, self._edge.banks
+        pointer = self._read_pointer()
         module.section("Each bank holds at most one of the words that a round reads.")
-        addresses: dict[tuple[int | None, ...], str] = {}
-        outputs: dict[tuple[int, int], str] = {}
+        addresses: dict[tuple[int | None, ...], Signal] = {}
+        outputs = {}
         for n, copy in enumerate(banks.copies):
             for bank in banks.used(copy):
-                moves = self._row_moves(copy, bank)
-                if moves not in addresses:
-                    addresses[moves] = self._address(
-                        f"read_row_{len(addresses)}", row, phase, moves
-                    )
-                name = f"bank_{bank}" + f"_copy_{n}" * bool(n)
-                outputs[n, bank] = self._bank(name, writes[bank], addresses[moves])
-        if banks.phases > 1:
+                offsets = self._row_offsets(copy, bank)
+                if offsets not in addresses:
+                    name = f"read_row_{len(addresses)}"
+                    addresses[offsets] = self._read_address(name, pointer, offsets)
+                name = f"bank_{bank}_copy_{n}" if n else f"bank_{bank}"
+                outputs[n, bank] = self._bank(name, writes[bank], addresses[offsets])
+
+        phase = pointer.get("phase")
+        if phase is not None:
             module.section("Turn the banks to face the taps.")
-            for later in ("phase_addressed", "phase_read"):
-                module.clocked([f"{module.reg(later, self._phase_bits)} <= {phase};"])
-                phase = later
-        words: dict[int, str] = {}
+            # The phase keeps pace with the address register and the RAM's output register.
+            phase = module.delay("phase_read", module.delay("phase_addressed", phase))
+        words: dict[int, Signal] = {}
         for n, copy in enumerate(banks.copies):
             for word in copy:
-                seen = [
-                    outputs[n, (word + p * banks.stride) % banks.count] for p in range(banks.phases)
-                ]
-                words[word] = self._rotated(f"word_{len(words)}", phase, seen)
-        self._drive_taps(words)
+                shifts = range(0, banks.count, banks.stride)
+                sources = [outputs[n, (word + shift) % banks.count] for shift in shifts]
+                if phase is None:
+                    words[word] = sources[0]
+                else:
+                    words[word] = module.registered_mux(f"word_{len(words)}", phase, sources)
+        return self._select_taps(words)
 
-    def _split(self, elements: int) -> tuple[int, int]:
-        """A distance as rows and phases."""
-        banks = self.edge.banks
+    def _distance(self, elements: int) -> dict[str, int]:
+        """Convert a distance in elements to the rows and phases that a pointer moves by."""
+        banks = self._edge.banks
         rows, words = divmod(elements // banks.word, banks.count)
-        return rows % self.edge.rows, words // banks.stride
+        return {"row": rows % self._edge.rows, "phase": words // banks.stride}
 
     def _read_pointer(self) -> Pointer:
-        module, window = self.module, self.edge.window
+        """Build the pointer that follows the window's base, moved on by any index tables."""
+        module, window = self._module, self._edge.window
         module.section("The read pointer follows the window's base.")
         steps = loop_steps(window.base, window.loops)
-        steps[0] += window.size
-        rows, phases = zip(*map(self._split, steps), strict=True)
-        move = (
-            self.loops.choice([literal(n, self._row_bits) for n in rows]),
-            self.loops.choice([literal(n, self._phase_bits) for n in phases]),
-        )
-        pointer = self._pointer("base")
-        moved = self._moved("next", pointer, move)
-        for name, value, bits in zip(pointer, moved, self._widths, strict=False):
-            module.update(name, literal(0, bits), value, "step")
+        steps[0] += window.size  # when the loops start again, they do so on the next frame
+        pointer, move = {}, {}
+        for part, bits in self._pointer_bits.items():
+            pointer[part] = module.register(f"base_{part}", bits, reset=0)
+            move[part] = self._loops.select([self._distance(step)[part] for step in steps])
+        for part, moved in self._advance("next", pointer, move).items():
+            module.update(pointer[part], moved, self._loops.step)
         roms = Roms(module)
         for n in range(len(window.jumps)):
-            pointer = self._jumped(n, pointer, roms)
+            pointer = self._add_jump(n, pointer, roms)
         return pointer
 
-    @property
-    def _widths(self) -> list[int]:
-        return [self._row_bits] + [self._phase_bits] * (self.edge.banks.phases > 1)
+    def _add_jump(self, n: int, pointer: Pointer, roms: Roms) -> Pointer:
+        """Return the pointer a clock later, moved by the current entry of index table `n`."""
+        module, (jump, stride) = self._module, self._edge.window.jumps[n]
+        loops = [loop for loop in self._loops.axes if loop in jump.axes]
+        moves = [self._distance(int(at) * stride) for at in positions(jump, loops).flat]
+        address = self._loops.follow(f"jump_{n}_at", row_major(loops), bit_width(0, len(moves) - 1))
+        for clock in range(n):  # each earlier jump has delayed the pointer by a clock
+            address = module.delay(f"jump_{n}_at_{clock}", address)
+        columns = [np.array([move[part] for move in moves]) for part in pointer]
+        widths = [signal.width for signal in pointer.values()]
+        read = roms.read(f"jump_{n}", columns, widths, address, len(moves) > LARGEST_LOGIC_ROM)
+        entry = module.delay(f"jump_{n}", read)
+        held = {part: module.delay(f"before_jump_{n}_{part}", pointer[part]) for part in pointer}
+        move = {"row": entry[: widths[0]]}
+        if "phase" in pointer:
+            move["phase"] = entry[widths[0] :]
+        return self._advance(f"after_jump_{n}", held, move)
 
-    def _pointer(self, name: str) -> Pointer:
-        pointer = f"{name}_row", f"{name}_phase"
-        for signal, bits in zip(pointer, self._widths, strict=False):
-            self.module.reg(signal, bits)
-        return pointer
+    def _advance(self, name: str, pointer: Pointer, move: Mapping[str, Operand]) -> Pointer:
+        """Return `pointer + move` round the ring. A phase that wraps carries into the row."""
+        if "phase" not in pointer:
+            return {"row": self._add_rows(f"{name}_row", pointer["row"], move["row"])}
+        phases = self._edge.banks.phases
+        phase, carry = self._add_modulo(f"{name}_phase", phases, pointer["phase"], move["phase"])
+        row = self._add_rows(f"{name}_row", pointer["row"], move["row"], carry)
+        return {"row": row, "phase": phase}
 
-    def _jumped(self, n: int, pointer: Pointer, roms: Roms) -> Pointer:
-        """The pointer a clock later, moved by what an index table says."""
-        module, (jump, stride) = self.module, self.edge.window.jumps[n]
-        loops = [loop for loop in self.edge.window.loops if loop in jump.axes]
-        moves = [self._split(int(at) * stride) for at in positions(jump, loops).flat]
-        bits, columns = bit_width(0, len(moves) - 1), list(np.array(moves).T[: len(self._widths)])
-        address = self.loops.follow(f"jump_{n}_at", row_major(loops), bits)
-        for wait in range(n):
-            module.clocked([f"{module.reg(f'jump_{n}_at_{wait}', bits)} <= {address};"])
-            address = f"jump_{n}_at_{wait}"
-        move = roms.read(
-            f"jump_{n}", columns, self._widths, address, len(moves) > LARGEST_LOGIC_ROM
-        )
-        name, held = module.reg(f"jump_{n}", sum(self._widths)), self._pointer(f"before_jump_{n}")
-        pairs = list(zip(held, pointer, strict=True))[: len(self._widths)]
-        module.clocked([f"{name} <= {move};", *(f"{to} <= {value};" for to, value in pairs)])
-        parts = part(name, 0, self._row_bits), part(name, self._row_bits, self._phase_bits)
-        return self._moved(f"after_jump_{n}", held, parts)
+    def _add_rows(self, name: str, row: Signal, move: Operand, *carry: Expression) -> Signal:
+        """Declare the row that lies `move` rows, and any carry, further round the ring."""
+        total, wraps = self._add_modulo(name, self._edge.rows, row, move, *carry)
+        if self._edge.rows == 1 << row.width:
+            self._module.ignore(wraps)
+        return total
 
-    def _moved(self, name: str, pointer: Pointer, move: Pointer) -> Pointer:
-        phases, carry = self.edge.banks.phases, None
-        if phases > 1:
-            carry = self._modular(f"{name}_phase", pointer[1], move[1], phases, None, carries=True)
-        self._modular(f"{name}_row", pointer[0], move[0], self.edge.rows, carry)
-        return f"{name}_row", f"{name}_phase"
+    def _add_modulo(
+        self, name: str, modulus: int, a: Signal, b: Operand, *carry: Expression
+    ) -> tuple[Signal, Expression]:
+        """Declare `(a + b + carry) % modulus`, and return it with the flag that the sum wrapped.
 
-    def _modular(
-        self, name: str, a: str, b: str, modulus: int, carry: str | None, carries: bool = False
-    ) -> str:
-        """Declare `name` as `(a + b + carry) % modulus`, and return whether it went round."""
-        module, bits = self.module, bit_width(0, modulus - 1)
-        total = f"{{1'b0, {a}}} + {{1'b0, {b}}}" + (f" + {{{bits}'d0, {carry}}}" if carry else "")
-        total = module.wire(f"{name}_sum", bits + 1, total)
+        Both terms are below the modulus, so subtracting it once is enough.
+        """
+        module, bits = self._module, a.width
+        terms = [term.extend(bits + 1) for term in (a, sized(b, bits), *carry)]
+        total = module.define(f"{name}_sum", sum(terms[1:], terms[0]))
         if modulus == 1 << bits:
-            module.wire(name, bits, part(total, 0, bits))
-            module.ignore(*[f"{total}[{bits}]"] * (not carries))
-            return f"{total}[{bits}]"
-        over = module.wire(f"{name}_over", bits + 1, f"{total} - {literal(modulus, bits + 1)}")
-        module.wire(name, bits, f"{over}[{bits}] ? {part(total, 0, bits)} : {part(over, 0, bits)}")
-        return f"!{over}[{bits}]"
+            return module.define(name, total[:bits]), total[-1]
+        excess = module.define(f"{name}_over", total - modulus)
+        is_negative = excess[-1]
+        return module.define(name, mux(is_negative, total[:bits], excess[:bits])), ~is_negative
 
-    def _row_moves(self, copy: Sequence[int], bank: int) -> tuple[int | None, ...]:
-        """For each phase, how many rows beyond the pointer the bank is read, if it is read."""
-        banks = self.edge.banks
+    def _row_offsets(self, copy: Sequence[int], bank: int) -> tuple[int | None, ...]:
+        """Return, for each phase, how many rows beyond the pointer a bank is read.
+
+        `copy` lists the window's words that this set of banks supplies. The offset is None in a
+        phase in which none of them is in this bank.
+        """
+        banks, rows = self._edge.banks, self._edge.rows
         by_bank = {word % banks.count: word for word in copy}
-        shifts = range(0, banks.count, banks.stride)
-        words = [(shift, by_bank.get((bank - shift) % banks.count)) for shift in shifts]
-        return tuple(w if w is None else (w + s) // banks.count % self.edge.rows for s, w in words)
+        offsets = []
+        for shift in range(0, banks.count, banks.stride):
+            word = by_bank.get((bank - shift) % banks.count)
+            offsets.append(None if word is None else (word + shift) // banks.count % rows)
+        return tuple(offsets)
 
-    def _address(self, name: str, row: str, phase: str, moves: Sequence[int | None]) -> str:
-        module, bits = self.module, self._row_bits
-        usual = max((move for move in moves if move is not None), key=moves.count)
-        move = literal(usual, bits)
-        for n, other in enumerate(moves):
-            if other not in (None, usual):
-                here = f"{phase} == {literal(n, self._phase_bits)}"
-                move = f"{here} ? {literal(other or 0, bits)} : {move}"
-        if move != literal(0, bits):
-            self._modular(
-                f"{name}_next", row, module.wire(f"{name}_move", bits, move), self.edge.rows, None
-            )
-            row = f"{name}_next"
-        if self.edge.direct:
-            return row
-        module.clocked([f"{module.reg(name, bits)} <= {row};"])
-        return name
-
-    def _bank(self, name: str, write: Write, address: str) -> str:
-        module, split = self.module, pieces(self.edge.rows, self._word_bits)
-        if not self.edge.is_split or len(split) == 1:
-            return self._memory(name, self.edge.rows, write, address)
-        row = module.wire(f"{name}_write_row", self._row_bits, write.row)
-        outputs, earlier = [], [write.enable]
-        for piece in split:
-            beyond = f"{row}[{piece.address_bits}]"
-            low, read = (part(signal, 0, piece.address_bits) for signal in (row, address))
-            own = Write(all_of([*earlier, f"!{beyond}"]), low, write.word)
-            outputs.append(self._memory(f"{name}_from_{piece.start}", piece.depth, own, read))
-            earlier.append(beyond)
-        high = joined(f"{address}[{piece.address_bits}]" for piece in split[:-1])
-        flags = module.reg(f"{name}_beyond", len(split) - 1)
-        module.clocked([f"{self._when_read}{flags} <= {high};"])
-        bits = [f"{flags}[{n}]" for n in range(len(split) - 1)]
-        return module.wire(f"{name}_read", self._word_bits, first_clear(bits, outputs))
-
-    @property
-    def _when_read(self) -> str:
-        return "if (step) " * self.edge.direct
-
-    def _memory(self, name: str, rows: int, write: Write, address: str) -> str:
-        module, bits = self.module, self._word_bits
-        # A word that is read while it is written is never one that a lane uses.
-        module.add(f"(* no_rw_check *) reg {vector(bits)}{name} [0:{rows - 1}];")
-        output = module.reg(f"{name}_read", bits)
-        stored = f"if ({write.enable}) {name}[{write.row}] <= {write.word};"
-        module.clocked([stored, f"{self._when_read}{output} <= {name}[{address}];"])
-        return output
-
-    def _rotated(self, name: str, phase: str, seen: Sequence[str]) -> str:
-        if len(seen) == 1:
-            return seen[0]
-        cases = [
-            f"  {literal(n, self._phase_bits)}: {name} <= {bank};" for n, bank in enumerate(seen)
+    def _read_address(self, name: str, pointer: Pointer, offsets: Sequence[int | None]) -> Signal:
+        """Build a bank's read address: the pointer's row plus the offset for the current phase."""
+        row = pointer["row"]
+        commonest = max((offset for offset in offsets if offset is not None), key=offsets.count)
+        exceptions = [
+            (pointer["phase"] == phase, offset)
+            for phase, offset in enumerate(offsets)
+            if offset is not None and offset != commonest
         ]
-        cases[-1] = f"  default: {name} <= {seen[-1]};"
-        self.module.reg(name, self._word_bits)
-        self.module.clocked([f"case ({phase})", *cases, "endcase"])
-        return name
+        if exceptions or commonest:
+            offset = first_match(reversed(exceptions), commonest)
+            move = self._module.define(f"{name}_move", offset, row.width)
+            row = self._add_rows(f"{name}_next", row, move)
+        return row if self._edge.direct else self._module.delay(name, row)
 
-    def _drive_taps(self, words: dict[int, str]) -> None:
-        size, bits, offsets = self.edge.banks.word, self.edge.stream.bits, self.edge.taps[0]
+    def _bank(self, name: str, write: WritePort, address: Signal) -> Signal:
+        """Build one bank, as one RAM or as several `pieces`, and return the word that it reads.
 
-        def element(offset: int) -> str:
-            word = words[offset // size]
-            return word if size == 1 else part(word, offset % size * bits, bits)
+        A word that is read while it is written is never one that a lane uses, as `ram` requires.
+        """
+        module, enable = self._module, self._read_enable
+        split = pieces(self._edge.rows, write.data.width)
+        if not self._edge.is_split or len(split) == 1:
+            return module.ram(name, self._edge.rows, write, address, enable)
+        row = module.define(f"{name}_write_row", write.address)
+        outputs = []
+        for n, piece in enumerate(split):
+            bits = piece.address_bits
+            beyond_earlier = [row[earlier.address_bits] for earlier in split[:n]]
+            port = WritePort(
+                all_of([write.enable, *beyond_earlier, ~row[bits]]), row[:bits], write.data
+            )
+            ram_name = f"{name}_from_{piece.start}"
+            outputs.append(module.ram(ram_name, piece.depth, port, address[:bits], enable))
+        high_bits = concat(address[piece.address_bits] for piece in split[:-1])
+        beyond = module.delay(f"{name}_beyond", high_bits, enable)
+        return module.define(f"{name}_read", select_piece(beyond.split(1), outputs))
 
-        self.module.assign("taps", joined(map(element, offsets)))
-        read = set(offsets)
-        every = (word * size + n for word in words for n in range(size))
-        self.module.ignore(*(element(offset) for offset in every if offset not in read))
+    def _select_taps(self, words: Mapping[int, Signal]) -> Expression:
+        """Return the elements that the lanes read, from the words by their offset in the window."""
+        elements = {
+            offset * self._edge.banks.word + n: element
+            for offset, word in words.items()
+            for n, element in enumerate(word.split(self._edge.stream.bits))
+        }
+        taps = concat([elements.pop(offset) for offset in self._edge.taps[0]])
+        self._module.ignore(*elements.values())
+        return taps

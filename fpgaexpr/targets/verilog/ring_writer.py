@@ -1,88 +1,95 @@
-"""Deals the words of a stream out to the banks of a ring, in order."""
+"""The write side of a ring buffer, which deals a stream's words out to the banks in order.
+
+Word `w` goes to bank `w % count`, in row `w // count` modulo the number of rows. A beat has several
+words, and the number of banks is a multiple of that.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ...hardware.schedule.edges import Edge
 from ...ir.types import bit_width
-from .module import Module, literal, part
+from .module import Module, WritePort
+from .signals import Expression, Signal, any_of, first_match, mux
 
 
-class Write(NamedTuple):
-    """The expressions at a bank's write port."""
+class Beat(NamedTuple):
+    """What arrives from a stream in one clock. `is_short` is None if every beat is full."""
 
-    enable: str
-    row: str
-    word: str
-
-
-def bank_writes(module: Module, edge: Edge) -> list[Write]:
-    banks, size = edge.banks, edge.banks.word * edge.stream.bits
-    together, row_bits = edge.stream.beat // banks.word, bit_width(0, edge.rows - 1)
-    row, start = divmod(edge.window.size * edge.prefilled // banks.word, banks.count)
-    words = [part("word", n * size, size) for n in range(together)]
-    module.section("The write pointer.")
-    module.reg("write_row", row_bits)
-    following = f"write_row + {literal(1, row_bits)}"
-    if edge.rows < 1 << row_bits:
-        wraps = f"write_row == {literal(edge.rows - 1, row_bits)}"
-        following = f"{wraps} ? {literal(0, row_bits)} : {following}"
-    module.wire("next_write_row", row_bits, following)
-    if edge.stream.short_beat:
-        ends_row, writes = _unaligned(module, edge, words, start)
-    else:
-        ends_row, writes = _aligned(module, edge, words, start // together)
-    module.update("write_row", literal(row % edge.rows, row_bits), "next_write_row", ends_row)
-    return writes
+    valid: Signal
+    data: Signal
+    is_short: Signal | None
 
 
-def _aligned(
-    module: Module, edge: Edge, words: Sequence[str], start: int
-) -> tuple[str, list[Write]]:
-    turns = edge.banks.count // len(words)
-    enables = ["write"]
-    if turns > 1:
-        bits = bit_width(0, turns - 1)
-        here = [f"write_turn == {literal(n, bits)}" for n in range(turns)]
-        following = f"{here[-1]} ? {literal(0, bits)} : write_turn + {literal(1, bits)}"
-        module.update(module.reg("write_turn", bits), literal(start, bits), following, "write")
-        enables = [f"write && {condition}" for condition in here]
-    stored = {b % len(words) for copy in edge.banks.copies for b in edge.banks.used(copy)}
-    module.ignore(*(word for n, word in enumerate(words) if n not in stored))
-    return enables[-1], [Write(on, "write_row", word) for on in enables for word in words]
+class RingWriter:
+    """The write pointer of a ring buffer. `ports` has the write port of each bank that is read."""
 
+    def __init__(self, module: Module, edge: Edge, beat: Beat) -> None:
+        self._module, self._edge, self._valid = module, edge, beat.valid
+        banks = edge.banks
+        self._words = beat.data.split(banks.word * edge.stream.bits)
+        self._used = sorted({bank for copy in banks.copies for bank in banks.used(copy)})
+        prefill = edge.window.size if edge.prefilled else 0
+        first_row, self._first_bank = divmod(prefill // banks.word, banks.count)
+        module.section("The write pointer.")
+        row = module.register("write_row", bit_width(0, edge.rows - 1), reset=first_row % edge.rows)
+        following = row + 1
+        if edge.rows < 1 << row.width:
+            following = mux(row == edge.rows - 1, 0, following)
+        self._row, self._next_row = row, module.define("next_write_row", following)
+        is_short = beat.is_short
+        self.ports = self._deal_aligned() if is_short is None else self._deal_unaligned(is_short)
 
-def _unaligned(
-    module: Module, edge: Edge, words: Sequence[str], start: int
-) -> tuple[str, list[Write]]:
-    """After a short beat the next starts in mid-row, and overwrites what was not filled."""
-    banks = edge.banks
-    bits, size = bit_width(0, banks.count - 1), banks.word * edge.stream.bits
-    short = edge.stream.short_beat // banks.word
-    module.reg("write_bank", bits)
-    module.wire("bank_now", bits + 1, "{1'b0, write_bank}")
-    moves = [literal(n, bits + 1) for n in (short, len(words), banks.count)]
-    module.wire("bank_after", bits + 1, f"bank_now + (is_short ? {moves[0]} : {moves[1]})")
-    module.wire("ends_row", value=f"bank_after >= {moves[2]}")
-    back = f"(ends_row ? {literal(banks.count, bits)} : {literal(0, bits)})"
-    module.update(
-        "write_bank", literal(start, bits), f"{part('bank_after', 0, bits)} - {back}", "write"
-    )
-    used, writes = {bank for copy in banks.copies for bank in banks.used(copy)}, []
-    for lane in sorted({bank % len(words) for bank in used}):
-        turned = words[lane]
-        for turn in range(1, len(words)):
-            starts = list(range(turn, banks.count, len(words)))
-            there = " || ".join(f"write_bank == {literal(n, bits)}" for n in starts)
-            turned = f"{there} ? {words[(lane - turn) % len(words)]} : {turned}"
-        module.wire(f"turned_{lane}", size, turned)
-    for bank in range(banks.count):
-        starts = sorted((bank - n) % banks.count for n in range(len(words)))
-        there = " || ".join(f"write_bank == {literal(n, bits)}" for n in starts)
-        row = "write_row"
-        if bank < len(words) - 1:
-            row = f"write_bank > {literal(bank, bits)} ? next_write_row : write_row"
-        writes.append(Write(f"write && ({there})", row, f"turned_{bank % len(words)}"))
-    return "write && ends_row", writes
+    def _deal_aligned(self) -> dict[int, WritePort]:
+        """Write each beat to the next group of banks, so that a bank always takes the same word."""
+        module, words, valid = self._module, self._words, self._valid
+        groups = self._edge.banks.count // len(words)
+        enables: list[Expression] = [valid]
+        if groups > 1:
+            first_group = self._first_bank // len(words)
+            group = module.register("write_turn", bit_width(0, groups - 1), reset=first_group)
+            module.update(group, mux(group == groups - 1, 0, group + 1), valid)
+            enables = [valid & (group == n) for n in range(groups)]
+        stored = {bank % len(words) for bank in self._used}
+        module.ignore(*(word for n, word in enumerate(words) if n not in stored))
+        ports = [WritePort(enable, self._row, word) for enable in enables for word in words]
+        module.update(self._row, self._next_row, enables[-1])
+        return {bank: ports[bank] for bank in self._used}
+
+    def _deal_unaligned(self, is_short: Signal) -> dict[int, WritePort]:
+        """Write each beat from any bank onwards, because a short beat ends in mid-group.
+
+        A short beat is stored in full, and the next one overwrites the words that it did not fill.
+        """
+        module, words, valid, banks = self._module, self._words, self._valid, self._edge.banks
+        start = module.register("write_bank", bit_width(0, banks.count - 1), reset=self._first_bank)
+        filled = mux(is_short, self._edge.stream.short_beat // banks.word, len(words))
+        now = module.define("bank_now", start.extend(start.width + 1))
+        after = module.define("bank_after", now + filled)
+        ends_row = module.define("ends_row", after >= banks.count)
+        rewind = mux(ends_row, banks.count % (1 << start.width), 0)
+        module.update(start, after[: start.width] - rewind, valid)
+
+        def starts_in(candidates: Iterable[int]) -> Expression:
+            return any_of(start == bank for bank in sorted(candidates))
+
+        # Banks that are a beat apart take the same word, so they share one rotator.
+        rotated = {}
+        for lane in sorted({bank % len(words) for bank in self._used}):
+            cases = [
+                (starts_in(range(shift, banks.count, len(words))), words[lane - shift])
+                for shift in reversed(range(1, len(words)))
+            ]
+            rotated[lane] = module.define(f"turned_{lane}", first_match(cases, words[lane]))
+        ports = {}
+        for bank in self._used:
+            is_covered = starts_in((bank - n) % banks.count for n in range(len(words)))
+            # A beat that runs past the last bank continues in the first banks of the next row.
+            row: Expression = self._row
+            if bank < len(words) - 1:
+                row = mux(start > bank, self._next_row, row)
+            ports[bank] = WritePort(valid & is_covered, row, rotated[bank % len(words)])
+        module.update(self._row, self._next_row, valid & ends_row)
+        return ports

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from ...device.memories import Piece
 from ...ir import Array
 from ...ir.names import Namer, shortened
+from ...ir.types import bit_width
 from ..packing import hex_lines, packed_bits
-from .module import Module, vector
+from .module import Module
+from .signals import Expression, first_match, sized
+from .syntax import vector
 
 
 class Roms:
-    """The ROMs of one module. Equal ones are written once."""
+    """The ROMs of one module, under names that start with `prefix`. Equal ones are written once."""
 
     def __init__(self, module: Module, prefix: str = "") -> None:
         self._module, self._prefix = module, prefix
@@ -26,42 +26,52 @@ class Roms:
         label: str,
         columns: Sequence[Array],
         widths: Sequence[int],
-        address: str,
-        memory: bool,
-    ) -> str:
-        """An expression for all the columns side by side. A memory is read into a register."""
-        key = hex_lines(packed_bits(columns, widths)), sum(widths), memory
+        address: Expression,
+        as_memory: bool,
+    ) -> Expression:
+        """Return one row of a table, with its first column in the least significant bits.
+
+        The table becomes a memory or else a function with a `case` statement. The caller must load
+        a memory's row straight into a register, or synthesis cannot use a block RAM.
+        """
+        words, width = hex_lines(packed_bits(columns, widths)), sum(widths)
+        address = sized(address, bit_width(0, len(columns[0]) - 1))
+        key = words, width, as_memory
         if key not in self._names:
             name = self._names[key] = self._namer.fresh(self._prefix + label, "_rom")
-            (self._memory if memory else self._function)(name, *key[:2])
-        return f"{self._names[key]}[{address}]" if memory else f"{self._names[key]}({address})"
+            self._module.reserve(name)
+            if as_memory:
+                self._declare_memory(name, words, width)
+            else:
+                self._declare_function(name, words, width, address.width)
+        lookup = f"[{address}]" if as_memory else f"({address})"
+        return Expression(self._names[key] + lookup, width, [address])
 
-    def read_piece(
-        self,
-        label: str,
-        columns: Sequence[Array],
-        widths: Sequence[int],
-        address: str,
-        piece: Piece,
-    ) -> str:
-        """Like `read`, for one piece of a memory. The last piece is filled up with its last row."""
-        rows = np.minimum(piece.start + np.arange(piece.depth), len(columns[0]) - 1)
-        own = [np.asarray(column)[rows] for column in columns]
-        return self.read(f"{label}_from_{piece.start}", own, widths, address, memory=True)
-
-    def _memory(self, name: str, words: str, width: int) -> None:
+    def _declare_memory(self, name: str, words: str, width: int) -> None:
+        """Declare a memory that is loaded from a file of `words`, one a line in hexadecimal."""
         file = f"{self._module.name}_{shortened(name)}.hex"
         self._module.data_files[file] = words
-        self._module.add(f"reg {vector(width)}{name} [0:{len(words.split()) - 1}];")
-        self._module.add(f'initial $readmemh("{file}", {name});')
+        self._module.verbatim(f"reg {vector(width)}{name} [0:{len(words.split()) - 1}];")
+        self._module.verbatim(f'initial $readmemh("{file}", {name});')
 
-    def _function(self, name: str, words: str, width: int) -> None:
+    def _declare_function(self, name: str, words: str, width: int, address_bits: int) -> None:
+        """Declare a function that returns one of `words`, or the last for any address beyond."""
         *listed, last = words.split()
-        bits = max(len(listed).bit_length(), 1)
         lines = [
-            f"function {vector(width)}{name}(input {vector(bits)}address);",
+            f"function {vector(width)}{name}(input {vector(address_bits)}address);",
             "  case (address)",
+            *(f"    {address_bits}'d{n}: {name} = {width}'h{w};" for n, w in enumerate(listed)),
+            f"    default: {name} = {width}'h{last};",
+            "  endcase",
+            "endfunction",
         ]
-        lines += [f"    {bits}'d{n}: {name} = {width}'h{word};" for n, word in enumerate(listed)]
-        lines += [f"    default: {name} = {width}'h{last};", "  endcase", "endfunction"]
-        self._module.add("\n".join(lines))
+        self._module.verbatim("\n".join(lines))
+
+
+def select_piece(beyond: Sequence[Expression], words: Sequence[Expression]) -> Expression:
+    """Choose among the words that the pieces of a split memory have read.
+
+    `beyond[n]` is the bit of the address that is 1 if it lies beyond piece `n`, given that it lies
+    beyond the earlier ones. The last piece needs no such bit.
+    """
+    return first_match(zip((~bit for bit in beyond), words[:-1], strict=True), words[-1])

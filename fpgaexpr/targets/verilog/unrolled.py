@@ -1,143 +1,144 @@
-"""The Verilog of a fully unrolled design."""
+"""The Verilog of a fully unrolled design: one pipeline that takes an inference every clock."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...hardware.netlist.graph import ExternalSignal, Timing
+from ...hardware.netlist.graph import Timing
 from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
-from ...ir import Expr, Op
+from ...ir import Op
 from ...passes.layout import Order
 from ..packing import Packing
-from .bits import text
-from .datapath import NetlistPrinter
-from .module import Module, joined, literal, part
-from .shell import Core, Layers, Probe, as_number, core
+from .core import Core, Probe, StageModules, declare_core, probe_field
+from .datapath import NetlistPrinter, port_name, port_widths
+from .module import Module
+from .signals import Expression, concat, mux
 
 
 def unrolled_core(design: Unrolled, name: str, orders: Mapping[str, Order]) -> Core:
+    """Build an unrolled design: a module for each stage, between two streams of one-beat frames.
+
+    `orders` gives the order in which the elements of each of the program's values are packed.
+    """
     program, wiring, latency = design.program, design.wiring, design.latency
 
     def packing(names: list[str]) -> Packing:
-        return Packing.of(
-            [
-                (orders[n], list(map(wiring.range, design.values[n])), program.values[n].type)
-                for n in names
-            ]
-        )
+        ranges = {n: [wiring.range(node) for node in design.values[n]] for n in names}
+        return Packing.of([(orders[n], ranges[n], program.values[n].type) for n in names])
 
-    result = core(
+    core = declare_core(
         name,
         f"Fully unrolled: one inference a clock, each in one beat, with a latency of {latency}.",
         packing([source.name for source in program.inputs]),
         packing([output.source for output in program.outputs]),
     )
-    top = result.top
-    _control(top, latency)
-    _split_input(result, design)
-    layers = Layers(name, program)
+    top, stages = core.top, StageModules(name, program)
+    _pipeline_control(top, latency)
+    _split_input(core, design)
     for block in design.blocks:
         top.section(f"Stage {block.name}")
-        for signal in block.results:
-            top.wire(_name(signal), wiring.bits(signal))
-        top.instance(_layer(block, layers), f"{block.name}_stage")
-
-    outputs = [signal for output in program.outputs for signal in design.values[output.source]]
-    ready = {signal: design.ready[signal] for signal in outputs if signal.op is not Op.CONST}
-    aligner = NetlistPrinter(
-        top, wiring, Timing({s: at[0] for s, at in ready.items()}, ready), enable="advance"
-    )
-    widths = [bits for tensor in result.outputs.tensors for bits in tensor.bits]
-    fields = [
-        text(aligner.at(s, latency).low(bits)) for s, bits in zip(outputs, widths, strict=True)
-    ]
-    aligner.close()
-    _skid_buffer(top, joined(fields), result.outputs, latency)
-    result.probes = _probes(design)
-    return result
+        for node in block.results:
+            top.wire(port_name(node), wiring.bits(node))
+        top.instance(_stage_module(block, stages), f"{block.name}_stage")
+    _skid_buffer(top, _align_outputs(core, design))
+    core.probes = _probes(top, design)
+    return core
 
 
-def _name(signal: Expr) -> str:
-    return str(signal.load.source)
+def _pipeline_control(top: Module, latency: int) -> None:
+    """Define `advance`, which enables every register, and carry tvalid and tlast beside the data.
 
-
-def _control(top: Module, latency: int) -> None:
+    Bit `n` of `valid_at` and of `last_at` belongs to the inference that entered `n` clocks ago.
+    """
     top.section("The whole pipeline moves together, unless the spare output register is in use.")
-    top.reg("spare_valid")
-    top.wire("advance", value="!spare_valid")
-    top.assign("s_axis_tready", "advance && !rst")
-    for flag in ("valid", "last"):
-        top.reg(f"{flag}_held", latency)
-        top.wire(f"{flag}_at", latency + 1, f"{{{flag}_held, s_axis_t{flag}}}")
-    top.update("valid_held", literal(0, latency), part("valid_at", 0, latency), "advance")
-    top.clocked([f"last_held <= {part('last_at', 0, latency)};"], "advance")
+    advance = top.define("advance", ~top.register("spare_valid", reset=0))
+    top.assign(top["s_axis_tready"], advance & ~top["rst"])
+    for flag, reset in (("valid", 0), ("last", None)):
+        held = top.register(f"{flag}_held", latency, reset)
+        history = top.define(f"{flag}_at", concat([top[f"s_axis_t{flag}"], held]))
+        top.update(held, history[:latency], advance)
 
 
-def _split_input(result: Core, design: Unrolled) -> None:
-    top = result.top
+def _split_input(core: Core, design: Unrolled) -> None:
+    """Define a wire for each field of `s_axis_tdata` that a stage or an output reads."""
+    top, data = core.top, core.top["s_axis_tdata"]
     top.section("Inputs")
     wanted = {node for block in design.blocks for node in block.timing.reads}
-    wanted.update(s for output in design.program.outputs for s in design.values[output.source])
-    for source, fields in zip(design.program.inputs, result.inputs.tensors, strict=True):
-        for signal, *place in zip(
-            design.values[source.name], fields.offsets, fields.bits, strict=True
-        ):
-            field = part("s_axis_tdata", *place)
-            if signal in wanted and signal.op is not Op.CONST:
-                top.wire(_name(signal), place[1], field)
+    wanted.update(n for output in design.program.outputs for n in design.values[output.source])
+    for source, fields in zip(design.program.inputs, core.inputs.tensors, strict=True):
+        nodes = design.values[source.name]
+        for node, low, width in zip(nodes, fields.offsets, fields.bits, strict=True):
+            if node in wanted and node.op is not Op.CONST:
+                top.define(port_name(node), data[low : low + width])
             else:
-                top.ignore(field)
-    if padding := result.inputs.padding:
-        top.ignore(part("s_axis_tdata", result.inputs.bits - padding, padding))
+                top.ignore(data[low : low + width])
+    if core.inputs.padding:
+        top.ignore(data[data.width - core.inputs.padding :])
 
 
-def _layer(block: UnrolledStage, layers: Layers) -> Module:
+def _stage_module(block: UnrolledStage, stages: StageModules) -> Module:
+    """Build the module of one stage, with a port for each element that it reads or computes."""
     net, timing = block.net, block.timing
-    module = layers.module(block.stage, block.name)
-    printer = NetlistPrinter(module, net, timing, enable="advance")
+    module = stages.new(block.stage, block.name)
+    printer = NetlistPrinter(module, net, timing, stalls=True)
     results = {
-        signal: text(printer.at(root, timing.ready[root][0]).bits)
-        for signal, root in block.results.items()
+        port_name(node): printer.at(root, timing.ready[root][0]).expression(net.bits(root))
+        for node, root in block.results.items()
     }
     if printer.is_clocked:
         module.input("clk")
         module.input("advance")
-    operands = [node for node in timing.reads if isinstance(net.cells.get(node), ExternalSignal)]
-    for node in sorted(operands, key=lambda node: (len(_name(node)), _name(node))):
-        module.input(_name(node), net.bits(node))
+    operands = port_widths(net, timing)
+    for name in sorted(operands, key=lambda name: (len(name), name)):  # x_2 comes before x_10
+        module.input(name, operands[name])
     printer.close()
     module.section("Results")
-    for signal, value in results.items():
-        module.assign(module.output(_name(signal), net.bits(block.results[signal])), value)
+    for name, value in results.items():
+        module.assign(module.output(name, value.width), value)
     return module
 
 
-def _skid_buffer(top: Module, value: str, packing: Packing, latency: int) -> None:
-    width = packing.bits - packing.padding
+def _align_outputs(core: Core, design: Unrolled) -> Expression:
+    """Delay every element of the outputs to the design's latency, and return them side by side."""
+    nodes = [node for output in design.program.outputs for node in design.values[output.source]]
+    ready = {node: design.ready[node] for node in nodes if node.op is not Op.CONST}
+    timing = Timing({node: clock for node, (clock, _) in ready.items()}, ready)
+    printer = NetlistPrinter(core.top, design.wiring, timing, stalls=True)
+    widths = [bits for tensor in core.outputs.tensors for bits in tensor.bits]
+    fields = concat(
+        printer.at(node, design.latency).expression(width)
+        for node, width in zip(nodes, widths, strict=True)
+    )
+    printer.close()
+    return fields
+
+
+def _skid_buffer(top: Module, fields: Expression) -> None:
+    """Drive `m_axis` from the end of the pipeline, with a register for a beat that is refused."""
     top.section("A result that is not taken waits here, so tready never passes straight through.")
-    top.wire("result", width + 1, joined([value, f"last_at[{latency}]"]))
-    top.reg("spare", width + 1)
-    top.wire("offered", width + 1, "spare_valid ? spare : result")
-    top.clocked(["spare <= result;"], "advance")
-    top.update("spare_valid", "1'b0", "m_axis_tvalid && !m_axis_tready")
-    top.assign("m_axis_tvalid", f"spare_valid || valid_at[{latency}]")
-    top.assign("m_axis_tlast", f"offered[{width}]")
-    zeros = [literal(0, packing.padding)] if packing.padding else []
-    top.assign("m_axis_tdata", joined([part("offered", 0, width), *zeros]))
+    spare_valid, tvalid, tdata = top["spare_valid"], top["m_axis_tvalid"], top["m_axis_tdata"]
+    result = top.define("result", concat([fields, top["last_at"][-1]]))
+    spare = top.delay("spare", result, enable=top["advance"])
+    offered = top.define("offered", mux(spare_valid, spare, result))
+    top.update(spare_valid, tvalid & ~top["m_axis_tready"])
+    top.assign(tvalid, spare_valid | top["valid_at"][-1])
+    top.assign(top["m_axis_tlast"], offered[-1])
+    top.assign(tdata, offered[: fields.width].extend(tdata.width))
 
 
-def _probes(design: Unrolled) -> dict[str, list[Probe]]:
+def _probes(top: Module, design: Unrolled) -> dict[str, list[Probe]]:
+    """Return the debug taps on each value: one for each clock in which some of it is ready."""
     probes = {}
     for block in design.blocks:
         if block.name in design.values:
-            signals = design.values[block.name]
-            clocks: dict[int, dict[int, str]] = {}
-            for position, signal in enumerate(signals):
-                if signal in block.results:
-                    number = as_number(f"core.{_name(signal)}", design.wiring.range(signal)[0] < 0)
-                    clocks.setdefault(design.ready[signal][0], {})[position] = number
+            nodes = design.values[block.name]
+            by_clock: dict[int, dict[int, str]] = {}
+            for position, node in enumerate(nodes):
+                if node in block.results:
+                    field = probe_field(top[port_name(node)], design.wiring.range(node)[0] < 0)
+                    by_clock.setdefault(design.ready[node][0], {})[position] = field
             probes[block.name] = [
-                Probe(f"core.advance && core.valid_at[{clock}]", fields, str(len(signals)))
-                for clock, fields in clocks.items()
+                Probe(f"core.advance && core.valid_at[{clock}]", fields, str(len(nodes)))
+                for clock, fields in by_clock.items()
             ]
     return probes

@@ -8,7 +8,7 @@ from itertools import groupby
 from ...ir import Program
 from ...ir.names import comment
 from ..packing import Fields, Packing
-from .shell import Core
+from .core import Core
 
 _USAGE = """\
 `rtl/` holds the design, in Verilog-2005 with no vendor primitives. The top level is `{top}`.
@@ -52,11 +52,13 @@ _MEANINGS = {
 }
 
 
-def usage(core: Core, program: Program, has_memories: bool) -> str:
+def describe_usage(core: Core, program: Program, has_memories: bool) -> str:
+    """Return the Markdown that describes a core's ports, its packing and its make targets."""
     ports = [
-        f"| `{name}` | {way.strip()} | {width or 1} | {_MEANINGS[name.split('_axis_')[-1]]} |"
-        for name, (way, width) in core.top.ports.items()
+        f"| `{port}` | {port.kind} | {port.width} | {_MEANINGS[port.name.split('_axis_')[-1]]} |"
+        for port in core.top.ports
     ]
+    is_folded = any(port.name == "frame_error" for port in core.top.ports)
     fields = [
         *_field_rows("s_axis", core.inputs, [x.label or x.name for x in program.inputs]),
         *_field_rows("m_axis", core.outputs, [y.label or y.source for y in program.outputs]),
@@ -66,32 +68,33 @@ def usage(core: Core, program: Program, has_memories: bool) -> str:
         ports="\n".join(ports),
         inputs=core.inputs,
         outputs=core.outputs,
-        framing=_FOLDED_FRAMING if "frame_error" in core.top.ports else _UNROLLED_FRAMING,
+        framing=_FOLDED_FRAMING if is_folded else _UNROLLED_FRAMING,
         fields="\n".join(fields),
-        memories=_MEMORIES * has_memories,
+        memories=_MEMORIES if has_memories else "",
     )
 
 
 def _field_rows(stream: str, packing: Packing, labels: Sequence[str]) -> Iterator[str]:
-    """Yield a row for each run of fields that are alike."""
+    """Yield a row of the packing table for each run of fields of equal width and sign."""
     for label, tensor in zip(labels, packing.tensors, strict=True):
         first = 0
         for (bits, is_signed), run in groupby(zip(tensor.bits, tensor.signed, strict=True)):
             count, low = len(list(run)), tensor.offsets[first]
-            kind = "IEEE 754" if tensor.ieee else "signed" if is_signed else "unsigned"
+            integer_kind = "signed" if is_signed else "unsigned"
             cells = (
                 f"`{comment(label)}`",
                 f"`{stream}_tdata[{low + count * bits - 1}:{low}]`",
                 f"{first} to {first + count - 1}" if count > 1 else str(first),
-                f"{bits} bits, {kind}",
+                f"{bits} bits, {'IEEE 754' if tensor.ieee else integer_kind}",
                 str(tensor.beats),
-                _order(tensor),
+                _describe_order(tensor),
             )
             yield f"| {' | '.join(cells)} |"
             first += count
 
 
-def _order(tensor: Fields) -> str:
+def _describe_order(tensor: Fields) -> str:
+    """Return the order in which a tensor's elements travel, in NumPy's terms."""
     if len(tensor.order.blocks()) <= 1:
         return "row-major"
     return f"`reshape{tensor.shape}.transpose{tensor.axes}`"

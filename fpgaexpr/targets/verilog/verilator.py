@@ -1,4 +1,4 @@
-"""Builds a folder's Verilog with Verilator, and runs vectors and the cocotb tests through it."""
+"""The simulation of a folder's Verilog under Verilator, with vectors or the cocotb tests."""
 
 from __future__ import annotations
 
@@ -28,7 +28,10 @@ from ..target import Run, Vectors
 from . import bench
 
 _BUILD_SECONDS = 3600
-_PROTOCOL_FRAMES = 100
+# A simulation may take a fixed time, and more for each clock of each LUT.
+_SIMULATION_SECONDS, _SECONDS_PER_LUT_CLOCK = 60, 1e-6
+# cocotb runs Python in every clock, so it gets only this many frames and beats.
+_PROTOCOL_FRAMES, _PROTOCOL_BEATS = 100, 100_000
 
 
 def run(
@@ -38,22 +41,26 @@ def run(
     probe: bool = False,
     stall_seed: int = 0,
 ) -> Run:
-    """With a seed, both ports stall at random, and no times are measured."""
+    """Simulate the folder's Verilog on stored inputs, and measure its latency and interval.
+
+    With `probe`, also return the values between stages. With a `stall_seed`, both ports stall at
+    random, and so no times are measured.
+    """
     rows = len(inputs[0])
-    model = _model(folder, manifest, probe, rows)
+    build = _load_folder(folder, manifest, probe, rows)
     with step("Building the Verilog with Verilator"):
-        model.make("bulk")
+        build.make("bulk")
     frames = np.resize(np.arange(rows), max(rows, manifest.settling_frames))
     with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as scratch, step("Simulating the Verilog"):
         given, got = Path(scratch, "inputs.hex"), Path(scratch, "outputs.hex")
         given.write_text(manifest.s_axis.pack([x[frames] for x in inputs]))
-        command = [model.path / "model/bulk", given, got]
-        work = (len(frames) * manifest.interval + manifest.latency) * manifest.estimated_lut
+        command = [build.path / "model/bulk", given, got]
+        clocks = len(frames) * manifest.interval + manifest.latency
         printed = process.run(
             [*command, *bench.bulk_arguments(manifest), str(stall_seed)],
-            cwd=model.path / "rtl",
-            env=model.tool.env,
-            timeout=60 + work / 1e6,
+            cwd=build.path / "rtl",
+            env=build.tool.env,
+            timeout=_SIMULATION_SECONDS + clocks * manifest.estimated_lut * _SECONDS_PER_LUT_CLOCK,
             what="simulating the Verilog",
         )
         batches = manifest.m_axis.unpack(got.read_text())
@@ -62,29 +69,30 @@ def run(
         for batch, port in zip(batches, manifest.outputs, strict=True)
     )
     times = {k: int(v) for k, v in re.findall(r"^(latency|interval) (\d+)$", printed, re.MULTILINE)}
-    return Run(
-        outputs, _probed(printed, manifest, rows) if probe else {}, {} if stall_seed else times
-    )
+    probes = _parse_probes(printed, manifest, rows) if probe else {}
+    return Run(outputs, probes, {} if stall_seed else times)
 
 
 def check_protocol(folder: Path, manifest: VerilogManifest, vectors: Vectors) -> None:
+    """Run the cocotb tests of both AXI4-Stream ports, and raise `VerificationError` if any fail."""
     tools.require_libpython()
-    model = _model(folder, manifest, probe=False)
-    frames = max(min(_PROTOCOL_FRAMES, 100_000 // manifest.s_axis.beats), 1)
+    build = _load_folder(folder, manifest, probe=False)
+    frames = max(min(_PROTOCOL_FRAMES, _PROTOCOL_BEATS // manifest.s_axis.beats), 1)
     with step("Testing the AXI4-Stream protocol with cocotb"):
-        model.make("protocol")
+        build.make("protocol")
         inputs, outputs = ([x[:frames] for x in side] for side in (vectors.inputs, vectors.outputs))
-        (model.path / "inputs.hex").write_text(manifest.s_axis.pack(inputs))
-        (model.path / "outputs.hex").write_text(manifest.m_axis.pack(outputs, one_nan=True))
+        (build.path / "inputs.hex").write_text(manifest.s_axis.pack(inputs))
+        (build.path / "outputs.hex").write_text(manifest.m_axis.pack(outputs, one_nan=True))
         try:
-            model.make("run-protocol", "INPUTS=../inputs.hex", "OUTPUTS=../outputs.hex")
+            build.make("run-protocol", "INPUTS=../inputs.hex", "OUTPUTS=../outputs.hex")
         except VerificationError:
-            if failures := _failures(model.path / "results.xml"):
+            if failures := _list_failures(build.path / "results.xml"):
                 raise VerificationError(f"the Verilog breaks the protocol:{failures}") from None
             raise
 
 
-def _failures(results: Path) -> str:
+def _list_failures(results: Path) -> str:
+    """Return a line for each failed test in cocotb's JUnit file, or nothing if it is missing."""
     cases = ElementTree.parse(results).iter("testcase") if results.exists() else ()
     return "".join(
         f"\n  {case.get('name')}: {(failure.get('message') or 'it hangs').splitlines()[0]}"
@@ -93,9 +101,13 @@ def _failures(results: Path) -> str:
     )
 
 
-def _probed(printed: str, manifest: VerilogManifest, rows: int) -> dict[str, Array]:
-    """Elements that the hardware never computes, because no output needs them, are masked."""
+def _parse_probes(printed: str, manifest: VerilogManifest, rows: int) -> dict[str, Array]:
+    """Return the values that `bench.probe_wrapper` printed, by name, each as `(rows, size)`.
+
+    Elements that the hardware never computes, because no output needs them, are masked.
+    """
     probes = manifest.probes
+    # Each array has a row of values, and a row that marks those which were printed.
     found = {name: np.zeros((2, rows * math.prod(p.shape)), np.int64) for name, p in probes.items()}
     for name, position, value in re.findall(r"^probe (\w+) (\d+) (-?\d+)$", printed, re.MULTILINE):
         if name in found and int(position) < found[name].shape[1]:
@@ -109,7 +121,9 @@ def _probed(printed: str, manifest: VerilogManifest, rows: int) -> dict[str, Arr
 
 
 @dataclass(frozen=True)
-class Model:
+class VerilatorBuild:
+    """A temporary folder with a design and its bench, and the `NAME=value` settings for make."""
+
     scratch: tempfile.TemporaryDirectory[str]
     tool: tools.Tool
     settings: tuple[str, ...]
@@ -119,7 +133,11 @@ class Model:
         return Path(self.scratch.name)
 
     def make(self, target: str, *settings: str) -> None:
-        # Verilator's runtime takes longer to compile than most designs, and never changes.
+        """Make a target of simulate.mk, with further settings.
+
+        Verilator's runtime library takes longer to compile than most designs, and depends only on
+        Verilator, so it is kept in the user's cache.
+        """
         key = hashlib.sha256(f"{self.tool.path} {self.tool.version}".encode()).hexdigest()[:16]
         kept, runtime = tools.cache_folder() / f"runtime-{key}.a", self.path / "model/runtime.a"
         if kept.exists() and not runtime.exists():
@@ -138,10 +156,16 @@ class Model:
                 os.replace(shutil.copy(runtime, kept.with_suffix(f".{os.getpid()}")), kept)
 
 
-def _model(folder: Path, manifest: VerilogManifest, probe: bool, rows: int = 0) -> Model:
-    sources = [*manifest.sources, *["bench/probes.v"] * probe]
+def _load_folder(
+    folder: Path, manifest: VerilogManifest, probe: bool, rows: int = 0
+) -> VerilatorBuild:
+    """Return a build of the folder's files as they are now, inside the probe wrapper if asked."""
+    sources, settings = list(manifest.sources), bench.make_settings(manifest, rows)
+    if probe:
+        sources.append("bench/probes.v")
+        settings.append("TOP=bench_probes")
     names = [*sources, *(f"rtl/{file.name}" for file in sorted(folder.glob("rtl/*.hex")))]
-    settings = [*bench.make_settings(manifest, rows), *["TOP=bench_probes"] * probe]
+    # These words come from a file that anyone may have written, and make hands them to a shell.
     if not all(re.fullmatch(r"(rtl/|bench/|\w+=-?)[\w.]*", word) for word in (*names, *settings)):
         raise VerificationError(f"the manifest in {folder} names no plain Verilog sources")
     try:
@@ -151,14 +175,20 @@ def _model(folder: Path, manifest: VerilogManifest, probe: bool, rows: int = 0) 
     return scratch_model(files, (*settings, f"SOURCES={' '.join(sources)}"))
 
 
-@lru_cache(maxsize=2)  # by content, so an edited file is built again
-def scratch_model(files: tuple[tuple[str, bytes], ...], settings: tuple[str, ...]) -> Model:
+@lru_cache(maxsize=2)
+def scratch_model(
+    files: tuple[tuple[str, bytes], ...], settings: tuple[str, ...]
+) -> VerilatorBuild:
+    """Write the files, given as paths and contents, to a temporary folder that is ready to make.
+
+    The latest builds are reused. They are found by content, so an edited file is built again.
+    """
     tool = tools.find("verilator")
-    model = Model(tempfile.TemporaryDirectory(prefix="fpgaexpr-"), tool, settings)
+    build = VerilatorBuild(tempfile.TemporaryDirectory(prefix="fpgaexpr-"), tool, settings)
     for name in ("rtl", "bench", "model"):
-        (model.path / name).mkdir()
+        (build.path / name).mkdir()
     for name, text in bench.bench_files().items():
-        (model.path / name).write_text(text, "utf-8")
+        (build.path / name).write_text(text, "utf-8")
     for name, content in files:
-        (model.path / name).write_bytes(content)
-    return model
+        (build.path / name).write_bytes(content)
+    return build
