@@ -5,7 +5,7 @@ from fpgaexpr.hardware.plan import schedule_hardware
 from fpgaexpr.ir.intervals import intervals
 from fpgaexpr.lowered import Encoding, Lowered
 from fpgaexpr.mode import require_feasible
-from fpgaexpr.quantise.allocate.problem import Problem
+from fpgaexpr.quantise.allocate.context import QuantisationContext
 from fpgaexpr.quantise.arithmetic import quantise
 from fpgaexpr.request import Request
 from fpgaexpr.targets.c.plan.types import FLOATS, narrowest
@@ -20,7 +20,7 @@ def quantise_for(program, request, calibration):
 
 
 def problem_for(program, request, calibration):
-    return Problem(program, request, choose_mode(program, request), calibration)
+    return QuantisationContext(program, request, choose_mode(program, request), calibration)
 
 
 def schedule_verilog(program, **options):

@@ -1,1 +1,15 @@
-"""Number formats: passes from a real program to an integer or IEEE one."""
+"""Turns a real program into one in its final arithmetic, integer or IEEE, that meets the goal.
+
+`arithmetic.quantise` is the entry point. A float format has nothing to choose, so `float_formats`
+only lowers and evaluates it. An integer design goes through the subpackages in this order:
+
+- `analysis` finds what the program's structure says, such as which values must share a format.
+- `calibrate` runs the real program on samples, and estimates the range of every value.
+- `allocate` searches for the cheapest widths, and turns each range and width into a format.
+- `lower` rewrites the program in integer arithmetic, for one set of `Choices`.
+- `retune` prunes and refits the weights of an unrolled design, to save LUTs.
+
+Both searches propose `Choices` (see `choices`), lower them, and evaluate the integer program
+itself. Error models only steer, and never decide that a design passes. If none does, `refusals`
+says why.
+"""

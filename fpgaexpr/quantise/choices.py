@@ -1,8 +1,8 @@
-"""Everything that a search may decide about an integer design. `apply` does the rest."""
+"""The decisions that define an integer design. `lower.apply_choices` derives all else from them."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,35 +13,48 @@ from ..ir import Array
 
 @dataclass(frozen=True, eq=False)
 class FixedFormat:
-    """`real = step * (stored - zero)`, with `stored` saturating at `low` and `high`.
+    """An affine integer format: `real = scale * (stored - zero_point)`.
 
-    All four broadcast to the value's shape. Steps are positive. A value that is read with padding
-    needs one `zero` for all its elements.
+    `stored` saturates at `low` and `high`. All four arrays broadcast to the value's shape, and
+    scales are positive. A value that is read with padding needs one zero point for all its
+    elements.
     """
 
-    step: Array
-    zero: Array
+    scale: Array
+    zero_point: Array
     low: Array
     high: Array
 
     @staticmethod
-    def of(step: ArrayLike, zero: ArrayLike, low: ArrayLike, high: ArrayLike) -> FixedFormat:
-        return FixedFormat(np.asarray(step, np.float64), *map(np.asarray, (zero, low, high)))
+    def of(scale: ArrayLike, zero_point: ArrayLike, low: ArrayLike, high: ArrayLike) -> FixedFormat:
+        return FixedFormat(np.asarray(scale, np.float64), *map(np.asarray, (zero_point, low, high)))
+
+    @property
+    def arrays(self) -> tuple[Array, Array, Array, Array]:
+        return self.scale, self.zero_point, self.low, self.high
+
+    def rearrange(self, move: Callable[[Array], Array]) -> FixedFormat:
+        """Return the format with `move` applied to its scale and zero point, and the widest limits.
+
+        This gives the format of the same elements under another shape or order.
+        """
+        return self.of(move(self.scale), move(self.zero_point), self.low.min(), self.high.max())
 
     def encode(self, real: ArrayLike) -> Array:
-        stored = np.clip(np.rint(real / self.step) + self.zero, self.low, self.high)
+        stored = np.clip(np.rint(real / self.scale) + self.zero_point, self.low, self.high)
         return np.asarray(stored).astype(np.int64)
 
     def decode(self, stored: ArrayLike) -> Array:
-        return np.asarray(self.step * (stored - self.zero))
+        return np.asarray(self.scale * (stored - self.zero_point))
 
 
 @dataclass(frozen=True, eq=False)
 class Weights:
-    """A stage's `WeightedSum`, bias included, as `scale * (integers @ stored + bias)`.
+    """Integer weights that replace a stage's `WeightedSum` and its bias.
 
-    `integers` is `(groups, outputs, terms)`; the others are `(groups, outputs)`. Where `scale` is
-    the stage's own step over a power of two, requantising is a shift that rounds half up.
+    The sum becomes `scale * (integers @ stored + bias)`. `integers` has the shape `(groups,
+    outputs, terms)`, and the others `(groups, outputs)`. Where `scale` is the stage's own scale
+    over a power of two, requantising is a shift that rounds half up.
     """
 
     integers: Array
@@ -51,9 +64,12 @@ class Weights:
 
 @dataclass(frozen=True, eq=False)
 class Choices:
-    """By the name of a value or stage. A stage without a format keeps that of what it reads."""
+    """The formats of a design's values and the widths of its weights, by value or stage name.
+
+    A stage without a format keeps the format of what it reads.
+    """
 
     formats: Mapping[str, FixedFormat]
-    weight_bits: Mapping[str, int]  # sign included; `apply` rounds these with error feedback
+    weight_bits: Mapping[str, int]  # sign included; lowering rounds the trained weights to these
     weights: Mapping[str, Weights] = field(default_factory=dict)  # in place of `weight_bits`
     notes: tuple[str, ...] = ()  # for the summary

@@ -1,4 +1,4 @@
-"""A float format has no widths to choose, but it is held to the same promise as the others."""
+"""Lowers a program to a float format, and holds it to the same goal as an integer design."""
 
 from __future__ import annotations
 
@@ -17,49 +17,59 @@ from ..accuracy.streams import run_streams
 from ..floats.lower import lower_floats
 from ..ir import Array, Layer, Program, Type
 from ..lowered import Lowered
-from ..mode import Mode
 from ..passes.interleave import split_sums
+from ..passes.pipeline import record
 from ..progress import step
 from ..request import Requirements
 from .analysis.structure import evaluation_work
+from .refusals import goal_error
 
-_MADE_UP_ROWS, _MADE_UP_WORK = 512, 2e8
-_TRACED_ROWS = 16
+_SYNTHETIC_ROWS, _SYNTHETIC_WORK = 512, 2e8  # the most rows, and multiply-accumulates on them
+_TRACED_ROWS = 16  # on which every value is compared, to find the layer at fault
 # The model is evaluated in float64, so it cannot show errors below this share of its outputs.
 _REFERENCE_ERROR = 2.0**-40
 
 
-def judged_floats(
-    program: Program, requirements: Requirements, mode: Mode, data: Calibration
+def quantise_to_float(
+    program: Program, requirements: Requirements, data: Calibration, interval: int | None
 ) -> tuple[Lowered, Evaluator, Result]:
-    """Return the program in its float format, with the verdict on it.
+    """Return the program in its float format, its evaluator and its result, or raise a `GoalError`.
 
-    The formats that are wider than float64 are judged in float64. They are at least as accurate,
+    Hardware with an initiation `interval` above 1 splits its sums, which changes their rounding.
+    The formats that are wider than float64 are evaluated in float64. They are at least as accurate,
     and emulating them takes thousands of times as long.
     """
-    is_split = mode.is_hardware and mode.interval and mode.interval > 1
-    arranged = split_sums(program, mode.interval or 1) if is_split else program
+    arranged = program
+    if interval is not None and interval > 1:
+        arranged = record("split_sums", split_sums(program, interval))
     lowered = lower_floats(arranged, requirements.number)
     is_wide = Type(requirements.number).is_wide
     judged = lower_floats(arranged, "float64") if is_wide else lowered
     work, masks = evaluation_work(program), masks_in(program, data)
     evaluator = Evaluator(program, requirements, data, _sources(program, data, work), masks, work)
     with step(f"Judging {requirements.number} on {len(evaluator.inputs[0]):,} rows"):
-        result = evaluator.judge(
-            judged.run(evaluator.inputs, evaluator.steps, evaluator.program.outputs)
-        )
+        outputs = judged.run(evaluator.inputs, evaluator.steps, evaluator.program.outputs)
+        result = evaluator.judge(outputs)
     if data.samples is None and data.input_range is None:
         result = result.without(Clause.FLOOR)  # the rows are a guess, and prove nothing against it
     size = max(np.abs([c.low, c.high]).max() for c in evaluator.goal.columns)
     if is_wide and (requirements.tolerance or np.inf) < _REFERENCE_ERROR * size:
         result = result.without(Clause.TOLERANCE)
+    if not result.passes:
+        cause = f"{_least_accurate_layer(program, lowered, evaluator)} loses the most"
+        way_out = "choose a wider format, centre and scale the values, or state a looser goal"
+        raise goal_error(requirements.number, result, cause, way_out)
     return lowered, evaluator, result
 
 
 def _sources(program: Program, data: Calibration, work: int) -> list[RowSource]:
-    rows, sources = int(np.clip(_MADE_UP_WORK / work, 2, _MADE_UP_ROWS)), []
+    """Return the rows to evaluate each input on: its samples, or else synthetic rows.
+
+    Synthetic rows cover the stated range, or the range of an integer type, or else -1 to 1.
+    """
+    rows, sources = int(np.clip(_SYNTHETIC_WORK / work, 2, _SYNTHETIC_ROWS)), []
+    given = data.samples or (None if data.input_range else data.stand_ins)
     for index, source in enumerate(program.inputs):
-        given = data.samples or (None if data.input_range else data.stand_ins)
         if data.input_range is not None:
             low, high = data.input_range[index]
         elif source.low is not None and source.high is not None:
@@ -72,17 +82,16 @@ def _sources(program: Program, data: Calibration, work: int) -> list[RowSource]:
             samples = given[index]
         has_range, is_integer = data.input_range is not None, source.type is Type.INT
         samples = np.rint(samples) if is_integer else samples
-        sources.append(
-            RowSource(samples, low, high, has_range or is_integer, has_range, None, is_integer)
-        )
+        is_bounded = has_range or is_integer
+        sources.append(RowSource(samples, low, high, is_bounded, has_range, None, is_integer))
     return sources
 
 
-def least_accurate_layer(program: Program, lowered: Lowered, evaluator: Evaluator) -> Layer:
-    """Return the layer at which the error grows the most, against the values' own variation."""
+def _least_accurate_layer(program: Program, lowered: Lowered, evaluator: Evaluator) -> Layer:
+    """Return the layer at which the error grows the most, relative to each value's deviation."""
     rows = [x[: max(_TRACED_ROWS, evaluator.steps)] for x in evaluator.inputs]
-    exact = _values(program, rows, evaluator.steps)
-    rounded = _values(lowered.program, lowered.encode(rows), evaluator.steps)
+    exact = _run_all(program, rows, evaluator.steps)
+    rounded = _run_all(lowered.program, lowered.encode(rows), evaluator.steps)
     layers = {source.name: Layer(source.label or source.name) for source in program.inputs}
     layers |= {stage.name: stage.layer for stage in program.stages()}
     growths, before = {}, 0.0
@@ -94,7 +103,8 @@ def least_accurate_layer(program: Program, lowered: Lowered, evaluator: Evaluato
     return layers[max(growths, key=growths.__getitem__)]
 
 
-def _values(program: Program, inputs: Sequence[Array], steps: int) -> dict[str, Array]:
+def _run_all(program: Program, inputs: Sequence[Array], steps: int) -> dict[str, Array]:
+    """Run the program, and return every value that it computes, by name."""
     parts = defaultdict(list)
     run_streams(program, inputs, steps, lambda name, part: parts[name].append(part))
     return {name: np.concatenate(found) for name, found in parts.items()}

@@ -258,8 +258,8 @@ def test_a_state_that_grows_for_ever_is_refused(rng, monkeypatch):
     for module in (
         "accuracy.streams",
         "accuracy.evaluator",
-        "quantise.calibrate.observed",
-        "quantise.arithmetic",
+        "quantise.calibrate.statistics",
+        "quantise.refusals",
     ):
         monkeypatch.setattr(f"fpgaexpr.{module}.LONGEST_MEMORY", 100)
     rnn = nn.RNN(1, 1, nonlinearity="relu", bias=False, batch_first=True)

@@ -16,8 +16,8 @@ from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.intervals import intervals
 from fpgaexpr.passes.simplify import simplify
 from fpgaexpr.passes.stateful import one_step, run_steps
-from fpgaexpr.quantise.allocate.costs import Costs
-from fpgaexpr.quantise.lower.rounding import round_with_feedback
+from fpgaexpr.quantise.allocate.costs import WidthCosts
+from fpgaexpr.quantise.lower.rounding import round_by_gptq
 from fuzz import networks, promise
 from fuzz.fault_cases import CASES
 from fuzz.networks import Net
@@ -257,7 +257,7 @@ def test_int16_is_far_closer_than_int8():
 def test_error_feedback_beats_plain_rounding_on_correlated_inputs(rng):
     inputs = rng.normal(size=(2000, 4)) @ rng.normal(size=(4, 24))
     weights = 3 * rng.normal(size=(10, 24))
-    fed_back = round_with_feedback(weights, np.cov(inputs.T), 127)
+    fed_back = round_by_gptq(weights, np.cov(inputs.T), 127)
     plain, ours = (((weights - w) @ inputs.T).std() for w in (np.rint(weights), fed_back))
     assert np.array_equal(fed_back, np.rint(fed_back)) and ours < 0.6 * plain
 
@@ -362,10 +362,10 @@ def test_labels_beyond_the_classes_are_refused():
 @pytest.mark.parametrize("dsp", [(27, 18), (18, 18), (25, 18)])
 def test_folded_costs_know_when_two_products_share_a_multiplier(dsp):
     options = request_for("verilog", "fixed", interval=50, dsp=dsp)
-    problem = problem_for(
+    context = problem_for(
         networks.program("mlp"), options, Calibration(networks.samples("mlp", 50))
     )
-    costs, weights = Costs(problem), next(knob for knob in problem.knobs if knob.weights)
+    costs, weights = WidthCosts(context), next(v for v in context.variables if v.weights)
     (value,) = costs.partners(weights)
     for bits in (4, 6, 8):
         widths = range(3, 14)

@@ -1,64 +1,87 @@
-"""What widths cost: cycles on a processor, adder bits when unrolled, and memory bits, DSPs and LUTs
-when folded. Only the differences matter."""
+"""A coarse model of what widths cost, by which the search ranks its moves.
+
+The unit is cycles on a processor, adder bits when unrolled, and memory bits when folded. Only
+differences between widths matter.
+"""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
 
 from ...mode import DEFAULT_LANES
-from .problem import Knob, Problem
+from .context import QuantisationContext, Widths, WidthVariable
 
-# As many memory bits as FPGAs tend to have for each DSP, and for the LUTs of one bit of a lane.
+# The memory bits that FPGAs tend to have for each DSP, and for the LUTs of one bit of a lane.
 _DSP_BITS, _LANE_BITS = 16_384, 48
 
 
-class Costs:
-    def __init__(self, problem: Problem) -> None:
-        structure, mode = problem.structure, problem.mode
-        self._mode, macs = mode, problem.program.multiply_accumulates
-        self.folded = mode.is_hardware and not mode.is_unrolled
+class WidthCosts:
+    """The cost of each width variable, from how many elements it stores and multiplies."""
+
+    def __init__(self, context: QuantisationContext) -> None:
+        structure, mode = context.structure, context.mode
+        self._mode, macs = mode, context.program.multiply_accumulates
         self._interval = mode.interval or max(macs / DEFAULT_LANES, 1)
-        self._products: dict[Knob, int] = {}
-        self._stored: dict[Knob, int] = {}
-        # For each knob, those that it is multiplied with, and how often.
-        self._factors: dict[Knob, list[tuple[Knob, int]]] = defaultdict(list)
-        for knob in problem.knobs:
-            if knob.weights:
-                stages = [structure.stages[knob.name]]
-                self._stored[knob] = sum(s.weights.size for s in structure.sums[knob.name])
+        self._products: dict[WidthVariable, int] = {}
+        self._stored: dict[WidthVariable, int] = {}
+        # For each variable, those that it is multiplied with, and how many times.
+        self._factors: dict[WidthVariable, list[tuple[WidthVariable, int]]] = defaultdict(list)
+        for variable in context.variables:
+            if variable.weights:
+                stages = [structure.stages[variable.name]]
+                self._stored[variable] = sum(s.weights.size for s in structure.sums[variable.name])
             else:
-                stages = [stage for stage, _ in structure.reads(knob.name)]
-                self._stored[knob] = structure.values[knob.name].size
-            self._products[knob] = sum(stage.multiply_accumulates for stage in stages)
-            for stage in (s.stage for s in structure.sums_over(knob.name) if not knob.weights):
-                if (weights := Knob(stage.name, weights=True)) in problem.knobs:
-                    self._factors[knob].append((weights, stage.multiply_accumulates))
-                    self._factors[weights].append((knob, stage.multiply_accumulates))
+                stages = [stage for stage, _ in structure.reads(variable.name)]
+                self._stored[variable] = structure.values[variable.name].size
+                for stage in (product.stage for product in structure.sums_over(variable.name)):
+                    if (weights := WidthVariable(stage.name, weights=True)) in context.variables:
+                        self._factors[variable].append((weights, stage.multiply_accumulates))
+                        self._factors[weights].append((variable, stage.multiply_accumulates))
+            self._products[variable] = sum(stage.multiply_accumulates for stage in stages)
 
-    def partners(self, knob: Knob) -> list[Knob]:
-        """The knobs whose costs depend on this one."""
-        return [other for other, _ in self._factors[knob]]
+    def partners(self, variable: WidthVariable) -> list[WidthVariable]:
+        """Return the variables whose costs depend on this one's width."""
+        return [other for other, _ in self._factors[variable]]
 
-    def of(self, knob: Knob, widths: Mapping[Knob, int]) -> float:
-        bits, products, stored = widths[knob], self._products[knob], self._stored[knob]
+    def of(self, variable: WidthVariable, widths: Widths) -> float:
+        """Return the cost of one variable at its width, given the widths of its partners."""
+        bits, products, stored = widths[variable], self._products[variable], self._stored[variable]
         if not self._mode.is_hardware:
-            return (products + stored + 1) * bits * (1 if bits <= 16 else 2)
-        if not self.folded:
-            return (products + 4 * stored + 1) * bits
-        each_clock = _LANE_BITS * products * bits
-        for other, count in self._factors[knob]:
-            value, weight = (other, knob) if knob.weights else (knob, other)
-            each_clock += _DSP_BITS * count * self._half_dsps(widths[value], widths[weight]) // 2
-        # Values stream through line buffers, which hold a small part of a large one.
-        held = stored if knob.weights else min(stored, 32 * math.sqrt(stored))
-        return (held + 1) * bits + each_clock / self._interval
+            return _processor_cycles(products, stored, bits)
+        if self._mode.is_unrolled:
+            return _unrolled_adder_bits(products, stored, bits)
+        arithmetic = _LANE_BITS * products * bits
+        for other, count in self._factors[variable]:
+            value, weight = (other, variable) if variable.weights else (variable, other)
+            halves = _half_dsps(self._mode.dsp, widths[value], widths[weight])
+            arithmetic += _DSP_BITS * count * halves // 2
+        return _folded_memory_bits(stored, bits, variable.weights) + arithmetic / self._interval
 
-    def _half_dsps(self, value: int, weight: int) -> int:
-        """For one product. Two weights share a multiplier if a product fits between them."""
-        wide, narrow = self._mode.dsp
-        if 2 * weight + value <= wide and value < narrow:
-            return 1
-        short, long = sorted((value + 1, weight))
-        return 2 * math.ceil(long / wide) * math.ceil(short / narrow)
+
+def _processor_cycles(products: int, stored: int, bits: int) -> int:
+    """Return a cost in proportion to the bits handled, and doubled beyond a halfword."""
+    return (products + stored + 1) * bits * (1 if bits <= 16 else 2)
+
+
+def _unrolled_adder_bits(products: int, stored: int, bits: int) -> int:
+    """Return the bits of one adder for each product, and of four for each stored element."""
+    return (products + 4 * stored + 1) * bits
+
+
+def _folded_memory_bits(stored: int, bits: int, is_weights: bool) -> float:
+    """Return the memory for all the weights, or the line buffer that a value streams through."""
+    held = stored if is_weights else min(stored, 32 * math.sqrt(stored))
+    return (held + 1) * bits
+
+
+def _half_dsps(ports: tuple[int, int], value_bits: int, weight_bits: int) -> int:
+    """Return twice the DSPs that one product takes, given the widths of a DSP's two ports.
+
+    Two weights share a multiplier if a product fits between them on the wide port.
+    """
+    wide, narrow = ports
+    if 2 * weight_bits + value_bits <= wide and value_bits < narrow:
+        return 1
+    short, long = sorted((value_bits + 1, weight_bits))
+    return 2 * math.ceil(long / wide) * math.ceil(short / narrow)

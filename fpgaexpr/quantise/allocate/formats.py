@@ -1,144 +1,165 @@
-"""From a range and a number of bits to a format."""
+"""Chooses a value's scale, zero point and limits, from its calibrated range and a width."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ...ir import Array
-from ...mode import Mode
-from ...request import Requirements
-from ..analysis.expressions import compact, ranked, sole_variable, varying
-from ..analysis.structure import Price, Structure
-from ..calibrate.inputs import Inputs
-from ..calibrate.observed import SAFE_REACH, Observed
+from ..analysis.expressions import compact, unary_argument, varying_dimensions, with_rank
+from ..analysis.structure import ScaleCost, Structure
+from ..calibrate.input_ranges import InputRanges
+from ..calibrate.statistics import SAFE_MARGIN, CalibrationStatistics
 from ..choices import FixedFormat
 
-_OTHER_UNITS = 16  # channels whose ranges differ this much are worth a multiplier each
-_NEARLY_SYMMETRIC = 1.15  # the most of its range that a byte in hardware gives to be signed
+_OTHER_UNITS = 16  # channels whose ranges differ by this factor get a multiplier each
+_NEARLY_SYMMETRIC = 1.15  # hardware lets a byte's range grow by this factor to avoid a zero point
+_NARROW_BITS = 10  # wider formats can always afford the safe range margin
 
 
-class Formats:
-    def __init__(
-        self,
-        structure: Structure,
-        requirements: Requirements,
-        mode: Mode,
-        inputs: Inputs,
-        observed: Observed,
-    ) -> None:
-        self._structure, self._requirements, self._mode = structure, requirements, mode
-        self._inputs, self._observed = inputs, observed
-        self._known: dict[tuple[str, bool], tuple[Array, Array]] = {}
+@dataclass(eq=False)
+class FormatChooser:
+    """Gives each free value its format at any width."""
+
+    structure: Structure
+    inputs: InputRanges
+    statistics: CalibrationStatistics
+    number: str
+    is_hardware: bool
+    _known: dict[tuple[str, bool], tuple[Array, Array]] = field(default_factory=dict)
 
     def exact_bits(self, name: str) -> int | None:
         """Return the width at which an input loses nothing, if its grid is declared."""
-        source = self._inputs.sources.get(name)
+        source = self.inputs.sources.get(name)
         return self._grid_bits(name) if source is not None and source.is_declared else None
 
     def _grid_bits(self, name: str) -> int | None:
+        """Return the width that holds every level of an input's grid, or None if it has no grid."""
         if (grid := self._grid(name)) is None:
             return None
         low, high = self._limits(name, 8)
         return max(round(float(high.max() - low.min()) / grid).bit_length(), 1)
 
     def choose(self, name: str, bits: int) -> FixedFormat:
-        if name in self._inputs.own_formats:
-            return self._inputs.own_formats[name]
-        source = self._inputs.sources.get(name)
+        """Return the format of a free value at this width.
+
+        An input keeps the format of the model's own quantiser, or its own grid if that fits.
+        """
+        if name in self.inputs.own_formats:
+            return self.inputs.own_formats[name]
+        source = self.inputs.sources.get(name)
         low, high = self._limits(name, bits)
         grid, exact = self._grid(name), self._grid_bits(name)
         if grid is not None and exact is not None and exact <= bits:
             # The levels stay exact, and spare bits resolve the inputs that fall between them.
-            if self.exact_bits(name) is not None and self._mode.is_hardware:
-                spare = 0
-            else:
-                spare = max(bits - (bits > 8 and not self._mode.is_hardware) - exact, 0)
-            step = grid / 2**spare
-            first, last = round(low.min() / step), round(high.max() / step)
-            zero = 0 if first >= 0 and last.bit_length() <= exact + spare else -first
-            return FixedFormat.of(step, zero, first + zero, last + zero)
-        format = self._spanning(name, low, high, bits)
+            spare = max(self._unsigned_bits(bits) - exact, 0)
+            if self.exact_bits(name) is not None and self.is_hardware:
+                spare = 0  # a declared grid has nothing between its levels
+            scale = grid / 2**spare
+            first, last = round(low.min() / scale), round(high.max() / scale)
+            zero_point = 0 if first >= 0 and last.bit_length() <= exact + spare else -first
+            return FixedFormat.of(scale, zero_point, first + zero_point, last + zero_point)
+        format = self._cover_range(name, low, high, bits)
         if source is None or not source.is_bounded:
             return format
-        first = np.maximum(np.floor(low / format.step + 1e-6) + format.zero, format.low)
-        last = np.minimum(np.ceil(high / format.step - 1e-6) + format.zero, format.high)
-        return FixedFormat.of(format.step, format.zero, _whole(first), _whole(last))
+        # An input with certain limits saturates just outside them, which narrows later sums.
+        first = np.maximum(np.floor(low / format.scale + 1e-6) + format.zero_point, format.low)
+        last = np.minimum(np.ceil(high / format.scale - 1e-6) + format.zero_point, format.high)
+        return replace(format, low=_to_integers(first), high=_to_integers(last))
 
-    def _spanning(self, name: str, low: Array, high: Array, bits: int) -> FixedFormat:
-        hardware, size = self._mode.is_hardware, np.maximum(-low, high)
+    def _unsigned_bits(self, bits: int) -> int:
+        """Return the bits that an unsigned value may fill. Processors' halfwords are signed."""
+        return bits - 1 if bits > 8 and not self.is_hardware else bits
+
+    def _cover_range(self, name: str, low: Array, high: Array, bits: int) -> FixedFormat:
+        """Return a format that covers the range, without a zero point where that wastes little.
+
+        In order of preference it is symmetric, unsigned from zero, or asymmetric. Processors
+        multiply unsigned bytes, so a byte is symmetric only in hardware.
+        """
+        size = np.maximum(-low, high)
         waste = float(np.max(2 * size / (high - low)))
-        if np.any(low < 0) and waste <= (2 if bits > 8 else _NEARLY_SYMMETRIC * hardware):
+        is_symmetric = waste <= 2 if bits > 8 else self.is_hardware and waste <= _NEARLY_SYMMETRIC
+        if np.any(low < 0) and is_symmetric:
             last = (1 << bits - 1) - 1
-            return FixedFormat.of(self._step(name, size / last, bits), 0, -last - 1, last)
-        # Processors multiply unsigned bytes, but signed halfwords.
-        last = (1 << bits - (bits > 8 and not hardware)) - 1
+            return FixedFormat.of(self._choose_scale(name, size / last, bits), 0, -last - 1, last)
+        last = (1 << self._unsigned_bits(bits)) - 1
         if np.all(low >= 0) and np.all(low <= high / (2 if bits > 8 else 16)):
-            return FixedFormat.of(self._step(name, high / last, bits), 0, 0, last)
-        if self._structure.fills(name) and low.size > 1:
-            zero = int(np.clip(np.rint(last * np.mean(-low / (high - low))), 1, last - 1))
-            step = np.maximum(-low / zero, high / (last - zero))
-            return FixedFormat.of(self._step(name, step, bits), zero, 0, last)
-        step = self._step(name, (high - low) / last, bits)
-        spare = last - (high - low) / step
-        return FixedFormat.of(step, _whole(np.rint(-low / step + spare / 2 * (low != 0))), 0, last)
+            return FixedFormat.of(self._choose_scale(name, high / last, bits), 0, 0, last)
+        if self.structure.fills(name) and low.size > 1:
+            # Padding is one stored number, so all channels must share a zero point.
+            zero_point = int(np.clip(np.rint(last * np.mean(-low / (high - low))), 1, last - 1))
+            scale = np.maximum(-low / zero_point, high / (last - zero_point))
+            return FixedFormat.of(self._choose_scale(name, scale, bits), zero_point, 0, last)
+        scale = self._choose_scale(name, (high - low) / last, bits)
+        spare = last - (high - low) / scale
+        # Spare levels are split between both ends, unless the range starts at exactly zero.
+        centred = np.rint(-low / scale + np.where(low != 0, spare / 2, 0))
+        return FixedFormat.of(scale, _to_integers(centred), 0, last)
 
-    def _step(self, name: str, least: Array, bits: int) -> Array:
-        """Weights and tables absorb any step. Elsewhere a power of two makes rescaling a shift."""
-        structure, stage = self._structure, self._structure.stages.get(name)
-        dear = tuple(set(varying(least)) - set(structure.channels(name, Price.FREE)))
-        if dear and least.max() < _OTHER_UNITS * least.min():
-            least = least.max(dear, keepdims=True)
-        written = stage is None or bool(structure.sums[name] or sole_variable(stage.value))
+    def _choose_scale(self, name: str, least: Array, bits: int) -> Array:
+        """Return the scale to use, given the `least` that covers the value's range.
+
+        Weights and tables absorb any scale. Elsewhere it is rounded up to a power of two, which
+        makes rescaling a shift. Channels keep separate scales only where that is free or necessary.
+        """
+        structure, stage = self.structure, self.structure.stages.get(name)
+        free = structure.channels(name, ScaleCost.FREE)
+        costly = tuple(d for d in varying_dimensions(least) if d not in free)
+        if costly and least.max() < _OTHER_UNITS * least.min():
+            least = least.max(costly, keepdims=True)
+        written = stage is None or bool(structure.sums[name] or unary_argument(stage.value))
         absorbed = written and len(structure.sums_over(name)) == len(structure.reads(name))
-        byte = bits == 8 and (not self._mode.is_hardware or self._requirements.number == "int8")
+        byte = bits == 8 and (self.number == "int8" or not self.is_hardware)
         is_free = (absorbed or byte) and not structure.is_discretised(name)
         return compact(least if is_free else np.exp2(np.ceil(np.log2(least) - 1e-9)))
 
     def _grid(self, name: str) -> float | None:
-        """The spacing of an input whose values are all multiples of it."""
-        source = self._inputs.sources.get(name)
+        """Return the spacing of an input whose values are all multiples of it, or else None."""
+        source = self.inputs.sources.get(name)
         if source is None or source.grid is None:
             return None
         place = source.samples.flat[0] / source.grid
         return source.grid if math.isclose(place, round(place), abs_tol=0.01) else None
 
     def _limits(self, name: str, bits: int) -> tuple[Array, Array]:
-        key = name, bits > 10
+        """Return the range to cover at this width. It includes any padding, and is never empty."""
+        key = name, bits > _NARROW_BITS
         if key not in self._known:
-            low, high = self._observed_limits(name, SAFE_REACH if key[1] else None)
-            for fill in self._structure.fills(name):
+            low, high = self._calibrated_limits(name, SAFE_MARGIN if key[1] else None)
+            for fill in self.structure.fills(name):
                 low, high = np.minimum(low, fill), np.maximum(high, fill)
-            # A value that never moved still needs a step, and one that is not lost beside it.
+            # A value that never moved still needs a scale, and one that is not lost beside it.
             spread = np.asarray(high - low)
             moved = spread > 0
             usual = np.median(spread[moved]) if moved.any() else np.abs(high).max() or 1.0
             high = low + np.maximum(np.where(moved, spread, usual), np.abs(high) * 2.0**-20)
-            rank = len(self._structure.values[name].shape)
-            low, high = np.broadcast_arrays(*(ranked(compact(x), rank) for x in (low, high)))
+            rank = len(self.structure.values[name].shape)
+            low, high = np.broadcast_arrays(*(with_rank(compact(x), rank) for x in (low, high)))
             self._known[key] = low, high
         return self._known[key]
 
-    def _observed_limits(self, name: str, reach: float | None) -> tuple[Array, Array]:
-        structure = self._structure
-        low, high = self._observed.limits(name, None, reach)
-        channels = structure.channels(name, Price.MULTIPLIERS)
+    def _calibrated_limits(self, name: str, margin: float | None) -> tuple[Array, Array]:
+        """Return a value's calibrated limits, per channel where that is free or units differ."""
+        structure = self.structure
+        low, high = self.statistics.limits(name, None, margin)
+        channels = structure.channels(name, ScaleCost.MULTIPLIERS)
         if name in structure.inputs:
             # Stated limits may differ where steps cannot.
             rank = len(structure.values[name].shape)
             others = tuple(d for d in range(rank) if d not in channels)
-            low, high = ranked(low, rank), ranked(high, rank)
+            low, high = with_rank(low, rank), with_rank(high, rank)
             return low.min(others, keepdims=True), high.max(others, keepdims=True)
-        if channels != structure.channels(name, Price.FREE):
-            lows, highs = self._observed.limits(name, channels, reach)
+        if channels != structure.channels(name, ScaleCost.FREE):
+            lows, highs = self.statistics.limits(name, channels, margin)
             spreads = np.asarray(highs - lows)
-            if np.max(high - low) > 2 * _OTHER_UNITS * spreads.min(
-                where=spreads > 0, initial=np.inf
-            ):
+            narrowest = spreads.min(where=spreads > 0, initial=np.inf)
+            if np.max(high - low) > 2 * _OTHER_UNITS * narrowest:
                 return lows, highs
         return low, high
 
 
-def _whole(array: Array) -> Array:
+def _to_integers(array: Array) -> Array:
     return compact(np.asarray(array).astype(np.int64))

@@ -13,22 +13,19 @@ from ...ir.arithmetic import compute, constant
 from ...ir.domain import gather
 from ...ir.evaluate import node_values
 from ...ir.expr import FUNCTIONS, is_reduction, walk
+from ...ir.match import is_static
 
-CURVES = FUNCTIONS | {Op.DIV, Op.SQRT}
-_STEPS = frozenset({Op.FLOOR, Op.ROUND, Op.TO_INT})
-
-
-def is_constant(node: Expr) -> bool:
-    return not any(inner.reads_value for inner in walk(node))
+_TABULATED = FUNCTIONS | {Op.DIV, Op.SQRT}
+_DISCRETE = frozenset({Op.FLOOR, Op.ROUND, Op.TO_INT, Op.TO_FLOAT})
 
 
 def constant_value(stage: Stage, node: Expr) -> Array:
-    """A constant node over the stage's domain."""
+    """Return the values of a node that reads no input or stage, over the stage's domain."""
     return compact(node_values(replace(stage, value=node), {})[node][0].astype(np.float64))
 
 
 def compact(array: ArrayLike) -> Array:
-    """The same array for broadcasting, with length 1 along whatever it does not vary on."""
+    """Return an array that broadcasts to this one, with length 1 wherever it does not vary."""
     array = np.asarray(array)
     for dimension in range(array.ndim):
         first = array.take([0], dimension)
@@ -37,48 +34,62 @@ def compact(array: ArrayLike) -> Array:
     return array
 
 
-def ranked(array: ArrayLike, rank: int) -> Array:
+def all_integers(array: Array) -> bool:
+    """Return whether every element is an integer, but for floating-point error."""
+    return bool(np.abs(array - np.rint(array)).max() < 1e-6)
+
+
+def with_rank(array: ArrayLike, rank: int) -> Array:
+    """Return the array with leading dimensions of length 1 added, up to `rank`."""
     array = np.asarray(array)
     return array.reshape((1,) * (rank - array.ndim) + array.shape)
 
 
-def varying(array: Array) -> tuple[int, ...]:
+def varying_dimensions(array: Array) -> tuple[int, ...]:
+    """Return the dimensions along which a compact array varies."""
     return tuple(d for d, size in enumerate(array.shape) if size > 1)
 
 
-def reshaped(array: Array, shape: Shape, view: Shape) -> Array:
-    """An array that broadcasts to `shape`, for the same elements seen as `view`."""
+def reduced_dimensions(stage: Stage) -> tuple[int, ...]:
+    """Return the positions of the reduction axes in an array over the stage's domain."""
+    return tuple(range(len(stage.axes), len(stage.domain)))
+
+
+def reshape_compact(array: Array, shape: Shape, view: Shape) -> Array:
+    """Reshape an array that broadcasts to `shape` into a compact one that broadcasts to `view`."""
     if array.size == 1:
         return array.reshape((1,) * len(view))
     if shape == view:
-        return ranked(array, len(view))
+        return with_rank(array, len(view))
     return compact(np.broadcast_to(array, shape).reshape(view))
 
 
-def through(load: Load, shape: Shape, array: Array, domain: Sequence[Axis]) -> Array:
-    """Some property of the elements of a value of `shape`, at each point that reads them."""
-    array = reshaped(array, shape, load.view)
-    kept = varying(array)
-    narrow = Load.of(
-        load.source, array.squeeze().shape, [load.index[d] for d in kept], array.flat[0].item()
-    )
+def through_load(load: Load, shape: Shape, array: Array, domain: Sequence[Axis]) -> Array:
+    """Return, at each point of `domain`, the entry of `array` for the element that `load` reads.
+
+    `array` holds a property, such as the scale, of each element of a value of `shape`. Points that
+    read padding get its first entry.
+    """
+    array = reshape_compact(array, shape, load.view)
+    index = [load.index[d] for d in varying_dimensions(array)]
+    narrow = Load.of(load.source, array.squeeze().shape, index, array.flat[0].item())
     return compact(gather(narrow, array[None], domain)[0])
 
 
-def peel_once(stage: Stage, node: Expr) -> tuple[Expr, Array, Array] | None:
-    """`(inner, gain, offset)`, if the node is `gain * inner + offset` by one real operation."""
+def peel_affine_once(stage: Stage, node: Expr) -> tuple[Expr, Array, Array] | None:
+    """Return `(inner, gain, offset)` if the node's own operation is `gain * inner + offset`."""
     one, zero = (np.full((1,) * len(stage.domain), value) for value in (1.0, 0.0))
     if node.type is not Type.REAL or node.op not in (Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.DIV):
         return None
     if node.op is Op.NEG:
         return node.args[0], -one, zero
     a, b = node.args
-    if is_constant(b):
+    if is_static(b):
         value = constant_value(stage, b)
         if node.op in (Op.ADD, Op.SUB):
             return a, one, value if node.op is Op.ADD else -value
         return a, value if node.op is Op.MUL else 1 / value, zero
-    if is_constant(a) and node.op is not Op.DIV:
+    if is_static(a) and node.op is not Op.DIV:
         value = constant_value(stage, a)
         if node.op is Op.MUL:
             return b, value, zero
@@ -86,16 +97,19 @@ def peel_once(stage: Stage, node: Expr) -> tuple[Expr, Array, Array] | None:
     return None
 
 
-def peel(stage: Stage, node: Expr) -> tuple[Expr, Array, Array]:
-    """The innermost `(inner, gain, offset)` with `node = gain * inner + offset`."""
+def peel_affine(stage: Stage, node: Expr) -> tuple[Expr, Array, Array]:
+    """Strip all constant gains and offsets, and return `(inner, gain, offset)`.
+
+    The node equals `gain * inner + offset`, and both arrays are over the stage's domain.
+    """
     gain, offset = (np.full((1,) * len(stage.domain), value) for value in (1.0, 0.0))
-    while (found := peel_once(stage, node)) is not None:
+    while (found := peel_affine_once(stage, node)) is not None:
         node, gain, offset = found[0], gain * found[1], offset + gain * found[2]
     return node, gain, offset
 
 
 def unclamp(node: Expr) -> tuple[Expr, float, float]:
-    """`(inner, low, high)` with `node = clip(inner, low, high)`."""
+    """Strip constant clamps, and return `(inner, low, high)`, the arguments of that clip."""
     if node.op in (Op.MAX, Op.MIN):
         for inner, limit in (node.args, node.args[::-1]):
             if limit.op is Op.CONST:
@@ -105,30 +119,33 @@ def unclamp(node: Expr) -> tuple[Expr, float, float]:
     return node, -np.inf, np.inf
 
 
-def is_curved(node: Expr) -> bool:
-    """Whether the operation itself takes a table. Dividing by a constant does not."""
-    return node.op in CURVES and not is_constant(node.args[-1] if node.op is Op.DIV else node)
+def needs_table(node: Expr) -> bool:
+    """Return whether the node's own operation is approximated from a table, as tanh and 1/x are."""
+    return node.op in _TABULATED and not is_static(node.args[-1] if node.op is Op.DIV else node)
 
 
-def sole_variable(node: Expr) -> Expr | None:
-    """The deepest real node of which this one is a curved function alone, if there is one."""
+def unary_argument(node: Expr) -> Expr | None:
+    """Return `x` if the node is a unary function `f(x)` that needs a table, and otherwise None.
 
-    def opaque(inner: Expr) -> bool:
-        if inner.op is Op.CONST:
-            return False
-        return not inner.args or is_reduction(inner) or inner.op in _STEPS | {Op.TO_FLOAT}
+    `x` is the deepest real node through which every path from a variable passes, so that one table
+    can replace as many operations as possible. Only scalar constants may enter above it.
+    """
+
+    def is_barrier(inner: Expr) -> bool:
+        is_leaf = not inner.args and inner.op is not Op.CONST
+        return is_leaf or is_reduction(inner) or inner.op in _DISCRETE
 
     for variable in walk(node):
-        if variable is node or variable.type is not Type.REAL or is_constant(variable):
+        if variable is node or variable.type is not Type.REAL or is_static(variable):
             continue
         above = [n for n in walk(node, stop={variable}.__contains__) if n is not variable]
-        if not any(map(opaque, above)):
-            return variable if any(map(is_curved, above)) else None
+        if not any(map(is_barrier, above)):
+            return variable if any(map(needs_table, above)) else None
     return None
 
 
-def function_values(node: Expr, variable: Expr, points: Array) -> Array:
-    """A node's values where its `sole_variable` is at `points`."""
+def evaluate_unary(node: Expr, variable: Expr, points: Array) -> Array:
+    """Evaluate a unary function at `points`, given its `unary_argument` as `variable`."""
     known = {variable: points}
     for inner in walk(node, stop={variable}.__contains__):
         if inner.op is Op.CONST:
@@ -139,7 +156,7 @@ def function_values(node: Expr, variable: Expr, points: Array) -> Array:
 
 
 def is_integral(node: Expr) -> bool:
-    """Whether a real node only takes whole values."""
+    """Return whether a real node is certain to take only integer values."""
     if node.op is Op.CONST:
         return bool(np.rint(node.number) == node.number)
     if node.op is Op.LOAD:
@@ -150,15 +167,18 @@ def is_integral(node: Expr) -> bool:
     return node.op in (Op.ROUND, Op.FLOOR, Op.TO_FLOAT)
 
 
-def moves_only(node: Expr) -> bool:
-    """Whether every result is an element of one value, or zero: pooling, padding, a copy."""
+def only_moves_data(node: Expr) -> bool:
+    """Return whether each result is an element of one value, or zero, as in max pooling or a copy.
+
+    Such a node needs no rounding, and so keeps the format of that value.
+    """
 
     def moves(inner: Expr) -> bool:
         if inner.op in (Op.MAX, Op.MIN):
             kept = [arg for arg in inner.args if arg.op is not Op.CONST or arg.number]
             return all(map(moves, kept))
         if inner.op is Op.SELECT:
-            return is_constant(inner.args[0]) and all(map(moves, inner.args[1:]))
+            return is_static(inner.args[0]) and all(map(moves, inner.args[1:]))
         return moves(inner.args[0]) if inner.op in (Op.LARGEST, Op.SMALLEST) else inner.reads_value
 
     return moves(node) and len({n.load.source for n in walk(node) if n.reads_value}) == 1

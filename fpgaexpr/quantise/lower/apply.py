@@ -1,7 +1,8 @@
-"""The integer program that a set of choices stands for."""
+"""Builds the integer program that a set of choices stands for."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -13,29 +14,31 @@ from ...ir.intervals import Intervals, add_stage, declared, intervals
 from ...ir.names import Namer
 from ...ir.types import bit_width
 from ...lowered import Encoding, Lowered
-from ...mode import Mode
-from ...request import Requirements
-from ..analysis.expressions import compact, peel, ranked, reshaped
+from ..analysis.expressions import compact, peel_affine, reshape_compact, with_rank
 from ..analysis.structure import Structure
-from ..calibrate.observed import Observed
+from ..calibrate.statistics import CalibrationStatistics
 from ..choices import Choices, FixedFormat
-from .products import Widths
-from .stage import StageLowering, Surroundings
+from .products import ProductWidths
+from .stage import LoweringContext, StageLowering
+
+WidthRule = Callable[[str, int], ProductWidths]  # takes a stage's name and its weights' bits
 
 
 def apply_choices(
     structure: Structure,
-    requirements: Requirements,
-    mode: Mode,
-    observed: Observed,
+    stats: CalibrationStatistics,
     choices: Choices,
+    rule: WidthRule,
+    number: str,
 ) -> Lowered:
-    lowering = _Lowering(structure, requirements, mode, observed, choices)
-    real = structure.program
-    program = lowering.program(real)
+    """Return the integer form of the structure's program, with the encoding of every value.
+
+    `rule` gives the widths inside each weighted sum, and `number` names the format.
+    """
+    lowering, real = _Lowering(structure, stats, choices, rule), structure.program
     return Lowered(
-        program,
-        requirements.number,
+        lowering.program(real),
+        number,
         tuple(lowering.encoding(source.name, source.shape) for source in real.inputs),
         tuple(lowering.encoding(output.source, output.shape) for output in real.outputs),
         {name: lowering.encoding(name, value.shape) for name, value in structure.values.items()},
@@ -43,39 +46,40 @@ def apply_choices(
 
 
 class _Lowering:
+    """Lowers stages in order, and keeps the format and the proved range of each value so far."""
+
     def __init__(
-        self,
-        structure: Structure,
-        requirements: Requirements,
-        mode: Mode,
-        observed: Observed,
-        choices: Choices,
+        self, structure: Structure, stats: CalibrationStatistics, choices: Choices, rule: WidthRule
     ) -> None:
-        self._mode = mode
-        self._structure, self._requirements, self._choices = structure, requirements, choices
+        self._structure, self._choices, self._product_widths = structure, choices, rule
         self._shapes = {name: value.shape for name, value in structure.values.items()}
         self._formats = dict(choices.formats)
-        for name, state in structure.tied.items():
+        for name, state in structure.state_writers.items():
             if state in self._formats:
                 self._inherit(name, state)
-        self._found = Intervals()
-        self._around = Surroundings(self._shapes, self._formats, self._found, observed)
+        self._proved = proved = Intervals()
+        self._context = LoweringContext(self._shapes, self._formats, proved, stats, structure.sums)
         self._namer = Namer(structure.values)
 
     def program(self, real: Program) -> Program:
-        inputs = tuple(map(self._source, real.inputs))
-        states = [(self._source(state.input), state) for state in real.states]
+        """Return the integer form of the whole program, or of a scan's step."""
+        inputs = tuple(map(self._lower_input, real.inputs))
+        states = [(self._lower_input(state.input), state) for state in real.states]
         nodes: list[Node] = []
         for node in real.nodes:
-            nodes.append(self._stage(node) if isinstance(node, Stage) else self._scan(node, nodes))
+            if isinstance(node, Stage):
+                nodes.append(self._lower_stage(node))
+            else:
+                nodes.append(self._lower_scan(node, nodes))
         lowered = [
-            State(source, self._handed(state.next, source, nodes), self._initial(state))
+            State(source, self._hand_to_state(state.next, source, nodes), self._initial(state))
             for source, state in states
         ]
         return Program(inputs, tuple(nodes), real.outputs, tuple(lowered))
 
     def encoding(self, name: str, view: Shape) -> Encoding:
-        found = self._found.values[name]
+        """Return the narrowest C type, the scale and the zero point of a value seen as `view`."""
+        found = self._proved.values[name]
         low, high = found.low, found.high
         format = self._formats.get(name)
         if format is not None and name not in self._structure.inputs:
@@ -84,103 +88,94 @@ class _Lowering:
         dtype = f"{'' if low < 0 else 'u'}int{bits}"
         if format is None:
             return Encoding(dtype)
-        shape = self._shapes[name]
-        scale, zero = (_plain(reshaped(x, shape, view)) for x in (format.step, format.zero))
-        return Encoding(dtype, scale, zero.astype(np.int64))
+        viewed = format.rearrange(lambda x: _plain(reshape_compact(x, self._shapes[name], view)))
+        return Encoding(dtype, viewed.scale, viewed.zero_point.astype(np.int64))
 
-    def _source(self, source: Input) -> Input:
+    def _lower_input(self, source: Input) -> Input:
+        """Return an input or a state as an integer one, with the limits of its format."""
         if source.type is Type.REAL:
             format = self._formats[source.name]
             low, high = (_plain(x).astype(np.int64) for x in (format.low, format.high))
             source = replace(source, type=Type.INT, low=low, high=high)
-        self._found.values[source.name] = declared(source)
+        self._proved.values[source.name] = declared(source)
         return source
 
     def _initial(self, state: State) -> Array | None:
+        """Return a state's initial value in its stored form."""
         if state.initial is None or state.input.type is Type.INT:
             return state.initial
         return self._formats[state.input.name].encode(state.initial).reshape(state.initial.shape)
 
     def _inherit(self, name: str, origin: str) -> None:
         """Give a value the format of one that holds the same elements, once or at each step."""
-        format, shape = self._formats[origin], self._shapes[name]
-        step, zero = format.step, format.zero
-        if step.size > 1 or zero.size > 1:
-            step, zero = (reshaped(x, self._shapes[origin], (-1, *shape))[0] for x in (step, zero))
+        shape, view = self._shapes[origin], (-1, *self._shapes[name])
+        format = self._formats[origin]
+        if format.scale.size > 1 or format.zero_point.size > 1:
+            self._formats[name] = format.rearrange(lambda x: reshape_compact(x, shape, view)[0])
         else:
-            step, zero = step.reshape(()), zero.reshape(())
-        self._formats[name] = FixedFormat.of(step, zero, format.low.min(), format.high.max())
+            self._formats[name] = format.rearrange(np.squeeze)
 
-    def _stage(self, stage: Stage) -> Stage:
+    def _lower_stage(self, stage: Stage) -> Stage:
+        """Return the integer form of a stage, and record its format and its proved range."""
         name, structure = stage.name, self._structure
-        lowering = StageLowering(
-            stage,
-            self._around,
-            structure.sums.get(name, ()),
-            Widths.of(
-                structure,
-                self._requirements,
-                self._mode,
-                name,
-                self._choices.weight_bits.get(name, 16),
-            ),
-            self._choices.weights.get(name),
-        )
+        widths = self._product_widths(name, self._choices.weight_bits.get(name, 16))
+        lowering = StageLowering(stage, self._context, widths, self._choices.weights.get(name))
         rank = len(stage.axes)
         if stage.type is Type.INT:
-            value = lowering.whole(stage.value)
-        elif name in structure.follows:
+            value = lowering.lower_integer(stage.value)
+        elif name in structure.format_origins:
             target = lowering.format_of(stage.loads[0])
-            value = lowering.stored(stage.value, target)
-            step, zero = (x.reshape(x.shape[:rank]) for x in (target.step, target.zero))
-            self._formats[name] = replace(target, step=step, zero=zero)
+            value = lowering.lower_to_format(stage.value, target)
+            self._formats[name] = target.rearrange(lambda x: x.reshape(x.shape[:rank]))
         elif name in self._formats:
-            format, reduced = self._formats[name], (1,) * len(stage.reduce_axes)
-            parts = (ranked(x, rank) for x in (format.step, format.zero, format.low, format.high))
-            value = lowering.stored(
-                stage.value, FixedFormat.of(*(x.reshape(x.shape + reduced) for x in parts))
-            )
+            reduced = (1,) * len(stage.reduce_axes)
+            arrays = (with_rank(x, rank) for x in self._formats[name].arrays)
+            target = FixedFormat.of(*(x.reshape(x.shape + reduced) for x in arrays))
+            value = lowering.lower_to_format(stage.value, target)
         else:
-            gain = peel(stage, stage.value)[1]
-            exact = lowering.linear(stage.value, gain)
-            (value,), level = exact.terms, round(-exact.offset.item() / gain.item())
-            found = lowering.integers.range(value)
-            padding = [level + round(fill / gain.item()) for fill in (0, *structure.fills(name))]
+            # The stage only dequantises. Its integer is stored as it is, and its format says so.
+            gain = peel_affine(stage, stage.value)[1]
+            exact = lowering.lower_to_sum(stage.value, gain)
+            (value,), zero_point = exact.terms, round(-exact.offset.item() / gain.item())
+            found = lowering.builder.range(value)
+            padding = [zero_point + round(x / gain.item()) for x in (0, *structure.fills(name))]
             limits = min(found.low, *padding), max(found.high, *padding)
-            self._formats[name] = FixedFormat.of(gain.item(), level, *limits)
+            self._formats[name] = FixedFormat.of(gain.item(), zero_point, *limits)
         stage = replace(stage, value=value)
         if not stage.reductions:
             stage = replace(stage, reduce_axes=())
-        add_stage(stage, self._shapes, self._found)
+        add_stage(stage, self._shapes, self._proved)
         return stage
 
-    def _scan(self, scan: Scan, nodes: list[Node]) -> Scan:
+    def _lower_scan(self, scan: Scan, nodes: list[Node]) -> Scan:
+        """Return the integer form of a scan, and add stages for its initial states to `nodes`."""
         for source, sequence in zip(scan.step.inputs, scan.sequences, strict=True):
             if source.type is Type.REAL:
                 self._inherit(source.name, sequence)
         step = self.program(scan.step)
         pairs = zip(scan.initial, step.states, strict=True)
-        initial = tuple(self._handed(name, state.input, nodes) for name, state in pairs)
+        initial = tuple(self._hand_to_state(name, state.input, nodes) for name, state in pairs)
         scan = replace(scan, step=step, initial=initial)
         for name in scan.writes:
             if self._structure.values[name].type is Type.REAL:
-                self._inherit(name, self._structure.follows[name])
-        intervals(Program((), (scan,), ()), self._found)
+                self._inherit(name, self._structure.format_origins[name])
+        intervals(Program((), (scan,), ()), self._proved)
         return scan
 
-    def _handed(self, name: str, state: Input, nodes: list[Node]) -> str:
-        """The name of the value in the state's format, which takes a stage unless it is so."""
-        if name not in self._formats or self._structure.tied.get(name) == state.name:
+    def _hand_to_state(self, name: str, state: Input, nodes: list[Node]) -> str:
+        """Return the value's name in the state's format. Any conversion joins `nodes`."""
+        if name not in self._formats or self._structure.state_writers.get(name) == state.name:
             return name
         copy, shape = self._namer.value(name), self._shapes[name]
         axes = numbered_axes(shape)
         self._shapes[copy] = shape
         self._inherit(copy, state.name)
         value = load(Load.of(name, shape, axes), Type.REAL)
-        nodes.append(self._stage(Stage(copy, axes, (), value, self._structure.layer(name))))
+        nodes.append(self._lower_stage(Stage(copy, axes, (), value, self._structure.layer(name))))
         return copy
 
 
 def _plain(array: Array) -> Array:
+    """Return the array in compact form, and as a scalar if it does not vary at all."""
     array = compact(array)
     return array.reshape(()) if array.size == 1 else array

@@ -1,4 +1,8 @@
-"""Any function of one integer, as a table or as polynomials over segments."""
+"""Approximates any function of one integer, by a table or by piecewise polynomials.
+
+The argument is a *position*, counted from 0. Results and errors are in steps of the result's
+format.
+"""
 
 from __future__ import annotations
 
@@ -10,20 +14,26 @@ import numpy as np
 from ...ir import Array, Expr, Op, Table, Type
 from ...ir.expr import apply, lookup
 from ...ir.types import bit_width
-from .linear import WORD, Integers, shifted
+from .linear import WORD, IntegerBuilder, shift_right
 
 Function = Callable[[Array], Array]
 
-_TABLE_BITS = 1 << 13  # the largest plain table
+_TABLE_BITS = 1 << 13  # the size of the largest plain table
 _MOST_SEGMENTS = 1024
-_GUARD = 3  # bits below the result's step
-_MULTIPLY = 64  # as dear as this many table entries
-_GOOD = 0.75  # in steps, before the result is rounded
-_NODES = (1 - np.cos(np.linspace(0, np.pi, 17))) / 2
+_GUARD = 3  # extra low bits in the coefficients, which absorb the truncations in Horner's rule
+_MULTIPLY = 64  # the cost of a multiplier, in table entries
+_GOOD = 0.75  # the error that a fit may have, before the result is rounded
+_NODES = (1 - np.cos(np.linspace(0, np.pi, 17))) / 2  # Chebyshev nodes, from 0 to 1
 
 
-def survey(function: Function, first: float, last: float) -> tuple[float, float, float]:
-    """Where between two limits a function moves, and the least distance in which it moves by 1."""
+def find_active_range(function: Function, first: float, last: float) -> tuple[float, float, float]:
+    """Return the part of an interval where a function is not flat, and the resolution it needs
+    there.
+
+    The result is `(first, last, distance)`, where `distance` is the shortest in which the function
+    changes by 1. If it is flat throughout, `first == last`. Each pass zooms in on the one before,
+    and samples densely near the low end and near zero, where such as log and 1/x are steep.
+    """
     for _ in range(3):
         near = (last - first) * np.exp2(np.linspace(-48, 0, 769))
         points = np.concatenate([np.linspace(first, last, 4097), first + near, near, -near])
@@ -42,9 +52,12 @@ def survey(function: Function, first: float, last: float) -> tuple[float, float,
 
 
 @dataclass(frozen=True, eq=False)
-class Pieces:
-    """Segments of `2**width` positions each; or, with `octave`, `2**octave` to each doubling,
-    which follows a function that is steep near position 0."""
+class Piecewise:
+    """A piecewise polynomial, and its largest error.
+
+    Its segments hold `2**width` positions each. With `octave`, there are instead `2**octave`
+    segments to each doubling of the position, which suits a function that is steep near 0.
+    """
 
     width: int
     octave: int | None
@@ -53,39 +66,47 @@ class Pieces:
 
     @property
     def cost(self) -> int:
-        multiplies = len(self.coefficients) - 1 + (self.octave is not None)
+        """The cost in table entries. The variable shift of octaves counts as a multiplier."""
+        multiplies = len(self.coefficients) - (1 if self.octave is None else 0)
         return self.coefficients.size + _MULTIPLY * multiplies
 
 
 def approximate(
-    integers: Integers, function: Function, count: int, low: int, high: int, insist: bool
+    builder: IntegerBuilder, function: Function, count: int, low: int, high: int, insist: bool
 ) -> Callable[[Expr], Expr] | None:
-    """A builder of `clip(function(position), low, high)` for positions below `count`.
+    """Return a function that builds `clip(function(position), low, high)`, for positions below
+    `count`.
 
-    Unless `insist`, None where it cannot be done to within about 1.
+    It uses a plain table if that is small, and otherwise the cheapest piecewise polynomial that is
+    within about one step. If there is none, return the most accurate with `insist`, and else None.
     """
     span = high - low + 1
 
     def tame(positions: Array) -> Array:
+        """Evaluate the function without NaNs or huge values, either of which would spoil a fit."""
         values = function(positions)
         values = np.where(np.isnan(values), function(np.clip(positions, 1, count - 2)), values)
         return np.asarray(np.clip(np.nan_to_num(values, nan=low), low - span, high + span))
 
     if count * bit_width(low, high) <= _TABLE_BITS:
         values = np.clip(np.rint(tame(np.arange(count))), low, high)
-        table = Table(integers.name("curve"), values, Type.INT)
+        table = Table(builder.name("curve"), values, Type.INT)
         return lambda position: lookup(table, position)
     candidates = list(_candidates(tame, count, low, high))
     good = [pieces for pieces in candidates if pieces.error <= _GOOD]
     if not good and not insist:
         return None
     best = min(good, key=lambda p: p.cost) if good else min(candidates, key=lambda p: p.error)
-    return lambda position: integers.clamp(_horner(integers, best, position), low, high)
+    return lambda position: builder.clamp(_horner(builder, best, position), low, high)
 
 
-def leading(integers: Integers, value: Expr, length: Expr, bits: int) -> Expr:
-    """The low `length` bits of a value as a fraction of `bits` bits, by shifts that stay narrow."""
-    lengths, mask = integers.range(length), (1 << bits) - 1
+def mantissa(builder: IntegerBuilder, value: Expr, length: Expr, bits: int) -> Expr:
+    """Return the low `length` bits of a value as a fraction of `bits` bits, like a float's
+    mantissa.
+
+    `length` varies at run time. The value is masked before any left shift, so no node grows wide.
+    """
+    lengths, mask = builder.range(length), (1 << bits) - 1
     if lengths.high > bits:
         value = value >> apply(Op.MAX, length - bits, 0)
     if lengths.low < bits:
@@ -93,8 +114,10 @@ def leading(integers: Integers, value: Expr, length: Expr, bits: int) -> Expr:
     return value & mask
 
 
-def _candidates(function: Function, count: int, low: int, high: int) -> Iterator[Pieces]:
-    """For each degree and kind of segment, the fewest segments that do, or else the most."""
+def _candidates(function: Function, count: int, low: int, high: int) -> Iterator[Piecewise]:
+    """Yield, for each degree and kind of segment, the coarsest fit that is good, or else the
+    finest.
+    """
     bits = (count - 1).bit_length()
     for degree in (1, 2, 3):
         for octaves in (False, True):
@@ -103,9 +126,9 @@ def _candidates(function: Function, count: int, low: int, high: int) -> Iterator
                 starts, widths = _segments(count, split, octaves)
                 if len(starts) > _MOST_SEGMENTS:
                     break
-                coefficients, error = _fit(function, starts, widths, degree, count, (low, high))
+                coefficients, error = _fit(function, starts, widths, degree, count, low, high)
                 width = int(widths.max()).bit_length() - 1
-                pieces = Pieces(width, split if octaves else None, coefficients, error)
+                pieces = Piecewise(width, split if octaves else None, coefficients, error)
                 if error <= _GOOD:
                     break
             if pieces is not None:
@@ -113,6 +136,7 @@ def _candidates(function: Function, count: int, low: int, high: int) -> Iterator
 
 
 def _segments(count: int, split: int, octaves: bool) -> tuple[Array, Array]:
+    """Return the starts and lengths of `2**split` segments in all, or of that many to an octave."""
     bits = (count - 1).bit_length()
     if octaves:
         exponents = np.repeat(np.arange(-1, bits - split).clip(0), 1 << split)
@@ -124,13 +148,13 @@ def _segments(count: int, split: int, octaves: bool) -> tuple[Array, Array]:
 
 
 def _fit(
-    function: Function,
-    starts: Array,
-    widths: Array,
-    degree: int,
-    count: int,
-    limits: tuple[int, int],
+    function: Function, starts: Array, widths: Array, degree: int, count: int, low: int, high: int
 ) -> tuple[Array, float]:
+    """Fit a polynomial to each segment, and return the coefficients and the largest error.
+
+    Least squares at Chebyshev nodes comes close to the minimax fit. Errors beyond `low` and `high`
+    do not count, since the result is clamped.
+    """
     offsets = np.rint(_NODES * (widths[:, None] - 1))
     positions = starts[:, None] + offsets
     wanted = function(positions)
@@ -138,29 +162,48 @@ def _fit(
     _, first, kind = np.unique(widths, return_index=True, return_inverse=True)
     coefficients = (np.linalg.pinv(powers[first], 1e-9)[kind] @ wanted[..., None])[..., 0]
     found = (powers @ coefficients[..., None])[..., 0]
-    errors = np.abs(np.clip(found, *limits) - np.clip(wanted, *limits))
+    errors = np.abs(np.clip(found, low, high) - np.clip(wanted, low, high))
     return coefficients.T, float(errors[positions < count].max())
 
 
-def _horner(integers: Integers, pieces: Pieces, position: Expr) -> Expr:
-    whole = np.rint(pieces.coefficients * (1 << _GUARD))
-    whole[0] += 1 << _GUARD - 1
+def _horner(builder: IntegerBuilder, pieces: Piecewise, position: Expr) -> Expr:
+    """Build the polynomial of the position's segment by Horner's rule, and round the result."""
+    fixed = np.rint(pieces.coefficients * (1 << _GUARD))
+    fixed[0] += 1 << _GUARD - 1
     # No more bits of the fraction than the steepest segment can feel.
-    rise = int(np.abs(whole[1:]).sum(0).max()).bit_length()
+    rise = int(np.abs(fixed[1:]).sum(0).max()).bit_length()
     width = min(pieces.width, rise, WORD - 1 - rise)
     if pieces.octave is None:
         segment = position >> pieces.width
-        fraction = shifted(position, pieces.width - width) & (1 << width) - 1
+        fraction = shift_right(position, pieces.width - width) & (1 << width) - 1
     else:
         exponent = apply(Op.MAX, apply(Op.BIT_LENGTH, position) - (pieces.octave + 1), 0)
-        segment = shifted(exponent, -pieces.octave) + (position >> exponent)
-        segment = integers.clamp(segment, 0, whole.shape[1] - 1)
-        fraction = leading(integers, position, exponent, width)
-    terms = [
-        lookup(Table(integers.name(f"curve{power}"), row, Type.INT), segment)
-        for power, row in enumerate(whole)
-    ]
+        segment = shift_right(exponent, -pieces.octave) + (position >> exponent)
+        segment = builder.clamp(segment, 0, fixed.shape[1] - 1)
+        fraction = mantissa(builder, position, exponent, width)
+    tables = [Table(builder.name(f"curve{i}"), row, Type.INT) for i, row in enumerate(fixed)]
+    terms = [lookup(table, segment) for table in tables]
     total = terms.pop()
     while terms:
-        total = terms.pop() + shifted(total * fraction, width)
+        total = terms.pop() + shift_right(total * fraction, width)
     return total >> _GUARD
+
+
+def divide(builder: IntegerBuilder, a: Expr, b: Expr, bits: int, finer: int) -> Expr:
+    """Return about `a / b * 2**(bits - 1 + finer)`, for `b >= 1`, accurate to `bits` bits.
+
+    With `length` as the bit length of `b`, its top `bits` bits are `m = b * 2**(bits - length)`. A
+    table gives `2**(2 * bits - 1) / m`, which is `2**(bits - 1 + length) / b`. The product of that
+    with `a` is then shifted right by `length - finer`.
+    """
+    length, half = apply(Op.BIT_LENGTH, b), 1 << bits - 1
+    fraction = mantissa(builder, b, length - 1, bits - 1)
+    # If bits of `b` are dropped, aim at the middle of the values that they could have had.
+    dropped = 0.5 if builder.range(length).high > bits else 0.0
+
+    def reciprocal(at: Array) -> Array:
+        return np.asarray(2.0 * half * half / (half + at + dropped))
+
+    build = approximate(builder, reciprocal, half, half, 2 * half - 1, True)
+    assert build is not None
+    return (a * build(fraction)) >> builder.clamp(builder.plus(length, -finer), 0, WORD)

@@ -1,9 +1,9 @@
-"""Real values as sums of scaled integers, and the multiplies and shift that put one on a grid."""
+"""Real values as sums of scaled integers, and the arithmetic that requantises such a sum."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from enum import Enum
 
 import numpy as np
@@ -13,14 +13,18 @@ from ...ir import Array, Expr, Op, Shape, Stage, Type
 from ...ir.expr import apply, is_reduction, spread, walk
 from ...ir.intervals import Interval, Intervals, add_stage, result_interval
 from ...ir.names import stem
-from ..analysis.expressions import compact, ranked
+from ..analysis.expressions import compact, with_rank
 from ..choices import FixedFormat
 
 WORD = 62  # bits of magnitude that any node may have
-_SHORT_MULTIPLIER = 255
+_SHORT_MULTIPLIER = 255  # a multiplier up to this is cheap, however wide its operand
+# The error that inexact multipliers may add to a result, in steps, for NEAR and for the others.
+_NEAR_SLACK, _EXACT_SLACK = 0.25, 2.0**-16
 
 
 class Rounding(Enum):
+    """How a value is rounded to a format."""
+
     NEAR = "near"  # to within about a step
     EVEN = "even"  # as ROUND would, for a model's own quantiser
     DOWN = "down"  # as FLOOR would
@@ -28,14 +32,19 @@ class Rounding(Enum):
 
 @dataclass(frozen=True, eq=False)
 class ScaledSum:
-    """`offset + sum(gain * integer)`, with arrays over a stage's domain."""
+    """A real value as `offset + sum(gain * integer)`, with arrays over a stage's domain.
+
+    `terms` maps each integer expression to its real gain. Adding two such values, or scaling one by
+    a constant, is exact and emits no operation.
+    """
 
     terms: Mapping[Expr, Array]
-    offset: Array
+    offset: Array = field(default_factory=lambda: np.zeros(()))
 
     @staticmethod
     def of(integer: Expr, format: FixedFormat) -> ScaledSum:
-        return ScaledSum({integer: format.step}, np.asarray(-format.step * format.zero))
+        """Return the real value of an integer that is stored in this format."""
+        return ScaledSum({integer: format.scale}, np.asarray(-format.scale * format.zero_point))
 
     def __add__(self, other: ScaledSum) -> ScaledSum:
         terms = dict(self.terms)
@@ -48,7 +57,7 @@ class ScaledSum:
         return ScaledSum(terms, np.asarray(self.offset * gain + offset))
 
 
-class Integers:
+class IntegerBuilder:
     """Builds the integer nodes of one stage, and knows the proved range of each."""
 
     def __init__(self, stage: Stage, shapes: Mapping[str, Shape], found: Intervals) -> None:
@@ -57,14 +66,15 @@ class Integers:
         self._known: dict[Expr, Interval] = {}
 
     def range(self, root: Expr) -> Interval:
+        """Return the proved interval of an integer expression, at each point of the domain."""
         known, stage = self._known, self.stage
         for node in walk(root, stop=lambda node: node in known or is_reduction(node)):
             if node in known:
                 continue
             if node.op is Op.LOAD or is_reduction(node):
-                whole = replace(stage, axes=stage.domain, reduce_axes=())
-                probe = replace(stage if is_reduction(node) else whole, value=node)
-                add_stage(probe, self._shapes, self._scratch)
+                pointwise = replace(stage, axes=stage.domain, reduce_axes=())
+                single = replace(stage if is_reduction(node) else pointwise, value=node)
+                add_stage(single, self._shapes, self._scratch)
                 known[node] = self._scratch.nodes[stage.name][node]
             else:
                 found = result_interval(node, [known[arg] for arg in node.args])
@@ -72,29 +82,31 @@ class Integers:
         return known[root]
 
     def size(self, node: Expr) -> Array:
-        """The largest magnitude at each point."""
+        """Return the largest magnitude that an integer node can have, at each point."""
         found = self.range(node)
         return np.asarray(np.maximum(-found.lows, found.highs), np.float64)
 
     def constant(self, values: ArrayLike, role: str) -> Expr:
-        """Whole numbers over the domain, as a number or as a table along the axes they vary on."""
-        array = compact(ranked(values, len(self.stage.domain))).astype(np.int64)
+        """Return integers over the domain as a literal, or as a table if they vary."""
+        array = compact(with_rank(values, len(self.stage.domain))).astype(np.int64)
         return spread(self.name(role), array, self.stage.domain, Type.INT)
 
     def name(self, role: str) -> str:
+        """Return the name for this stage's table that has the given role, such as "bias"."""
         return f"{stem(self.stage.name)}_{role}"
 
-    def plus(self, node: Expr, values: ArrayLike, role: str = "bias") -> Expr:
-        return node + self.constant(values, role) if np.any(values) else node
+    def plus(self, node: Expr, values: ArrayLike) -> Expr:
+        return node + self.constant(values, "bias") if np.any(values) else node
 
     def times(self, node: Expr, values: ArrayLike) -> Expr:
+        """Multiply a node by integers over the domain, with a shift if that is enough."""
         factor = self.constant(values, "scale")
         if factor.op is Op.CONST and factor.number > 0 and int(factor.number).bit_count() == 1:
-            return shifted(node, 1 - int(factor.number).bit_length())
+            return shift_right(node, 1 - int(factor.number).bit_length())
         return node * factor
 
     def clamp(self, node: Expr, low: ArrayLike, high: ArrayLike) -> Expr:
-        """Without the sides that can never act."""
+        """Clamp a node, leaving out a side that its proved range never reaches."""
         found = self.range(node)
         if np.any(found.lows < low):
             node = apply(Op.MAX, node, self.constant(low, "low"))
@@ -105,23 +117,30 @@ class Integers:
     def rescale(
         self, value: ScaledSum, target: FixedFormat, rounding: Rounding = Rounding.NEAR
     ) -> Expr:
-        """`clamp((sum(integer * multiplier) + bias) >> shift)`. The target's zero may be real."""
-        value = value.scaled(1 / target.step, target.zero)
+        """Requantise a real value to the target, whose zero point need not be an integer.
+
+        The result is `clamp((sum(integer * multiplier) + bias) >> shift)`. Each multiplier over
+        `2**shift` approximates its term's gain over the target's scale. The shift rounds down, so
+        rounding to nearest adds a half to the bias.
+        """
+        value = value.scaled(1 / target.scale, target.zero_point)
         limit = np.maximum(np.abs(target.low), np.abs(target.high)).astype(np.float64)
         terms = {integer: gain for integer, gain in value.terms.items() if gain.any()}
-        reach = sum((np.abs(gain) * self.size(e) for e, gain in terms.items()), np.zeros(()))
-        offset = np.clip(np.nan_to_num(value.offset), -limit - reach - 1, limit + reach + 1)
-        offset = offset + (rounding is not Rounding.DOWN) / 2
+        span = sum((np.abs(gain) * self.size(e) for e, gain in terms.items()), np.zeros(()))
+        # An offset that saturates the result anyway, such as a mask's, need be no larger than that.
+        offset = np.clip(np.nan_to_num(value.offset), -limit - span - 1, limit + span + 1)
+        if rounding is not Rounding.DOWN:
+            offset = offset + 0.5
         if not terms:
             return self.constant(np.clip(np.floor(offset + 1e-9), target.low, target.high), "value")
 
-        slack = (0.25 if rounding is Rounding.NEAR else 2.0**-16) / len(terms)
+        slack = (_NEAR_SLACK if rounding is Rounding.NEAR else _EXACT_SLACK) / len(terms)
         # A lone term need not be accurate where it saturates.
         useful = limit + np.abs(offset) if len(terms) == 1 else np.asarray(np.inf)
-        room = WORD - int(np.ceil(np.log2(np.max(reach + np.abs(offset)) + 1)))
-        parts = [self._multiplier(e, gain, slack, useful, room) for e, gain in terms.items()]
+        headroom = WORD - int(np.ceil(np.log2(np.max(span + np.abs(offset)) + 1)))
+        parts = [self._fit_gain(e, gain, slack, useful, headroom) for e, gain in terms.items()]
         shift = max(own for _, _, own in parts)
-        total = self._combined([(e, m * 2.0 ** (shift - own)) for e, m, own in parts])
+        total = self._weighted_total([(e, m * 2.0 ** (shift - own)) for e, m, own in parts])
 
         pairs = zip(parts, terms.items(), strict=True)
         exact = all(
@@ -129,18 +148,17 @@ class Integers:
             for (used, m, own), (e, gain) in pairs
         )
         if rounding is Rounding.DOWN and not exact:
-            offset = offset + slack * len(terms)  # whole results must not fall just short
+            offset = offset + slack * len(terms)  # integer results must not fall just short
         bias = np.floor(offset * 2.0**shift + 1e-5)
         ties = np.abs(offset * 2.0**shift - bias) < 1e-5
+        total = self.plus(total, bias)
         if rounding is Rounding.EVEN and exact and ties.any():
             # A tie has just reached the next level, and goes back if that one is odd.
-            total = self.plus(total, bias)
-            total = total - (shifted(total, shift) & self.constant(ties, "ties"))
-        else:
-            total = self.plus(total, bias)
-        return self.clamp(shifted(total, shift), target.low, target.high)
+            total = total - (shift_right(total, shift) & self.constant(ties, "ties"))
+        return self.clamp(shift_right(total, shift), target.low, target.high)
 
-    def _combined(self, terms: list[tuple[Expr, Array]]) -> Expr:
+    def _weighted_total(self, terms: list[tuple[Expr, Array]]) -> Expr:
+        """Return the sum of the integers times their factors, subtracting the negative ones."""
         total = self.times(*terms[0])
         for integer, factor in terms[1:]:
             if np.all(factor < 0):
@@ -149,29 +167,39 @@ class Integers:
                 total = total + self.times(integer, factor)
         return total
 
-    def _multiplier(
-        self, integer: Expr, gain: Array, slack: float, useful: Array, room: int
+    def _fit_gain(
+        self, integer: Expr, gain: Array, slack: float, useful: Array, headroom: int
     ) -> tuple[Expr, Array, int]:
-        """The integer, with any bits dropped that do not matter, and `gain` as `m / 2**shift`."""
+        """Return `(integer, multiplier, shift)`, where `multiplier / 2**shift` approximates `gain`.
+
+        The shift is the least, up to `headroom`, at which the product is off by at most `slack`
+        wherever its magnitude is below `useful`. If the product would then be too wide, the integer
+        first loses the low bits that are together worth less than `slack`.
+        """
         with np.errstate(divide="ignore"):
-            size = np.minimum(self.size(integer), useful / np.abs(gain))
+            size = np.maximum(np.minimum(self.size(integer), useful / np.abs(gain)), 1)
         shift = 0
-        while shift < room and np.max(_misfit(gain, shift) * np.maximum(size, 1)) > slack:
+        while shift < headroom and np.max(_rounding_error(gain, shift) * size) > slack:
             shift += 1
         multiplier = np.rint(gain * 2.0**shift)
         largest = np.abs(multiplier).max()
         spare = int(np.floor(np.log2(slack / np.abs(gain).max())))
         fits = largest * self.size(integer).max() < 2**31 or largest <= _SHORT_MULTIPLIER
-        if spare > 0 and (shift >= room or (not fits and slack > 2.0**-10)):
-            return self._multiplier(shifted(integer, spare), gain * 2.0**spare, slack, useful, room)
+        if spare > 0 and (shift >= headroom or (not fits and slack > 2.0**-10)):
+            integer, gain = shift_right(integer, spare), gain * 2.0**spare
+            return self._fit_gain(integer, gain, slack, useful, headroom)
         return integer, multiplier, shift
 
 
-def shifted(node: Expr, right: int) -> Expr:
-    return node >> right if right > 0 else node << -right if right else node
+def shift_right(node: Expr, amount: int) -> Expr:
+    """Shift a node right by a constant, or left if that is negative."""
+    if amount == 0:
+        return node
+    return node >> amount if amount > 0 else node << -amount
 
 
-def _misfit(gain: Array, shift: int) -> Array:
+def _rounding_error(gain: Array, shift: int) -> Array:
+    """Return how far `gain` is from the nearest multiple of `2**-shift`, ignoring float error."""
     scaled = gain * 2.0**shift
     error = np.abs(scaled - np.rint(scaled))
     return np.asarray(np.where(error < 1e-12 * np.abs(scaled), 0, error) * 2.0**-shift)

@@ -1,4 +1,4 @@
-"""Weighted sums on integers."""
+"""Lowers a weighted sum to integer weights, with one scale for each output."""
 
 from __future__ import annotations
 
@@ -11,95 +11,101 @@ from ...ir import Array, Expr, Op
 from ...ir.affine import extent
 from ...ir.expr import apply
 from ...mode import Mode
-from ...request import Requirements
-from ..analysis.expressions import ranked
-from ..analysis.structure import Structure
+from ..analysis.expressions import reduced_dimensions, with_rank
 from ..analysis.weighted import WeightedSum
+from ..calibrate.statistics import PatchMoments
 from ..choices import Weights
-from .linear import WORD, Integers, ScaledSum
-from .rounding import Statistics, round_weights
+from .linear import WORD, IntegerBuilder, ScaledSum
+from .rounding import round_weights
 
 _MANY_WEIGHTS = 4096  # a bit saved on each pays for the LUTs of a short multiplier
 
 
 @dataclass(frozen=True)
-class Widths:
-    weight: int
+class ProductWidths:
+    """The widths, in bits, of the parts of an integer weighted sum."""
+
+    weight: int  # sign included
     multiplier: int  # of the factor that rescales each output; 1 leaves a pure shift
-    word: int | None  # that the rescaled sum should fit
+    word: int | None  # that the rescaled sum should fit, if any
 
     @staticmethod
-    def of(
-        structure: Structure, requirements: Requirements, mode: Mode, name: str, bits: int
-    ) -> Widths:
-        """For a stage whose weights have `bits`."""
+    def choose(bits: int, count: int, number: str, mode: Mode) -> ProductWidths:
+        """Return the widths for a stage that has `count` weights of `bits` bits.
+
+        A multiplier lets each output's weights fill their range, which is worth up to one bit.
+        Narrow weights need that most. An unrolled design would pay for it in adders.
+        """
         if not mode.is_hardware:
-            return Widths(bits, 8, 32) if bits <= 8 else Widths(bits, 1, None)
-        most = 10
-        if requirements.number == "fixed" and mode.is_unrolled:
-            most = 0
-        elif sum(s.weights.size for s in structure.sums.get(name, ())) >= _MANY_WEIGHTS:
-            most = 15
-        return Widths(bits, 5 if bits <= most else 1, None)
+            return ProductWidths(bits, 8, 32) if bits <= 8 else ProductWidths(bits, 1, None)
+        if number == "fixed" and mode.is_unrolled:
+            return ProductWidths(bits, 1, None)
+        widest_with_multiplier = 15 if count >= _MANY_WEIGHTS else 10
+        return ProductWidths(bits, 5 if bits <= widest_with_multiplier else 1, None)
 
 
-def given_sum(
-    integers: Integers, product: WeightedSum, operand: Expr, weights: Weights
+def sum_with_weights(
+    builder: IntegerBuilder, product: WeightedSum, operand: Expr, weights: Weights
 ) -> ScaledSum:
-    total = _total(integers, product.from_matrix(weights.integers), operand)
+    """Return the sum with the integer weights that retuning chose, less the stage's own bias."""
+    total = _integer_sum(builder, product.from_matrix(weights.integers), operand)
     offset = weights.scale * weights.bias - product.bias
     return ScaledSum({total: product.from_matrix(weights.scale)}, product.from_matrix(offset))
 
 
-def rounded_sum(
-    integers: Integers,
+def round_and_sum(
+    builder: IntegerBuilder,
     weights: Array,
     operand: ScaledSum,
-    step: Array,
-    widths: Widths,
-    statistics: Statistics | None = None,
+    target_scale: Array,
+    widths: ProductWidths,
+    moments: PatchMoments | None = None,
 ) -> ScaledSum:
-    """`SUM(weights * operand)` for an operand of one term. Each output's weights get the finest
-    scale that is a short whole number of steps over one shared power of two."""
-    stage = integers.stage
-    ((integer, unit),) = operand.terms.items()
-    unit = ranked(unit, len(stage.domain))
-    summed = tuple(range(len(stage.axes), len(stage.domain)))
-    terms = extent(stage.reduce_axes)
-    gains = weights * unit
-    if np.broadcast_shapes(gains.shape, step.shape) != gains.shape:
-        shared = tuple(d for d, size in enumerate(gains.shape) if size == 1)
-        step = ranked(step, gains.ndim).min(shared, keepdims=True)
+    """Return `SUM(weights * operand)` with the weights rounded, for an operand of one term.
 
-    room = WORD - 1 - math.ceil(math.log2(terms * integers.size(integer).max() + 1))
-    largest = (1 << min(widths.weight, room - widths.multiplier) - 1) - 1
-    finest = np.abs(gains).max(summed, keepdims=True) / largest / step
+    Each output's weights get the finest scale of the form `multiplier * 2**-shift * target_scale`
+    at which they fit their width, with one shift for all. Requantising the sum to `target_scale`
+    then takes a short multiplier and a shift, and they are exact.
+    """
+    stage = builder.stage
+    ((integer, unit),) = operand.terms.items()
+    unit = with_rank(unit, len(stage.domain))
+    summed, terms = reduced_dimensions(stage), extent(stage.reduce_axes)
+    gains = weights * unit
+    if np.broadcast_shapes(gains.shape, target_scale.shape) != gains.shape:
+        shared = tuple(d for d, size in enumerate(gains.shape) if size == 1)
+        target_scale = with_rank(target_scale, gains.ndim).min(shared, keepdims=True)
+
+    # The weight and the multiplier must share the bits that the sum of the operands leaves free.
+    headroom = WORD - 1 - math.ceil(math.log2(terms * builder.size(integer).max() + 1))
+    largest = (1 << min(widths.weight, headroom - widths.multiplier) - 1) - 1
+    finest = np.abs(gains).max(summed, keepdims=True) / largest / target_scale
     if not finest.any():
-        return ScaledSum({}, total_over(integers, weights * operand.offset))
+        return ScaledSum({}, sum_over_terms(builder, weights * operand.offset))
     shift = math.floor(math.log2(((1 << widths.multiplier) - 1) / finest.max()))
     if widths.word is not None:
-        # Twice the worst sum leaves room for the bias and for another term.
-        worst = 2 * np.max(total_over(integers, np.abs(gains) * integers.size(integer)) / step)
+        # Twice the worst sum leaves headroom for the bias and for another term.
+        sums = sum_over_terms(builder, np.abs(gains) * builder.size(integer))
+        worst = 2 * np.max(sums / target_scale)
         fitting = math.floor(widths.word - 1 - math.log2(worst + 512))
         if fitting >= math.floor(math.log2(1 / finest.max())):
             shift = min(shift, fitting)
-    scale = np.maximum(np.ceil(finest * 2.0**shift - 1e-9), 1) * 2.0**-shift * step
+    scale = np.maximum(np.ceil(finest * 2.0**shift - 1e-9), 1) * 2.0**-shift * target_scale
 
-    whole, correction = round_weights(gains, scale, unit, largest, statistics)
+    rounded, correction = round_weights(gains, scale, unit, largest, moments)
     with np.errstate(all="ignore"):
-        used = np.where(unit != 0, whole * scale / unit, weights)
-    offset = total_over(integers, used * operand.offset) + correction
-    return ScaledSum({_total(integers, whole, integer): scale}, offset)
+        used = np.where(unit != 0, rounded * scale / unit, weights)
+    offset = sum_over_terms(builder, used * operand.offset) + correction
+    return ScaledSum({_integer_sum(builder, rounded, integer): scale}, offset)
 
 
-def total_over(integers: Integers, array: Array) -> Array:
-    """The sum of a real array over the stage's reduction axes."""
-    stage = integers.stage
-    array = ranked(array, len(stage.domain))
-    summed = tuple(range(len(stage.axes), len(stage.domain)))
-    repeats = math.prod(stage.domain[d].size // array.shape[d] for d in summed)
+def sum_over_terms(builder: IntegerBuilder, array: Array) -> Array:
+    """Return the sum of a real array over the stage's reduction axes."""
+    domain, summed = builder.stage.domain, reduced_dimensions(builder.stage)
+    array = with_rank(array, len(domain))
+    repeats = math.prod(domain[d].size // array.shape[d] for d in summed)
     return np.asarray(array.sum(summed, keepdims=True) * repeats)
 
 
-def _total(integers: Integers, weights: Array, operand: Expr) -> Expr:
-    return apply(Op.SUM, integers.constant(weights, "weight") * operand)
+def _integer_sum(builder: IntegerBuilder, weights: Array, operand: Expr) -> Expr:
+    return apply(Op.SUM, builder.constant(weights, "weight") * operand)

@@ -1,13 +1,26 @@
-"""One real stage on integers.
+"""Lowers one real stage to integer arithmetic, by passing an error budget from result to leaves.
 
-Precision flows from the result to the leaves: each node is asked for a step, and asks its
-arguments for the steps that this takes, given their ranges.
+The stage's format says how accurate its result must be: to about one step of its scale. Each node
+is asked for such a scale `s`, and derives from it the scales to ask of its operands. With `|x|` for
+the calibrated magnitude of `x`, and `dx` for its error, the rules are, to first order:
+
+    node            its error                       scales asked of the operands
+    g * x + c       |g| dx                          s / |g|
+    a + b           da + db                         s each (most operands are exact)
+    a * b           |b| da + |a| db                 s / 2|b| and s / 2|a|
+    a / b           (da + |a / b| db) / min |b|     s min |b| / 2, and that over |a / b|
+    SUM(x)          sqrt(n) dx, for n terms         s / 2 sqrt(n)
+    SUM(w * x)      sqrt(SUM(w * w)) dx             s / sqrt(SUM(w * w))
+    f(x)            max |f'| dx                     the least distance in which f moves by s
+
+The rules for sums take the terms' errors as independent. So these are estimates, and the search
+evaluates the finished program. Overflow is another matter: the widths of the integers are proved.
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import reduce
 
@@ -18,385 +31,392 @@ from ...ir.affine import extent
 from ...ir.arithmetic import operate
 from ...ir.expr import COMPARISONS, apply, load, lookup, select, walk
 from ...ir.intervals import Intervals
+from ...ir.match import is_static, sum_of_products
 from ..analysis.expressions import (
+    all_integers,
     compact,
     constant_value,
-    function_values,
-    is_constant,
-    is_curved,
+    evaluate_unary,
     is_integral,
-    moves_only,
-    peel_once,
-    ranked,
-    sole_variable,
-    through,
-    varying,
+    needs_table,
+    only_moves_data,
+    peel_affine_once,
+    through_load,
+    unary_argument,
+    varying_dimensions,
+    with_rank,
 )
 from ..analysis.weighted import WeightedSum
-from ..calibrate.observed import Observed
+from ..calibrate.statistics import CalibrationStatistics
 from ..choices import FixedFormat, Weights
-from .functions import approximate, leading, survey
-from .linear import WORD, Integers, Rounding, ScaledSum
-from .products import Widths, given_sum, rounded_sum, total_over
+from .functions import approximate, divide, find_active_range
+from .linear import WORD, IntegerBuilder, Rounding, ScaledSum
+from .magnitudes import FACTOR_BITS, WIDEST_VALUE, Magnitudes
+from .products import ProductWidths, round_and_sum, sum_over_terms, sum_with_weights
 
-FACTOR_BITS = 30  # two such factors and their sign still fit a word
-WIDEST_VALUE = 36  # bits, for such as a power spectrum; its weights then get what a word has left
-_COMPARED_BITS = 20
-_FAR_APART = 16  # the ratio between the steps of channels that are sized one by one
-_LARGEST_RATIO = 1 << 16  # between the steps of terms that are added without rounding
-_POSITION_BITS = 46  # of a function's variable, such as a variance that spans many decades
-_WHOLE = FixedFormat.of(1, 0, -(2**52), 2**52)
+_COMPARED_BITS = 20  # of precision in the two sides of a comparison
+_EXACT_GUARD = 2.0**-12  # of a step: the error allowed before a ROUND or FLOOR, which it could tip
+_LEAST_DIVISOR = 2.0**-12  # as a share of its magnitude, for a divisor whose range includes zero
+_SPARE_BITS = 3  # an exact factor may be this much finer or wider than needed, and stay unrounded
+_LARGEST_RATIO = 1 << 16  # between the scales of terms that are added without rounding
+_POSITION_BITS = 46  # of a function's argument, such as a variance that spans many decades
+_FLOAT_BITS = 52  # integers up to this width are exact in float64
+_INTEGER = FixedFormat.of(1, 0, -(2**_FLOAT_BITS), 2**_FLOAT_BITS)
 
 
 @dataclass(frozen=True, eq=False)
-class Surroundings:
+class LoweringContext:
     """What is settled before a stage is lowered."""
 
     shapes: Mapping[str, Shape]
     formats: Mapping[str, FixedFormat]
     intervals: Intervals
-    observed: Observed
+    statistics: CalibrationStatistics
+    sums: Mapping[str, tuple[WeightedSum, ...]]  # the weighted sums in each stage
 
 
 class StageLowering:
+    """Builds the integer expression for any node of one stage.
+
+    The weights of its sums are rounded to `widths`, unless `weights` gives them. Every array here
+    is over the stage's domain.
+    """
+
     def __init__(
-        self,
-        stage: Stage,
-        around: Surroundings,
-        sums: tuple[WeightedSum, ...],
-        widths: Widths,
-        weights: Weights | None,
+        self, stage: Stage, context: LoweringContext, widths: ProductWidths, weights: Weights | None
     ) -> None:
-        self._stage, self._around, self._widths, self._weights = stage, around, widths, weights
-        self._sums = {product.node: product for product in sums}
-        self.integers = Integers(stage, around.shapes, around.intervals)
-        self._built: dict[Expr, tuple[Array, ScaledSum]] = {}
-        self._whole: dict[Expr, Expr] = {}
+        self._stage, self._context, self._widths, self._weights = stage, context, widths, weights
+        self._sums = {product.node: product for product in context.sums.get(stage.name, ())}
+        self.builder = IntegerBuilder(stage, context.shapes, context.intervals)
+        self._sizes = Magnitudes(stage, context.statistics)
+        self._built: dict[Expr, tuple[Array, ScaledSum]] = {}  # with the scale that was asked for
+        self._integers: dict[Expr, Expr] = {}
 
-    def whole(self, node: Expr) -> Expr:
-        """An integer node of the real program."""
-        if node not in self._whole:
-            if is_constant(node) and any(inner.type is Type.REAL for inner in walk(node)):
-                result = self.integers.constant(constant_value(self._stage, node), "mask")
+    def lower_integer(self, node: Expr) -> Expr:
+        """Return an integer node of the real program, with any real operands lowered."""
+        if node not in self._integers:
+            if is_static(node) and any(inner.type is Type.REAL for inner in walk(node)):
+                result = self.builder.constant(constant_value(self._stage, node), "mask")
             elif node.op is Op.TO_INT:
-                result = self._truncated(node.args[0], FixedFormat.of(1, 0, *node.limits))
+                result = self._lower_cast(node.args[0], FixedFormat.of(1, 0, *node.limits))
             elif node.op in COMPARISONS and node.args[0].type is Type.REAL:
-                result = self._compared(node)
+                result = self._lower_comparison(node)
             else:
-                result = node.with_args(map(self.whole, node.args))
-            self._whole[node] = result
-        return self._whole[node]
+                result = node.with_args(map(self.lower_integer, node.args))
+            self._integers[node] = result
+        return self._integers[node]
 
-    def stored(self, node: Expr, target: FixedFormat, rounding: Rounding = Rounding.NEAR) -> Expr:
-        """A real node in a format whose arrays are over the domain."""
-        integers, op = self.integers, node.op
+    def lower_to_format(
+        self, node: Expr, target: FixedFormat, rounding: Rounding = Rounding.NEAR
+    ) -> Expr:
+        """Return the integer that stores a real node in the target format.
+
+        Rounding commutes with whatever preserves order, so the target is pushed down through
+        positive gains, offsets, clamps, maxima and selections. A ReLU thus becomes a limit of the
+        format, and the value below it is rounded just once.
+        """
+        builder, op = self.builder, node.op
 
         def inner(arg: Expr, format: FixedFormat = target) -> Expr:
-            return self.stored(arg, format, rounding)
+            return self.lower_to_format(arg, format, rounding)
 
-        if not is_constant(node):
-            uniform = all(x.size == 1 for x in (target.step, target.zero, target.low, target.high))
-            if uniform and rounding is Rounding.NEAR and (curve := self._curve(node, target)):
-                return curve
-            if (peeled := peel_once(self._stage, node)) and np.all(peeled[1] > 0):
+        if not is_static(node):
+            can_tabulate = rounding is Rounding.NEAR and all(x.size == 1 for x in target.arrays)
+            if can_tabulate and (table_read := self._lower_unary(node, target)):
+                return table_read
+            if (peeled := peel_affine_once(self._stage, node)) and np.all(peeled[1] > 0):
                 arg, gain, offset = peeled
-                zero = target.zero + offset / target.step
-                return inner(arg, replace(target, step=target.step / gain, zero=zero))
+                zero_point = target.zero_point + offset / target.scale
+                return inner(arg, replace(target, scale=target.scale / gain, zero_point=zero_point))
             if op in (Op.MAX, Op.MIN):
                 for arg, limit in (node.args, node.args[::-1]):
-                    if is_constant(limit):
-                        level = integers.range(inner(limit)).lows
+                    if is_static(limit):
+                        level = builder.range(inner(limit)).lows
                         side = {"low" if op is Op.MAX else "high": level}
                         return inner(arg, replace(target, **side))
                 return apply(op, *map(inner, node.args))
             if op is Op.SELECT:
                 chosen, otherwise = map(inner, node.args[1:])
-                return select(self.whole(node.args[0]), chosen, otherwise)
+                return select(self.lower_integer(node.args[0]), chosen, otherwise)
             if op in (Op.LARGEST, Op.SMALLEST):
                 return apply(op, inner(node.args[0]))
-            if op is Op.ROUND and np.all(target.step == 1) and not np.any(target.zero % 2):
-                return self.stored(node.args[0], target, Rounding.EVEN)
-        step = target.step if rounding is Rounding.NEAR else target.step * 2.0**-12
-        value = self.linear(node, step)
-        return integers.rescale(value, target, rounding)
+            if op is Op.ROUND and np.all(target.scale == 1) and not np.any(target.zero_point % 2):
+                # A model's own quantiser. An even zero point keeps its ties going to even.
+                return self.lower_to_format(node.args[0], target, Rounding.EVEN)
+        scale = target.scale if rounding is Rounding.NEAR else target.scale * _EXACT_GUARD
+        return builder.rescale(self.lower_to_sum(node, scale), target, rounding)
 
-    def linear(self, node: Expr, step: Array) -> ScaledSum:
-        """A real node, with an error of less than about `step`."""
-        if is_constant(node):
+    def lower_to_sum(self, node: Expr, scale: Array) -> ScaledSum:
+        """Return a real node as a sum of scaled integers, with an error of less than about `scale`.
+
+        A node that is used twice is built once, unless the second use needs it over twice as fine.
+        A weighted sum is always built once, since its weights are the bulk of the design.
+        """
+        if is_static(node):
             return ScaledSum({}, constant_value(self._stage, node))
-        step = ranked(step, len(self._stage.domain))
+        scale = with_rank(scale, len(self._stage.domain))
         unused = tuple(d for d, axis in enumerate(self._stage.domain) if axis not in node.axes)
-        step = step.min(unused, keepdims=True)
+        scale = scale.min(unused, keepdims=True)
         known = self._built.get(node)
-        if known is None or (node not in self._sums and np.any(known[0] > 2 * step)):
-            known = self._built[node] = step, self._linear(node, step)
+        if known is None or (node not in self._sums and np.any(known[0] > 2 * scale)):
+            known = self._built[node] = scale, self._apply_rule(node, scale)
         return known[1]
 
     def format_of(self, node: Expr) -> FixedFormat:
-        """The format of what a load reads, over the domain."""
-        name = str(node.load.source)
-        format, shape = self._around.formats[name], self._around.shapes[name]
-        step, zero = (
-            through(node.load, shape, x, self._stage.domain) for x in (format.step, format.zero)
-        )
-        return FixedFormat.of(step, zero, format.low.min(), format.high.max())
+        """Return the format of the element that a load reads, at each point of the domain."""
+        name, domain = str(node.load.source), self._stage.domain
+        format, shape = self._context.formats[name], self._context.shapes[name]
+        return format.rearrange(lambda x: through_load(node.load, shape, x, domain))
 
-    def _linear(self, node: Expr, step: Array) -> ScaledSum:
+    def _apply_rule(self, node: Expr, scale: Array) -> ScaledSum:
+        """Apply the rule for the node's operation, from the table at the top of this module."""
         op, args = node.op, node.args
-        zero = np.zeros(())
         if op is Op.LOAD:
             format = self.format_of(node)
             fill = format.encode(node.load.fill).flat[0] if node.load.overhangs else 0
             return ScaledSum.of(load(replace(node.load, fill=int(fill)), Type.INT), format)
         if op is Op.TO_FLOAT:
-            return self._converted(args[0])
+            return self._lower_to_float(args[0])
         if op in (Op.ROUND, Op.FLOOR):
             rounding = Rounding.EVEN if op is Op.ROUND else Rounding.DOWN
-            return ScaledSum.of(self.stored(args[0], _WHOLE, rounding), _WHOLE)
-        if peeled := peel_once(self._stage, node):
+            return ScaledSum.of(self.lower_to_format(args[0], _INTEGER, rounding), _INTEGER)
+        if peeled := peel_affine_once(self._stage, node):
             inner, gain, offset = peeled
             size = np.abs(gain)
             if not size.any():
                 return ScaledSum({}, offset)
-            return self.linear(inner, step / np.where(size, size, size.max())).scaled(gain, offset)
-        if moves_only(node):
-            loads = [inner for inner in walk(node) if inner.reads_value]
-            format = self.format_of(loads[0])
-            if format.step.size == format.zero.size == 1:
-                return ScaledSum.of(self.stored(node, format), format)
-        if sole_variable(node) is not None:
-            format = self._covering(node, np.asarray(step.min() / 2))
-            if curve := self._curve(node, format):
-                return ScaledSum.of(curve, format)
+            inner_scale = scale / np.where(size, size, size.max())
+            return self.lower_to_sum(inner, inner_scale).scaled(gain, offset)
+        if only_moves_data(node):
+            format = self.format_of(next(inner for inner in walk(node) if inner.reads_value))
+            if format.scale.size == format.zero_point.size == 1:
+                return ScaledSum.of(self.lower_to_format(node, format), format)
+        if unary_argument(node) is not None:
+            # A table is within about one of its own steps, so those are half the size asked for.
+            format = self._sizes.covering_format(node, np.asarray(scale.min() / 2))
+            if table_read := self._lower_unary(node, format):
+                return ScaledSum.of(table_read, format)
         if op in (Op.ADD, Op.SUB):
-            sign = 1.0 if op is Op.ADD else -1.0
-            return self.linear(args[0], step) + self.linear(args[1], step).scaled(sign)
+            first, second = (self.lower_to_sum(arg, scale) for arg in args)
+            return first + second.scaled(1.0 if op is Op.ADD else -1.0)
         if op is Op.MUL:
-            # Each factor's error is multiplied by the other. No step need exceed its own factor.
-            left, right = (self._sizes(arg, step) for arg in args)
-            a, a_unit = self._centred(args[0], np.minimum(step / (2 * right), left))
-            b, b_unit = self._centred(args[1], np.minimum(step / (2 * left), right))
-            return ScaledSum({a * b: a_unit * b_unit}, zero)
+            # Each factor's error is multiplied by the other, and gets half of the budget. A scale
+            # beyond the factor's own magnitude would save nothing more.
+            left, right = (self._sizes.by_channel(arg, scale) for arg in args)
+            a, a_unit = self._lower_to_factor(args[0], np.minimum(scale / (2 * right), left))
+            b, b_unit = self._lower_to_factor(args[1], np.minimum(scale / (2 * left), right))
+            return ScaledSum({a * b: a_unit * b_unit})
         if op is Op.ABS:
-            value, unit = self._centred(args[0], step)
-            return ScaledSum({apply(Op.ABS, value): np.abs(unit)}, zero)
+            value, unit = self._lower_to_factor(args[0], scale)
+            return ScaledSum({apply(Op.ABS, value): np.abs(unit)})
         if op is Op.DIV:
-            return self._quotient(node, step)
+            return self._lower_division(node, scale)
         if op is Op.SUM:
-            return self._sum(node, step)
+            return self._lower_sum(node, scale)
         if op is Op.LOOKUP:
             data = node.table.data
-            unit = max(step.min() / 2, np.abs(data).max() * 2.0**-FACTOR_BITS)
+            unit = max(scale.min() / 2, np.abs(data).max() * 2.0**-FACTOR_BITS)
             table = Table(node.table.name, np.rint(data / unit), Type.INT)
-            return ScaledSum({lookup(table, self.whole(args[0])): np.asarray(unit)}, zero)
+            return ScaledSum({lookup(table, self.lower_integer(args[0])): np.asarray(unit)})
         assert op in (Op.MAX, Op.MIN, Op.SELECT, Op.LARGEST, Op.SMALLEST), op
-        format = self._covering(node, step / 2)
-        return ScaledSum.of(self.stored(node, format), format)
+        format = self._sizes.covering_format(node, scale / 2)
+        return ScaledSum.of(self.lower_to_format(node, format), format)
 
-    def _converted(self, node: Expr) -> ScaledSum:
-        """An integer node, with its zero points moved out of the arithmetic."""
-        if node.op in (Op.ADD, Op.SUB) and is_constant(node.args[1]):
+    def _lower_to_float(self, node: Expr) -> ScaledSum:
+        """Return an integer node as a real value, with its zero points moved into the offset.
+
+        A quantised model's `SUM(w * (x - z))` thus becomes `SUM(w * x)` less a constant.
+        """
+        if node.op in (Op.ADD, Op.SUB) and is_static(node.args[1]):
             offset = constant_value(self._stage, node.args[1])
-            return self._converted(node.args[0]).scaled(
-                1.0, offset if node.op is Op.ADD else -offset
-            )
-        if node.op is Op.SUM and node.args[0].op is Op.MUL and is_constant(node.args[0].args[0]):
-            weight, operand = node.args[0].args[0], self._converted(node.args[0].args[1])
-            offset = total_over(self.integers, constant_value(self._stage, weight) * operand.offset)
-            total = apply(Op.SUM, self.whole(weight) * next(iter(operand.terms)))
-            return ScaledSum({total: np.ones(())}, offset)
-        return ScaledSum({self.whole(node): np.ones(())}, np.zeros(()))
+            offset = offset if node.op is Op.ADD else -offset
+            return self._lower_to_float(node.args[0]).scaled(1.0, offset)
+        if (factors := sum_of_products(node)) and is_static(factors[0]):
+            weight, operand = factors[0], self._lower_to_float(factors[1])
+            offsets = constant_value(self._stage, weight) * operand.offset
+            total = apply(Op.SUM, self.lower_integer(weight) * next(iter(operand.terms)))
+            return ScaledSum({total: np.ones(())}, sum_over_terms(self.builder, offsets))
+        return ScaledSum({self.lower_integer(node): np.ones(())})
 
-    def _size(self, node: Expr) -> float:
-        low, high = self._around.observed.bounds(self._stage, node)
-        return max(-low, high) or 1.0
+    def _lower_to_factor(
+        self, node: Expr, scale: Array, most: int = FACTOR_BITS
+    ) -> tuple[Expr, Array]:
+        """Return `(integer, unit)` with `node = unit * integer`, to within about `scale`.
 
-    def _sizes(self, node: Expr, step: Array) -> Array:
-        """Return the node's magnitude in each channel, if their steps are far apart. A tiny channel
-        that was given the size of the others would need more bits than any word has."""
-        if step.max() < _FAR_APART * step.min():
-            return np.asarray(self._size(node))
-        channels = varying(ranked(step, len(self._stage.domain)))
-        return self._around.observed.sizes(self._stage, node, channels)
-
-    def _covering(self, node: Expr, step: Array, most: int = FACTOR_BITS) -> FixedFormat:
-        """A format without a zero point for the node's range, as fine as `step` if that fits."""
-        low, high = self._around.observed.bounds(self._stage, node)
-        sizes = self._sizes(node, step) if low or high else np.asarray(1e-300)
-        excess = np.ceil(np.log2(sizes / step) - most).clip(0)
-        step = compact(step * np.exp2(excess))
-        bits = math.ceil(math.log2(np.max(sizes / step) + 1))
-        top = (1 << max(bits, 1)) - 1
-        return FixedFormat.of(step, 0, -top - 1 if low < 0 else 0, top)
-
-    def _centred(self, node: Expr, step: Array, most: int = FACTOR_BITS) -> tuple[Expr, Array]:
-        """`(integer, unit)` with `node = unit * integer`, not much wider than `step` needs."""
-        integers = self.integers
-        value = self.linear(node, step)
+        A product needs its factors so: as one term, with no offset. The node stays exact if it lies
+        on a grid that is not needlessly fine or wide. Otherwise it is rounded, and saturates at its
+        calibrated range, within `most` bits.
+        """
+        builder = self.builder
+        value = self.lower_to_sum(node, scale)
         gains = [np.abs(gain) for gain in value.terms.values()]
-        unit = compact(reduce(np.minimum, gains)) if gains else step
+        unit = compact(reduce(np.minimum, gains)) if gains else scale
+        # A sum's gain for each output follows from its weights, and is no grid worth keeping.
         fitted = any(integer.op is Op.SUM for integer in value.terms) and unit.size > 1
         if fitted or not unit.all():
-            unit = step
+            unit = scale
         ratios = [x / unit for x in (*value.terms.values(), value.offset)]
-        exact = all(map(_is_whole, ratios))
-        coarser = np.floor(np.log2(step / unit).min())
-        if exact and coarser < 3:
-            integer = integers.rescale(value, replace(_WHOLE, step=unit))
-            size = integers.size(integer)
-            if size.max() < 2**most and np.max(size * unit) <= 8 * self._size(node):
+        exact = all(map(all_integers, ratios))
+        coarser = np.floor(np.log2(scale / unit).min())
+        if exact and coarser < _SPARE_BITS:
+            integer = builder.rescale(value, replace(_INTEGER, scale=unit))
+            size = builder.size(integer)
+            is_tight = np.max(size * unit) <= 2**_SPARE_BITS * self._sizes.largest(node)
+            if size.max() < 2**most and is_tight:
                 return integer, unit
-        format = self._covering(node, unit * 2.0 ** (max(coarser, 0) if exact else coarser), most)
-        return integers.rescale(value, format), format.step
+        doublings = max(coarser, 0) if exact else coarser
+        format = self._sizes.covering_format(node, unit * 2.0**doublings, most)
+        return builder.rescale(value, format), format.scale
 
-    def _sum(self, node: Expr, step: Array) -> ScaledSum:
-        integers, product = self.integers, self._sums.get(node)
+    def _lower_sum(self, node: Expr, scale: Array) -> ScaledSum:
+        """Lower a SUM: bring its term to one integer, and then round its weights if it has any."""
+        builder, product = self.builder, self._sums.get(node)
         count = extent(self._stage.reduce_axes)
-        most = FACTOR_BITS if product else min(WORD - 4 - count.bit_length(), 52)
+        # A plain sum grows by the bits of its count, and leaves 4 more for rescaling.
+        most = FACTOR_BITS if product else min(WORD - 4 - count.bit_length(), _FLOAT_BITS)
         if product is None:
-            weights, term, each = np.ones(()), node.args[0], step / (2 * math.sqrt(count))
+            weights, term, term_scale = np.ones(()), node.args[0], scale / (2 * math.sqrt(count))
         else:
             weights, term = product.weights, product.operand
-            each = step / np.maximum(np.sqrt(total_over(integers, weights**2)), 1e-300)
-            if not product.trained_integers:  # no finer than the weights can make use of
-                each = np.maximum(each, self._size(term) * 2.0 ** -(self._widths.weight + 1))
-        operand = self.linear(term, each)
-        sizes = [integers.size(integer).max() for integer in operand.terms]
-        widest = WIDEST_VALUE if product is not None and not product.trained_integers else most
-        if (
-            len(sizes) != 1
-            or (product is not None and not term.reads_value)
-            or sizes[0] > 2**widest
-        ):
-            integer, unit = self._centred(term, np.asarray(each.min()), most)
-            operand = ScaledSum({integer: unit}, np.zeros(()))
+            term_scale = scale / np.maximum(np.sqrt(sum_over_terms(builder, weights**2)), 1e-300)
+            if not product.has_integer_weights:  # no finer than the weights can make use of
+                finest = self._sizes.largest(term) * 2.0 ** -(self._widths.weight + 1)
+                term_scale = np.maximum(term_scale, finest)
+        operand = self.lower_to_sum(term, term_scale)
+        sizes = [builder.size(integer).max() for integer in operand.terms]
+        widest = WIDEST_VALUE if product is not None and not product.has_integer_weights else most
+        is_computed = product is not None and not term.reads_value
+        if len(sizes) != 1 or is_computed or sizes[0] > 2**widest:
+            integer, unit = self._lower_to_factor(term, np.asarray(term_scale.min()), most)
+            operand = ScaledSum({integer: unit})
         ((integer, unit),) = operand.terms.items()
-        unit = compact(ranked(unit, len(self._stage.domain)))
+        unit = compact(with_rank(unit, len(self._stage.domain)))
         ratios = unit / np.abs(unit).min() if unit.all() else np.asarray(np.inf)
-        if product is None and np.abs(ratios).max() <= _LARGEST_RATIO and _is_whole(ratios):
-            integer, unit = (
-                integers.times(integer, np.rint(ratios)),
-                np.abs(unit).min(keepdims=True),
-            )
-        steady = all(d < len(self._stage.axes) for d in varying(unit))
-        if steady and (product is None or product.trained_integers):
+        if product is None and np.abs(ratios).max() <= _LARGEST_RATIO and all_integers(ratios):
+            # Terms whose scales are multiples of the finest can be added exactly.
+            integer = builder.times(integer, np.rint(ratios))
+            unit = np.abs(unit).min(keepdims=True)
+        # A scale that is the same for all terms moves outside the sum.
+        is_common = all(d < len(self._stage.axes) for d in varying_dimensions(unit))
+        if is_common and (product is None or product.has_integer_weights):
             if product is not None:
-                integer = self.whole(product.weight.args[0]) * integer
-            offset = total_over(integers, weights * operand.offset)
+                integer = self.lower_integer(product.weight.args[0]) * integer
+            offset = sum_over_terms(builder, weights * operand.offset)
             return ScaledSum({apply(Op.SUM, integer): unit}, offset)
         if product is None:
-            return rounded_sum(integers, weights, operand, step, Widths(24, 1, None))
+            # The terms' unequal scales become weights, which are wide enough to add no error.
+            return round_and_sum(builder, weights, operand, scale, ProductWidths(24, 1, None))
         if self._weights is not None:
-            return given_sum(integers, product, integer, self._weights)
-        moments = self._around.observed.moments.get(node)
-        statistics = None if moments is None else (product, moments)
-        return rounded_sum(integers, weights, operand, step, self._widths, statistics)
+            return sum_with_weights(builder, product, integer, self._weights)
+        moments = self._context.statistics.moments.get(node)
+        return round_and_sum(builder, weights, operand, scale, self._widths, moments)
 
-    def _curve(self, node: Expr, target: FixedFormat) -> Expr | None:
-        """A function of one variable, as a whole. None if it is better taken apart."""
-        variable = sole_variable(node)
+    def _lower_unary(self, node: Expr, target: FixedFormat) -> Expr | None:
+        """Return a unary function as one approximation, or None if it is better taken apart."""
+        variable = unary_argument(node)
         if variable is None:
             return None
-        # A single operation on the variable has no parts to fall back on.
+        if not needs_table(node) or node.op is Op.DIV:
+            return self._tabulate(node, variable, target, insist=False)
+        # An elementary function has no other lowering, so at worst it gets a table to itself.
         operands = [arg for arg in node.args if arg.op is not Op.CONST]
-        if is_curved(node) and node.op is not Op.DIV and operands != [variable]:
-            return self._tabulated(node, variable, target, False) or self._tabulated(
-                node, operands[0], target, True
-            )
-        return self._tabulated(node, variable, target, is_curved(node) and node.op is not Op.DIV)
+        if operands != [variable] and (fused := self._tabulate(node, variable, target, False)):
+            return fused
+        return self._tabulate(node, operands[0], target, insist=True)
 
-    def _tabulated(
+    def _tabulate(
         self, node: Expr, variable: Expr, target: FixedFormat, insist: bool
     ) -> Expr | None:
-        unit, zero = target.step.item(), target.zero.item()
+        """Approximate the node as a function of `variable`, straight into the target format.
+
+        The variable is rounded to positions that cover only the function's active range, and are
+        close enough that neighbours differ by about one step. Unless `insist`, return None if no
+        approximation is accurate.
+        """
+        unit, zero_point = target.scale.item(), target.zero_point.item()
         low, high = int(target.low.item()), int(target.high.item())
 
         def function(points: Array) -> Array:
-            return np.asarray(function_values(node, variable, points) / unit + zero)
+            return np.asarray(evaluate_unary(node, variable, points) / unit + zero_point)
 
-        first, last = self._around.observed.bounds(self._stage, variable)
-        first, last, step = survey(lambda x: np.clip(function(x), low, high), first, last)
+        bounds = self._sizes.bounds(variable)
+        first, last, scale = find_active_range(lambda x: np.clip(function(x), low, high), *bounds)
         if first == last:  # it never moves by a step
             level = np.nan_to_num(function(np.asarray(first)), nan=low)
-            return self.integers.constant(np.clip(np.rint(level), low, high), "value")
-        step = max(step, (last - first) * 2.0**-_POSITION_BITS)
+            return self.builder.constant(np.clip(np.rint(level), low, high), "value")
+        scale = max(scale, (last - first) * 2.0**-_POSITION_BITS)
         # On the variable's own grid, a position takes no multiply and adds no error.
-        value, phase = self.linear(variable, np.asarray(step)), 0.0
+        value, phase = self.lower_to_sum(variable, np.asarray(scale)), 0.0
         gains = [compact(np.abs(gain)) for gain in value.terms.values()]
         if gains and all(gain.size == 1 for gain in gains):
             native = min(gain.item() for gain in gains)
-            step = native * 2.0 ** max(math.floor(math.log2(step / native) + 1e-9), 0)
+            scale = native * 2.0 ** max(math.floor(math.log2(scale / native) + 1e-9), 0)
             phase = value.offset.item() % native if value.offset.size == 1 else 0.0
-        first = math.floor((first - phase) / step) * step + phase
-        count = math.ceil((last - first) / step) + 1
+        first = math.floor((first - phase) / scale) * scale + phase
+        count = math.ceil((last - first) / scale) + 1
         build = approximate(
-            self.integers, lambda at: function(first + at * step), count, low, high, insist
+            self.builder, lambda at: function(first + at * scale), count, low, high, insist
         )
-        position = FixedFormat.of(step, -first / step, 0, count - 1)
-        return build and build(self.stored(variable, position))
+        position = FixedFormat.of(scale, -first / scale, 0, count - 1)
+        return build and build(self.lower_to_format(variable, position))
 
-    def _quotient(self, node: Expr, step: Array) -> ScaledSum:
-        """The dividend times the reciprocal of the divisor's leading bits, then a shift."""
-        integers, size, finest = self.integers, self._size(node), float(step.min())
-        low, high = self._around.observed.bounds(self._stage, node.args[1])
-        least = max(low, -high, self._size(node.args[1]) * 2.0**-12 * (low <= 0 <= high))
-        a, a_unit = self._centred(node.args[0], np.asarray(finest * least / 2))
-        b, b_unit = self._centred(node.args[1], np.asarray(finest * least / (2 * size)))
-        if integers.range(b).low < 0 and low < 0:
+    def _lower_division(self, node: Expr, scale: Array) -> ScaledSum:
+        """Lower `a / b`, as `a` times the reciprocal of the leading bits of `b`, and a shift."""
+        builder, size, finest = self.builder, self._sizes.largest(node), float(scale.min())
+        low, high = self._sizes.bounds(node.args[1])
+        least = max(low, -high)  # the smallest magnitude that the divisor has
+        if least <= 0:
+            least = self._sizes.largest(node.args[1]) * _LEAST_DIVISOR
+        a, a_unit = self._lower_to_factor(node.args[0], np.asarray(finest * least / 2))
+        b, b_unit = self._lower_to_factor(node.args[1], np.asarray(finest * least / (2 * size)))
+        if builder.range(b).low < 0 and low < 0:
             a, b = select(apply(Op.LT, b, 0), -a, a), apply(Op.ABS, b)
+        # The reciprocal's relative error, times the quotient's size, must be within half a step.
         bits = int(np.clip(math.ceil(math.log2(size / finest)) + 1, 4, FACTOR_BITS))
-        b = integers.clamp(b, 1, _WHOLE.high)
-        length = apply(Op.BIT_LENGTH, b)
-        fraction = leading(integers, b, length - 1, bits - 1)
-        half = 1 << bits - 1
-        dropped = 0.5 * (integers.range(length).high > bits)
-
-        def reciprocal(at: Array) -> Array:
-            return np.asarray(2.0 * half * half / (half + at + dropped))
-
-        build = approximate(integers, reciprocal, half, half, 2 * half - 1, True)
-        assert build is not None
-        unit = a_unit / b_unit / half
+        unit = a_unit / b_unit / (1 << bits - 1)
+        # The result keeps enough fraction bits that its own unit is at most half a step.
         finer = math.ceil(math.log2(np.abs(unit).max() / finest) + 1)
-        amount = integers.clamp(integers.plus(length, -finer), 0, 62)
-        format = self._covering(node, np.abs(unit) * 2.0**-finer)
-        top = np.ceil(format.high * format.step / np.abs(unit) * 2.0**finer).max()
+        quotient = divide(builder, a, builder.clamp(b, 1, _INTEGER.high), bits, finer)
+        format = self._sizes.covering_format(node, np.abs(unit) * 2.0**-finer)
+        top = np.ceil(format.high * format.scale / np.abs(unit) * 2.0**finer).max()
         lowest = -top - 1 if format.low < 0 or unit.min() < 0 else 0
-        quotient = integers.clamp((a * build(fraction)) >> amount, lowest, top)
         unit = unit * 2.0**-finer
-        return ScaledSum({quotient: unit}, unit / 2)
+        # The shift rounds down, which an offset of half a unit makes up for on average.
+        return ScaledSum({builder.clamp(quotient, lowest, top): unit}, unit / 2)
 
-    def _compared(self, node: Expr) -> Expr:
-        """One integer against a constant threshold: exact if both sides share a grid."""
-        integers = self.integers
-        size = max(self._size(arg) for arg in node.args if not is_constant(arg))
-        step = np.asarray(2.0 ** (math.ceil(math.log2(size)) - _COMPARED_BITS))
-        left, right = (self.linear(arg, step) for arg in node.args)
+    def _lower_comparison(self, node: Expr) -> Expr:
+        """Lower a comparison of reals to that of one integer with a constant threshold.
+
+        The integer is the difference of the two sides, without its offset. It is exact if all its
+        terms lie on one grid, and otherwise keeps 4 bits below the coarsest term's step.
+        """
+        builder = self.builder
+        size = max(self._sizes.largest(arg) for arg in node.args if not is_static(arg))
+        scale = np.asarray(2.0 ** (math.ceil(math.log2(size)) - _COMPARED_BITS))
+        left, right = (self.lower_to_sum(arg, scale) for arg in node.args)
         difference = left + right.scaled(-1.0)
         if not difference.terms:
             truth = operate(node.op, Type.INT, difference.offset, np.zeros(()))
-            return integers.constant(truth, "truth")
-        gains = [np.where(gain != 0, np.abs(gain), step) for gain in difference.terms.values()]
+            return builder.constant(truth, "truth")
+        gains = [np.where(gain != 0, np.abs(gain), scale) for gain in difference.terms.values()]
         unit = reduce(np.minimum, gains)
-        if not all(_is_whole(gain / unit) for gain in gains):
+        if not all(all_integers(gain / unit) for gain in gains):
             unit = reduce(np.maximum, gains) / 16
-        bare = replace(difference, offset=np.zeros(()))
-        integer = integers.rescale(bare, replace(_WHOLE, step=unit))
-        reach = integers.size(integer).max() + 1
-        level = np.clip(np.nan_to_num(-difference.offset / unit), -reach, reach)
-        rounded: dict[Op, Callable[[Array], Array]] = {Op.LT: np.ceil, Op.LE: np.floor}
+        integer = builder.rescale(ScaledSum(difference.terms), replace(_INTEGER, scale=unit))
+        bound = builder.size(integer).max() + 1
+        level = np.clip(np.nan_to_num(-difference.offset / unit), -bound, bound)
+        # For an integer n, `n < t` is `n < ceil(t)`, and `n <= t` is `n <= floor(t)`.
+        rounded: dict[Op, np.ufunc] = {Op.LT: np.ceil, Op.LE: np.floor}
         level = rounded.get(node.op, np.rint)(np.round(level, 6))
-        return apply(node.op, integer, integers.constant(level, "threshold"))
+        return apply(node.op, integer, builder.constant(level, "threshold"))
 
-    def _truncated(self, node: Expr, target: FixedFormat) -> Expr:
+    def _lower_cast(self, node: Expr, target: FixedFormat) -> Expr:
+        """Lower a cast to an integer, which rounds towards zero and saturates at the target."""
         if is_integral(node):
-            return self.stored(node, target)
-        down = self.stored(node, target, Rounding.DOWN)
+            return self.lower_to_format(node, target)
+        down = self.lower_to_format(node, target, Rounding.DOWN)
         if target.low >= 0:
             return down
-        up = -self.stored(-node, FixedFormat.of(1, 0, -target.high, -target.low), Rounding.DOWN)
+        mirrored = FixedFormat.of(1, 0, -target.high, -target.low)
+        up = -self.lower_to_format(-node, mirrored, Rounding.DOWN)
         return select(apply(Op.LT, down, 0), up, down)
-
-
-def _is_whole(array: Array) -> bool:
-    return bool(np.abs(array - np.rint(array)).max() < 1e-6)

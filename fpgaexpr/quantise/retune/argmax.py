@@ -1,4 +1,4 @@
-"""A model that ends in an argmax is tuned as far as its scores, which have derivatives."""
+"""A model that ends in an argmax is retuned as far as its scores, which have derivatives."""
 
 from __future__ import annotations
 
@@ -10,35 +10,41 @@ from ...errors import GoalError
 from ...ir import Op, Program, Type
 from ...ir.expr import apply, load, replace_nodes
 from ...lowered import Lowered
-from ..allocate.problem import Problem
+from ..allocate.context import QuantisationContext
 
 
-def for_scores(problem: Problem) -> Problem | None:
-    """The same problem without the argmax of one vector, if that is its only output."""
-    program, scores = problem.program, argmax_scores(problem.program)
+def for_scores(context: QuantisationContext) -> QuantisationContext | None:
+    """Return the context for the model without its final argmax, or None if it has no such end.
+
+    The argmax must be over one vector, and be the only output. The goal becomes one of agreement.
+    """
+    program, scores = context.program, argmax_scores(context.program)
     if scores is None or len(scores.shape) > 1 or len(program.outputs) > 1:
         return None
     *body, best, position = program.nodes
     if not body or set(position.reads) != {best.name, scores.source}:
         return None
     # Under a tolerance, integer outputs must be equal.
-    goal = problem.goal
+    goal = context.goal
     must_be_equal = goal.tolerance is not None or goal.has_default[0]
     agreement = max(goal.agreement or 0, WITHIN) if must_be_equal else goal.agreement
-    requirements = replace(problem.requirements, agreement=agreement, tolerance=None)
+    requirements = replace(context.requirements, agreement=agreement, tolerance=None)
     try:
         without = Program(program.inputs, tuple(body), (scores,), program.states)
-        return Problem(without, requirements, problem.mode, problem.calibration)
+        return QuantisationContext(without, requirements, context.mode, context.calibration)
     except GoalError:  # the samples show one class only, which leaves nothing to steer by
         return None
 
 
-def with_argmax(scores: Lowered, problem: Problem, plain: Lowered) -> Lowered:
-    """A design for the scores, finished as the model is. `plain` is any design for the whole."""
-    *_, best, position = problem.program.stages()
-    whole = {node: load(node.load, Type.INT) for node in (*best.loads, *position.loads)}
-    best = replace(best, value=apply(Op.LARGEST, whole[best.loads[0]]))
-    position = replace(position, value=replace_nodes(position.value, whole))
+def with_argmax(scores: Lowered, context: QuantisationContext, plain: Lowered) -> Lowered:
+    """Append the model's argmax to a design for its scores.
+
+    `plain` is any design for the complete model, and supplies the encoding of the index.
+    """
+    *_, best, position = context.program.stages()
+    integer_loads = {node: load(node.load, Type.INT) for node in (*best.loads, *position.loads)}
+    best = replace(best, value=apply(Op.LARGEST, integer_loads[best.loads[0]]))
+    position = replace(position, value=replace_nodes(position.value, integer_loads))
     nodes = (*scores.program.nodes, best, position)
     values = {best.name: scores.outputs[0], position.name: plain.values[position.name]}
     return replace(

@@ -1,4 +1,8 @@
-"""A layer's integer sums as stages of shared adders, and one short sum of those for each output."""
+"""Rewrites a layer as stages of shared adders, and one short sum of those for each output.
+
+This is multiple constant multiplication: the weights are split into canonical signed digits, and
+common subexpressions are shared.
+"""
 
 from __future__ import annotations
 
@@ -16,10 +20,12 @@ from ...passes.adders import AdderTerm, Graph, share_briefly
 from .layers import Dense
 
 
-class Factored:
-    """Each element of the stage sums `gains * slots[picks]`, up to a constant.
+class FactoredLayer:
+    """A layer in which each element is the sum of `gains * slots[picks]`, up to a constant.
 
-    The slots are the elements of the layer's input, and then the shared adders, all unsigned.
+    The *slots* are the elements of the layer's input, and then the shared adders, all unsigned,
+    with the widths in `bits`. A gain is a signed power of two, or zero for padding. `ranges` bounds
+    each element of the input, and `compressed` says whether sums will become compressor trees.
     """
 
     def __init__(
@@ -36,13 +42,12 @@ class Factored:
         digits: list[list[AdderTerm]] = [[]] * layer.writes.size
         for (g, o, p), written in np.ndenumerate(layer.writes):
             weights: Counter[int] = Counter()
-            for read, weight in zip(
-                layer.reads[g, :, p].tolist(), integers[g, o].tolist(), strict=True
-            ):
+            reads = layer.reads[g, :, p].tolist()
+            for read, weight in zip(reads, integers[g, o].tolist(), strict=True):
                 weights[read] += weight
-            del weights[-1]
+            del weights[-1]  # padding
             digits[written] = graph.digits(weights)
-        rows = [list(map(self._plain, row)) for row in share_briefly(graph, digits, compressed)]
+        rows = [self._uncomplement(row) for row in share_briefly(graph, digits, compressed)]
         adders = [n for n, node in enumerate(graph.nodes) if node.op is Op.ADD]
         self._nodes = [*range(len(ranges)), *sorted(adders, key=lambda n: graph.nodes[n].depth)]
         self._slots = {node: slot for slot, node in enumerate(self._nodes)}
@@ -54,12 +59,15 @@ class Factored:
             self._add_level(namer.derived(stage.name, "shared"), depth)
 
     def slots(self, stored: Array) -> Array:
-        """Their values, from those of the input. Rows are the last dimension."""
+        """Return the value of every slot, from the stored input. Rows are the last dimension."""
         nodes = [self._graph.nodes[n] for n in self._nodes]
         return np.array([x.offset + [*x.weights.values()] @ stored[[*x.weights]] for x in nodes])
 
     def stages(self, dropped: Array, offsets: Array) -> list[Stage]:
-        """In place of the stage, with `offsets` added and low bits dropped from each term."""
+        """Return the stages that replace the layer, with `offsets` added to its sums.
+
+        `dropped` gives the number of low bits that each term of each sum loses.
+        """
         stage, term = self._stage, Axis("term", self.picks.shape[1])
         name, axes = stage.name, (*stage.axes, term)
         read = self._read(name, axes, self.picks) >> _table(name, "dropped", axes, dropped)
@@ -69,10 +77,11 @@ class Factored:
         return [*self._levels, replace(stage, reduce_axes=(term,), value=value)]
 
     def _add_level(self, name: str, depth: int) -> None:
+        """Add a stage that computes the adders at this depth, and passes on all earlier slots."""
         nodes = self._graph.nodes
         held = [n for n in self._nodes if nodes[n].depth <= depth]
         sums = [
-            list(map(self._plain, nodes[n].args)) if nodes[n].depth == depth else [AdderTerm(n)]
+            self._uncomplement(nodes[n].args) if nodes[n].depth == depth else [AdderTerm(n)]
             for n in held
         ]
         offsets = [
@@ -90,14 +99,17 @@ class Factored:
         self._levels.append(Stage(name, axes, (), value, self._stage.layer))
         self._last = name, len(held)
 
-    def _plain(self, term: AdderTerm) -> AdderTerm:
-        """The same up to a constant, on an input or an adder itself and not on its inverse."""
-        while (node := self._graph.nodes[term.node]).op in (Op.AND, Op.XOR):
-            term = AdderTerm(node.args[0].node, term.shift, term.sign * node.args[0].sign)
-        return term
+    def _uncomplement(self, terms: Sequence[AdderTerm]) -> list[AdderTerm]:
+        """Return terms that are equal up to a constant, and read no slot's complement."""
+        found = []
+        for term in terms:
+            while (node := self._graph.nodes[term.node]).op in (Op.AND, Op.XOR):
+                term = AdderTerm(node.args[0].node, term.shift, term.sign * node.args[0].sign)
+            found.append(term)
+        return found
 
     def _tables(self, sums: list[list[AdderTerm]], width: int) -> tuple[Array, Array]:
-        """The slot and the gain of each term, padded with gains of zero."""
+        """Return the slot and the gain of each term, padded to `width` with gains of zero."""
         picks, gains = np.zeros((2, len(sums), width), np.int64)
         for i, terms in enumerate(sums):
             for j, term in enumerate(terms):
@@ -105,13 +117,12 @@ class Factored:
         return picks, gains
 
     def _read(self, stem: str, axes: tuple[Axis, ...], picks: Array) -> Expr:
+        """Return a load of the latest level's slots, through a table of `picks` over the axes."""
         steps = strides(tuple(axis.size for axis in axes))
         position = sum((Affine.of(a) * step for a, step in zip(axes, steps, strict=True)), Affine())
         name, size = self._last
-        pick = Indirect(
-            Table(f"{stem.replace('_out', '')}_pick", picks.ravel(), Type.INT), position
-        )
-        return load(Load.of(name, (size,), [pick.substitute({})]), Type.INT)
+        table = Table(f"{stem.replace('_out', '')}_pick", picks.ravel(), Type.INT)
+        return load(Load.of(name, (size,), [Indirect(table, position).substitute({})]), Type.INT)
 
 
 def _table(stem: str, role: str, axes: tuple[Axis, ...], data: Array) -> Expr:

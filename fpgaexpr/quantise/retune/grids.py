@@ -1,184 +1,207 @@
-"""The step and the range of every value: its error at the outputs against the LUTs of its bits."""
+"""Chooses each value's scale and range, trading its error at the outputs against its bits' LUTs.
+
+Rounding to a scale `s` adds a variance of `s**2 / 12`. Weighted by the squared gradient `g` of the
+outputs, and with a penalty `p` for each bit, the objective is `g * s**2 / 12 - p * log2(s)`. It is
+least at `s = sqrt(12 * p / (g * ln 4))`. Saturation has no such formula, so ranges are tried out.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from ...ir import Array
 from ...ir.expr import FUNCTIONS, walk
 from ...ir.types import bit_width
-from ..allocate.problem import Problem
+from ..allocate.context import QuantisationContext
 from ..analysis.expressions import compact
-from ..analysis.structure import Price, Structure
-from ..choices import FixedFormat
+from ..analysis.structure import ScaleCost, Structure
+from ..choices import Choices, FixedFormat
 from .network import Grid, Network
 
 _SHARES = (1.15, 1.0, 0.9, 0.8, 0.7, 0.6, 0.5)  # of a channel's range, before it saturates
 _MOST_BITS = 20
-_UNBOUNDED = 2.0**40
+_UNBOUNDED = 2.0**40  # the limit of a format that is never to saturate
+_PILED = 0.9  # a channel piles up at its least value if fewer than this share lie above it
 
 
-class TunedValue:
-    """A value whose grid is one of the general formats, with a width to choose."""
+class Objective(NamedTuple):
+    """What a value's grid is to minimise: `sensitivity * error**2 + penalties * bits`."""
 
-    def __init__(self, problem: Problem, name: str, format: FixedFormat) -> None:
-        self.name, self._problem = name, problem
-        self.shape = problem.structure.values[name].shape
+    exact: Array  # the unrounded value, as (elements, rows)
+    sensitivity: Array  # the squared gradients of the outputs, in the same shape
+    penalties: Array  # the Lagrange multiplier times the LUTs of one bit of each element
+
+    def of(self, grid: Grid) -> Array:
+        """Return each element's share of the objective on a grid."""
+        errors = grid.round(self.exact) - self.exact
+        error = np.einsum("er,er->e", errors * errors, self.sensitivity)[:, None] / errors.shape[1]
+        return np.asarray(error + self.penalties * grid.bits)
+
+
+class GeneralGrid:
+    """The grid of a value whose format is from `FormatChooser`, so only its width can change."""
+
+    def __init__(self, context: QuantisationContext, name: str, format: FixedFormat) -> None:
+        self.name, self._context = name, context
+        self.shape = context.structure.values[name].shape
         self._format = format
         self.grid = self._grid(format)
         self._bits = bit_width(0, int((format.high - format.low).max()))
-        # A table doubles with every bit of its index. The tuning does not price that, so it may not
-        # widen such a value beyond what the search for widths chose.
-        is_index = _sizes_a_table(problem.structure, name)
+        # A table doubles with every bit of its index. The LUT model leaves that out, so such a
+        # value may not grow beyond what the search for widths chose.
+        is_index = _sizes_a_table(context.structure, name)
         self._most_bits = self._bits if is_index else max(self._bits, _MOST_BITS)
 
-    def choose(self, exact: Array, weights: Array, prices: Array, settled: bool) -> None:
-        """The grid with the least `weights * error**2 + prices * bits`. Once the weights around
-        it are `settled`, a step can change only by a power of two."""
+    def choose(self, objective: Objective, settled: bool) -> None:
+        """Take the grid with the least objective.
+
+        Once the weights around the value are `settled`, its scale may change only by a power of
+        two, which keeps their digits.
+        """
         if settled:
             return
         widths = range(max(self._bits - 2, 3), min(self._bits + 2, self._most_bits) + 1)
-        formats = {bits: self._problem.formats.choose(self.name, bits) for bits in widths}
-        costs = {
-            bits: _cost(self._grid(f), exact, weights, prices).sum() for bits, f in formats.items()
-        }
+        formats = {bits: self._context.formats.choose(self.name, bits) for bits in widths}
+        costs = {bits: objective.of(self._grid(f)).sum() for bits, f in formats.items()}
         self._bits = min(costs, key=costs.__getitem__, default=self._bits)
         self._format = formats.get(self._bits, self._format)
         self.grid = self._grid(self._format)
 
     def format(self, used: Array) -> FixedFormat:
-        """`used` says which elements anything depends on."""
+        """Return the grid as a format. `used` says which elements anything depends on."""
         return self._format
 
     def _grid(self, format: FixedFormat) -> Grid:
-        parts = format.step, format.low - format.zero, format.high - format.zero
+        parts = format.scale, format.low - format.zero_point, format.high - format.zero_point
         return Grid(*(np.broadcast_to(x, self.shape).reshape(-1, 1).astype(float) for x in parts))
 
 
-class GridChoice(TunedValue):
-    """A plain sum that only leaves the design. Its bits are wires, and it need not saturate."""
+class OutputGrid(GeneralGrid):
+    """The grid of a plain sum that only leaves the design. It is only wires, with no clamp."""
 
-    def choose(self, exact: Array, weights: Array, prices: Array, settled: bool) -> None:
+    def choose(self, objective: Objective, settled: bool) -> None:
+        exact, sensitivity, penalties = objective
         if not settled:
-            step = np.sqrt(12 * prices.mean() / 16 / max(weights.mean(), 1e-30))
-            step = max(min(step, np.ptp(exact) / 64), np.abs(exact).max() * 2.0**-_MOST_BITS)
-            self._format = FixedFormat.of(max(step, 1e-30), 0, -_UNBOUNDED, _UNBOUNDED)
+            # Its bits are nearly free, so the scale is finer than the optimum, with 6 bits at
+            # least.
+            scale = np.sqrt(12 * penalties.mean() / 16 / max(sensitivity.mean(), 1e-30))
+            scale = max(min(scale, np.ptp(exact) / 64), np.abs(exact).max() * 2.0**-_MOST_BITS)
+            self._format = FixedFormat.of(max(scale, 1e-30), 0, -_UNBOUNDED, _UNBOUNDED)
             self.grid = self._grid(self._format)
 
 
-class Channels(TunedValue):
-    """A value that only weights read, so that each channel can have any step of its own."""
+class PerChannelGrid(GeneralGrid):
+    """The grid of a value that only weights read, so that each channel can have any scale."""
 
-    def __init__(self, problem: Problem, name: str, format: FixedFormat) -> None:
-        super().__init__(problem, name, format)
-        kept = problem.structure.channels(name, Price.FREE)
+    def __init__(self, context: QuantisationContext, name: str, format: FixedFormat) -> None:
+        super().__init__(context, name, format)
+        kept = context.structure.channels(name, ScaleCost.FREE)
         self._others = tuple(d for d in range(len(self.shape)) if d not in kept)
-        source = problem.inputs.sources.get(name)
+        source = context.inputs.sources.get(name)
         self._spacing = source and source.grid
         # Padding needs one zero point for all channels.
-        self._padded = bool(problem.structure.fills(name))
+        self._padded = bool(context.structure.fills(name))
 
-    def choose(self, exact: Array, weights: Array, prices: Array, settled: bool) -> None:
-        grids = list(self._doubled() if settled else self._fresh(exact, weights, prices))
-        best = np.argmin([self._over(np.sum, _cost(g, exact, weights, prices)) for g in grids], 0)
-        parts = zip(*((g.step, g.low, g.high) for g in grids), strict=True)
-        self.grid = Grid(*(np.take_along_axis(np.array(part), best[None], 0)[0] for part in parts))
+    def choose(self, objective: Objective, settled: bool) -> None:
+        grids = list(self._rescaled_grids() if settled else self._new_grids(*objective))
+        best = np.argmin([self._per_channel(np.sum, objective.of(grid)) for grid in grids], 0)
+        self.grid = Grid(*np.take_along_axis(np.array(grids), best[None, None], 0)[0])
 
     def format(self, used: Array) -> FixedFormat:
         grid = self.grid
-        zero = 0 * grid.low if self._padded else -grid.low
-        low = grid.low + zero
-        live = self._over(np.max, used[:, None])
-        # A channel that nothing reads holds zero, at a step that callers can safely divide by.
-        step = np.where(live, grid.step, grid.step.max())
-        zero, low, high = zero * live, low * live, (grid.high + zero) * live
-        step, *whole = (compact(x.reshape(self.shape)) for x in (step, zero, low, high))
-        return FixedFormat.of(step, *(x.astype(np.int64) for x in whole))
+        zero_point = 0 * grid.low if self._padded else -grid.low
+        low = grid.low + zero_point
+        live = self._per_channel(np.max, used[:, None])
+        # A channel that nothing reads holds zero, at a scale that callers can safely divide by.
+        scale = np.where(live, grid.scale, grid.scale.max())
+        zero_point, low, high = zero_point * live, low * live, (grid.high + zero_point) * live
+        scale, *integers = (compact(x.reshape(self.shape)) for x in (scale, zero_point, low, high))
+        return FixedFormat.of(scale, *(x.astype(np.int64) for x in integers))
 
-    def _over(self, reduce: Callable[..., Array], figures: Array) -> Array:
-        """Reduce one figure an element over each channel, and give each element its channel's."""
+    def _per_channel(self, reduce: Callable[..., Array], figures: Array) -> Array:
+        """Reduce a figure for each element over its channel, and give each element the result."""
         reduced = reduce(figures.reshape(self.shape), self._others, keepdims=True)
         return np.broadcast_to(reduced, self.shape).reshape(-1, 1)
 
-    def _fresh(self, exact: Array, weights: Array, prices: Array) -> Iterator[Grid]:
-        least, most = self._over(np.min, exact.min(1)), self._over(np.max, exact.max(1))
-        least, most = least.astype(float), most.astype(float)
+    def _new_grids(self, exact: Array, sensitivity: Array, penalties: Array) -> Iterator[Grid]:
+        """Yield grids to try: several shares of the range, at the two widths around the optimum.
+
+        An input whose samples lie on a grid also tries that one.
+        """
+        least = self._per_channel(np.min, exact.min(1)).astype(float)
+        most = self._per_channel(np.max, exact.max(1)).astype(float)
         if self._padded:
             least, most = np.minimum(least, 0), np.maximum(most, 0)
         # Values that pile up at their least, as after a ReLU, keep it exactly.
         above = exact > least
-        piled = self._over(np.mean, above.mean(1)) < 0.9
-        anchor = np.where(
-            piled | self._padded & (least == 0), least, self._over(np.mean, exact.mean(1))
-        )
-        weight = self._over(np.sum, (weights * above).mean(1)) + 1e-30
-        wanted = np.sqrt(12 / np.log(4) * self._over(np.sum, prices) / weight)
+        piled = self._per_channel(np.mean, above.mean(1)) < _PILED
+        keeps_least = piled | (self._padded & (least == 0))
+        anchor = np.where(keeps_least, least, self._per_channel(np.mean, exact.mean(1)))
+        weight = self._per_channel(np.sum, (sensitivity * above).mean(1)) + 1e-30
+        wanted = np.sqrt(12 / np.log(4) * self._per_channel(np.sum, penalties) / weight)
         for share in _SHARES:
             low = anchor + (least - anchor) * share
             span = np.maximum((most - least) * share, 1e-6 * np.abs(most) + 1e-20)
             for more in (0, 1):
                 top = 2 ** np.clip(np.floor(np.log2(span / wanted + 1)) + more, 1, _MOST_BITS) - 1
-                step = span / top
-                first = np.rint(low / step)
-                step = np.where(piled & (np.abs(first) > 3), low / np.where(first, first, 1), step)
-                if self._padded:
+                scale = span / top
+                first = np.rint(low / scale)
+                is_adjusted = piled & (np.abs(first) > 3)  # so that a level falls on the pile
+                scale = np.where(is_adjusted, low / np.where(first, first, 1), scale)
+                if self._padded:  # with no zero point, a channel is unsigned or symmetric
                     first = np.where(first < 0, -(top + 1) / 2, 0)
-                    step = np.where(
-                        first < 0, np.maximum(-least, most) * share / -np.minimum(first, -1), step
-                    )
-                yield Grid(step, first, first + top)
+                    symmetric = np.maximum(-least, most) * share / -np.minimum(first, -1)
+                    scale = np.where(first < 0, symmetric, scale)
+                yield Grid(scale, first, first + top)
         if self._spacing and not (self._padded and least.min() < 0):
             first = np.rint(least / self._spacing)
-            for whole in (np.floor, np.ceil):
-                bits = whole(np.log2((most - least) / self._spacing + 1.001)).clip(1, _MOST_BITS)
+            needed = np.log2((most - least) / self._spacing + 1.001)
+            for bits in np.clip([np.floor(needed), np.ceil(needed)], 1, _MOST_BITS):
                 yield Grid(np.full(first.shape, self._spacing), first, first + 2**bits - 1)
 
-    def _doubled(self) -> Iterator[Grid]:
+    def _rescaled_grids(self) -> Iterator[Grid]:
+        """Yield the present grid with its scale and its range each kept, halved or doubled."""
         grid = self.grid
         for finer in (1, 0.5, 2):
             for wider in (1, 0.5, 2):
                 levels = np.clip((grid.high - grid.low + 1) * finer * wider, 2, 2**_MOST_BITS)
-                low = np.where(
-                    self._padded & (grid.low < 0), -levels / 2, np.rint(grid.low * finer)
-                )
-                yield Grid(grid.step / finer, low, low + levels - 1)
+                is_symmetric = self._padded & (grid.low < 0)
+                low = np.where(is_symmetric, -levels / 2, np.rint(grid.low * finer))
+                yield Grid(grid.scale / finer, low, low + levels - 1)
 
 
-def values(
-    problem: Problem, network: Network, formats: Mapping[str, FixedFormat], roomy: bool
-) -> dict[str, TunedValue]:
-    """Every value that has a format, as the freest kind that its writer and readers allow.
-    With `roomy`, they all keep the general formats' room beyond what was seen."""
-    structure, found = problem.structure, {}
-    for name, format in formats.items():
+def make_grids(
+    context: QuantisationContext, network: Network, start: Choices, keep_margins: bool
+) -> dict[str, GeneralGrid]:
+    """Return a grid for each value in `start`, of the freest kind that its writer and readers
+    allow.
+
+    With `keep_margins`, no range is narrowed to what the training rows use.
+    """
+    structure, found = context.structure, {}
+    operands = {(name, layer.product.operand) for name, layer in network.layers.items()}
+    for name, format in start.formats.items():
         layer, reads = network.layers.get(name), structure.reads(name)
-        weighed = all(
-            stage.name in network.layers and network.layers[stage.name].product.operand is node
-            for stage, node in reads
-        )
-        weighed &= not structure.is_output(name) and not any(structure.fills(name))
+        is_plain = layer is not None and layer.is_plain
+        only_weighted = all((stage.name, node) in operands for stage, node in reads)
+        only_weighted &= not structure.is_output(name) and not any(structure.fills(name))
         # Channels would narrow an input's range to what the samples use of it.
-        weighed &= name not in structure.inputs or not problem.inputs.sources[name].is_bounded
-        kind = TunedValue
-        if layer and layer.is_plain and not reads and len(structure.family(name)) == 1:
-            kind = GridChoice
-        elif weighed and not roomy and (name in structure.inputs or (layer and layer.is_plain)):
-            kind = Channels
-        found[name] = kind(problem, name, format)
+        only_weighted &= name not in structure.inputs or not context.inputs.sources[name].is_bounded
+        kind = GeneralGrid
+        if is_plain and not reads and len(structure.family(name)) == 1:
+            kind = OutputGrid
+        elif only_weighted and not keep_margins and (name in structure.inputs or is_plain):
+            kind = PerChannelGrid
+        found[name] = kind(context, name, format)
     return found
 
 
 def _sizes_a_table(structure: Structure, name: str) -> bool:
-    """Return whether a value is a layer's curved activation, or the argument of a lone function."""
+    """Return whether a value is a layer's tabulated activation, or a lone function's argument."""
     stages = [stage for stage, _ in structure.reads(name) if not stage.multiply_accumulates]
     if name in structure.stages and structure.stages[name].multiply_accumulates:
         stages.append(structure.stages[name])
     return any(node.op in FUNCTIONS for node in walk(*(stage.value for stage in stages)))
-
-
-def _cost(grid: Grid, exact: Array, weights: Array, prices: Array) -> Array:
-    errors = grid.round(exact) - exact
-    harm = np.einsum("er,er->e", errors * errors, weights)[:, None] / exact.shape[1]
-    return np.asarray(harm + prices * grid.bits)

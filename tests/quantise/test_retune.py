@@ -12,10 +12,10 @@ from fpgaexpr.hardware.schedule.unrolled import unroll
 from fpgaexpr.ir.check import check_lowered
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.passes.simplify import simplify
-from fpgaexpr.quantise.allocate.search import search
-from fpgaexpr.quantise.retune import tune
-from fpgaexpr.quantise.retune.network import Network, columns
-from fpgaexpr.quantise.retune.probes import make_probes
+from fpgaexpr.quantise.allocate.search import search_widths
+from fpgaexpr.quantise.retune import retune
+from fpgaexpr.quantise.retune.network import Network, to_columns
+from fpgaexpr.quantise.retune.training import make_training_batch
 from fuzz.phases import problem_for, request_for
 
 
@@ -99,16 +99,16 @@ def classes(y):
 
 @pytest.mark.parametrize("name", MODELS)
 def test_derivatives_match_torch(name):
-    model, problem, x = build(name, agreement=0.99)
+    model, context, x = build(name, agreement=0.99)
     x = x[:20].requires_grad_()
-    network = Network(problem.structure, problem.evaluator.population.samples)
+    network = Network(context.structure, context.evaluator.population.samples)
     parameters, y = network.trained(), model(x)
     directions = torch.randn_like(y)
     (y * directions).sum().backward()
-    found = network.forward(parameters, {}, columns([x.detach().numpy()]))
-    network.backward(parameters, {}, found, columns([directions.numpy()])[0])
+    found = network.forward(parameters, {}, to_columns([x.detach().numpy()]))
+    network.backward(parameters, {}, found, to_columns([directions.numpy()])[0])
     np.testing.assert_allclose(network.outputs(found).T, y.detach(), atol=1e-4)
-    by_input = found.by_value[problem.program.inputs[0].name]
+    by_input = found.value_gradients[context.program.inputs[0].name]
     np.testing.assert_allclose(by_input.T, x.grad.flatten(1), atol=1e-3)
 
 
@@ -117,69 +117,69 @@ def test_agreement_holds_on_unseen_rows_in_fewer_luts(name):
     shares = []
     # Tables make up most of the curved model, and one bit doubles one, so it gets two draws.
     for rows in (600, 601) if name == "curved" else (600,):
-        model, problem, x = build(name, rows, agreement=0.98)
-        _, start = search(problem)
-        tuned = tune(problem, start)
-        check_lowered(tuned.lowered.program)
-        assert "retuned" in tuned.choices.notes[0]
+        model, context, x = build(name, rows, agreement=0.98)
+        _, start = search_widths(context)
+        retuned = retune(context, start)
+        check_lowered(retuned.lowered.program)
+        assert "retuned" in retuned.choices.notes[0]
         exact = classes(model(x).detach().numpy())
-        assert np.mean(classes(outputs(tuned.lowered, x)) == exact) >= 0.98
-        shares.append(luts(tuned.lowered) / luts(start.lowered))
+        assert np.mean(classes(outputs(retuned.lowered, x)) == exact) >= 0.98
+        shares.append(luts(retuned.lowered) / luts(start.lowered))
     assert max(shares) < 1 and np.mean(shares) < 0.9
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
 def test_tolerance_holds_on_unseen_rows(name):
-    model, problem, x = build(name, tolerance=0.05)
-    _, start = search(problem)
-    tuned = tune(problem, start)
-    errors = np.abs(outputs(tuned.lowered, x) - model(x).detach().numpy()).max(1)
+    model, context, x = build(name, tolerance=0.05)
+    _, start = search_widths(context)
+    retuned = retune(context, start)
+    errors = np.abs(outputs(retuned.lowered, x) - model(x).detach().numpy()).max(1)
     assert np.mean(errors <= 0.05) >= 0.99
-    assert luts(tuned.lowered) < 0.9 * luts(start.lowered)
+    assert luts(retuned.lowered) < 0.9 * luts(start.lowered)
 
 
 def test_a_loose_accuracy_goal_is_cheaper_than_agreement():
     problems = [
         build("mlp", 2000, True, **goal)[1] for goal in ({"max_drop": 2}, {"agreement": 0.99})
     ]
-    loose, strict = (tune(problem, search(problem)[1]) for problem in problems)
+    loose, strict = (retune(context, search_widths(context)[1]) for context in problems)
     assert loose.result.passes
     assert luts(loose.lowered) < 0.8 * luts(strict.lowered)
 
 
 def test_inputs_in_very_different_units():
-    model, problem, x = build("mlp", scale=np.logspace(-1, 4, 8), shift=500.0, agreement=0.98)
-    _, start = search(problem)
-    tuned = tune(problem, start)
-    assert "retuned" in tuned.choices.notes[0]
-    assert np.mean(outputs(tuned.lowered, x).argmax(1) == model(x).argmax(1).numpy()) >= 0.98
+    model, context, x = build("mlp", scale=np.logspace(-1, 4, 8), shift=500.0, agreement=0.98)
+    _, start = search_widths(context)
+    retuned = retune(context, start)
+    assert "retuned" in retuned.choices.notes[0]
+    assert np.mean(outputs(retuned.lowered, x).argmax(1) == model(x).argmax(1).numpy()) >= 0.98
 
 
 def test_the_result_is_repeatable():
-    _, problem, _ = build("mlp", agreement=0.98)
-    _, start = search(problem)
-    first, second = (tune(problem, start).lowered.program.tables() for _ in range(2))
+    _, context, _ = build("mlp", agreement=0.98)
+    _, start = search_widths(context)
+    first, second = (retune(context, start).lowered.program.tables() for _ in range(2))
     assert first == second
 
 
 def test_few_samples_leave_the_weights_alone():
-    _, problem, _ = build("mlp", 80, agreement=0.9)
-    _, start = search(problem)
-    kept = tune(problem, start)
+    _, context, _ = build("mlp", 80, agreement=0.9)
+    _, start = search_widths(context)
+    kept = retune(context, start)
     assert kept.lowered is start.lowered
     assert "at least 100 samples" in kept.choices.notes[-1]
 
 
 def test_a_goal_beyond_the_fit_keeps_the_plain_design():
-    _, problem, _ = build("mlp", tolerance=1e-6)
-    _, start = search(problem)
-    kept = tune(problem, start)
+    _, context, _ = build("mlp", tolerance=1e-6)
+    _, start = search_widths(context)
+    kept = retune(context, start)
     assert kept.lowered is start.lowered
     assert "no tuned design met the goal" in kept.choices.notes[-1]
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn"])
-def test_every_target_gives_the_tuned_bits(name):
+def test_every_target_gives_the_retuned_bits(name):
     model, _, x = build(name, agreement=0.98)
     program = fx.trace(model, x[:1])
     design = fx.compile(program, target="verilog", samples=x[:400], agreement=0.95)
@@ -204,7 +204,7 @@ def test_an_input_that_the_samples_hold_still_is_kept():
     assert np.mean(design(x[400:]).argmax(1) == program(x[400:]).argmax(1)) >= 0.95
 
 
-def test_inputs_with_long_tails_are_tuned_too():
+def test_inputs_with_long_tails_are_retuned_too():
     rng = np.random.default_rng(16)
     first, second = rng.normal(size=(8, 16)) / 2, rng.normal(size=(16, 4)) / 2
     x = rng.standard_t(4, (20_000, 8))
@@ -214,7 +214,7 @@ def test_inputs_with_long_tails_are_tuned_too():
     assert np.mean(design(x[400:]).argmax(1) == program(x[400:]).argmax(1)) >= 0.99
 
 
-def test_keep_weights_turns_tuning_off():
+def test_keep_weights_turns_retuning_off():
     model, _, x = build("mlp", agreement=0.98)
     options = {"target": "verilog", "samples": x[:400], "agreement": 0.95, "keep_weights": True}
     design = fx.compile(fx.trace(model, x[:1]), **options)
@@ -222,19 +222,19 @@ def test_keep_weights_turns_tuning_off():
 
 
 @pytest.mark.parametrize("goal", [{}, {"agreement": 0.98}])
-def test_a_model_that_ends_in_an_argmax_is_tuned(goal):
+def test_a_model_that_ends_in_an_argmax_is_retuned(goal):
     model, _, x = build("mlp", agreement=0.98)
     program = fx.trace(Decides(model).eval(), x[:1])
-    tuned, kept = (
+    retuned, kept = (
         fx.compile(program, "verilog", samples=x[:600], keep_weights=keep, **goal)
         for keep in (False, True)
     )
-    assert "retuned" in repr(tuned)
-    assert np.mean(tuned(x[600:]) == model(x[600:]).argmax(1).numpy()) >= goal.get(
+    assert "retuned" in repr(retuned)
+    assert np.mean(retuned(x[600:]) == model(x[600:]).argmax(1).numpy()) >= goal.get(
         "agreement", 0.99
     )
-    assert tuned.manifest["estimated_lut"] < 0.8 * kept.manifest["estimated_lut"]
-    np.testing.assert_array_equal(tuned.retarget("c").simulate(x[:200]), tuned(x[:200]))
+    assert retuned.manifest["estimated_lut"] < 0.8 * kept.manifest["estimated_lut"]
+    np.testing.assert_array_equal(retuned.retarget("c").simulate(x[:200]), retuned(x[:200]))
 
 
 def test_a_segmentation_is_steered_along_its_classes():
@@ -242,9 +242,11 @@ def test_a_segmentation_is_steered_along_its_classes():
     model = nn.Sequential(nn.Conv2d(2, 6, 1), nn.ReLU(), nn.Conv2d(6, 3, 1)).double().eval()
     x = 3 * torch.randn(300, 2, 4, 5, dtype=torch.float64)
     options, samples = request_for("verilog", "fixed", agreement=0.98), (x[:, None].numpy(),)
-    problem = problem_for(simplify(trace(model, (x[:1],)).program), options, Calibration(samples))
-    probes = make_probes(problem, Network(problem.structure, samples), np.arange(300), 400, 100)
-    by_class = probes.directions.reshape(3, 20, -1)
+    context = problem_for(simplify(trace(model, (x[:1],)).program), options, Calibration(samples))
+    batch = make_training_batch(
+        context, Network(context.structure, samples), np.arange(300), 400, 100
+    )
+    by_class = batch.directions.reshape(3, 20, -1)
     assert by_class.any((0, 1)).all() and not by_class.sum(0).any()
 
 

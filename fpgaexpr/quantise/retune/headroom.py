@@ -1,4 +1,4 @@
-"""How much larger a design's errors could be before the goal is at risk on unseen inputs."""
+"""Measures how far a design's errors could grow before the goal is at risk on unseen inputs."""
 
 from __future__ import annotations
 
@@ -14,15 +14,18 @@ from ...accuracy.rows import Kind
 from ...ir import Array
 
 # A fit errs most where it saw no rows, and noisy copies seldom go there.
-_OF_TOLERANCE = 0.25  # the share of its allowed misses to use
-_UNSEEN_TAILS = 5  # over the root of the number of samples: how much larger errors may get
+_OF_TOLERANCE = 0.25  # the share of a tolerance's allowed misses that may be used
+_UNSEEN_TAILS = 5  # unseen errors may be larger by this over the root of the number of samples
 _TOLERANCES = Clause.TOLERANCE, Clause.DEFAULT
 _CLASSES = Clause.CLASS_LOSS, Clause.CLASS_GAIN
 _LABELLED = Clause.DROP, Clause.RECALL, Clause.PRECISION
 
 
-def headroom(evaluator: Evaluator, outputs: Sequence[Array]) -> float:
-    """Return the largest safe factor on the errors in these outputs, for the evaluator's rows."""
+def measure_headroom(evaluator: Evaluator, outputs: Sequence[Array]) -> float:
+    """Return the largest factor by which the errors in these outputs could grow and still be safe.
+
+    The outputs are for the evaluator's rows. The factor is found by bisection, from 1/16 to 16.
+    """
     pairs = zip(outputs, evaluator.expected, strict=True)
     errors = [y.reshape(expected.shape) - expected for y, expected in pairs]
 
@@ -34,18 +37,20 @@ def headroom(evaluator: Evaluator, outputs: Sequence[Array]) -> float:
     low, high = -4.0, 4.0
     for _ in range(10):
         middle = (low + high) / 2
-        is_safe = _is_safe(evaluator, lambda k, factor=2**middle: scaled(k * factor))  # type: ignore[misc]
-        low, high = (middle, high) if is_safe else (low, middle)
+        low, high = (middle, high) if _is_safe(evaluator, scaled, 2**middle) else (low, middle)
     return float(2**low)
 
 
-def _is_safe(evaluator: Evaluator, scaled: Callable[[float], Result]) -> bool:
-    """`scaled(k)` is the verdict on the design with its errors multiplied by `k`."""
-    goal, plain = evaluator.goal, scaled(1)
+def _is_safe(evaluator: Evaluator, scaled: Callable[[float], Result], factor: float) -> bool:
+    """Return whether the design would pass with a margin if its errors grew by `factor`.
+
+    `scaled(k)` is the result for the design with its errors multiplied by `k`.
+    """
+    goal, plain = evaluator.goal, scaled(factor)
     if plain.utilisation(Clause.FLOOR, Clause.CLEAR) > SAFETY_FACTOR:
         return False
     if goal.holds_values:
-        larger = scaled(1 + _UNSEEN_TAILS / evaluator.sample_count**0.5)
+        larger = scaled((1 + _UNSEEN_TAILS / evaluator.sample_count**0.5) * factor)
         guarded = [f.guarded for f in larger.findings if f.check.clause in _TOLERANCES]
         if SAFETY_FACTOR * max(guarded, default=0) > _OF_TOLERANCE:
             return False
@@ -53,7 +58,8 @@ def _is_safe(evaluator: Evaluator, scaled: Callable[[float], Result]) -> bool:
         return True
     # Changed decisions are few, and in proportion to the errors. Mirrored and doubled errors change
     # others, and so give a steadier count. A class can suffer from a bias, which those would hide.
-    results = {k: scaled(k) for k in (1, -1, 2, -2)[: 2 if goal.agreement is None else 4]}
+    multiples = (1, -1) if goal.agreement is None else (1, -1, 2, -2)
+    results = {k: scaled(k * factor) for k in multiples}
 
     def steady(*clauses: Clause) -> float:
         return float(np.mean([r.utilisation(*clauses) / abs(k) for k, r in results.items()]))
@@ -64,14 +70,16 @@ def _is_safe(evaluator: Evaluator, scaled: Callable[[float], Result]) -> bool:
         return False
     return all(
         max(plain.utilisation(clause), steady(clause))
-        <= min(SAFETY_FACTOR, 1 - _luck(plain, clause))
+        <= min(SAFETY_FACTOR, 1 - _standard_error(plain, clause))
         for clause in _LABELLED
     )
 
 
-def _luck(result: Result, clause: Clause) -> float:
-    """Return a clause's standard error over the labels, as a share of its allowance. Each changed
-    decision may be a gain or a loss, and noisy copies bring no labels of their own."""
+def _standard_error(result: Result, clause: Clause) -> float:
+    """Return a clause's standard error over the labels, as a share of its allowance.
+
+    Each changed decision may be a gain or a loss, and noisy copies bring no labels of their own.
+    """
     samples, found = result.metrics[Kind.SAMPLES].weight, [0.0]
     for finding in result.findings:
         each, metrics = finding.check, result.metrics[finding.kind]

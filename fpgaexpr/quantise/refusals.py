@@ -1,0 +1,69 @@
+"""The errors that say why a number format cannot meet the goal, and what the user can do."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from ..accuracy.checks import Clause
+from ..accuracy.result import Result
+from ..accuracy.rows import Kind
+from ..accuracy.screening import common_outliers
+from ..accuracy.streams import LONGEST_MEMORY
+from ..accuracy.wording import miss
+from ..errors import GoalError
+from ..lowered import Lowered
+from .allocate.context import QuantisationContext, Widths
+from .allocate.sensitivity import noisiest_variable
+
+
+def goal_error(number: str, result: Result, cause: str, way_out: str) -> GoalError:
+    """Return the error that words a result's worst miss, with its cause and the way out."""
+    check, kind = result.worst.check, result.worst.kind
+    missed = miss(check, check.worst, kind.value)
+    return GoalError(f"{number} cannot meet the goal: {missed}; {cause}", help=way_out)
+
+
+def explain_integer_miss(context: QuantisationContext, result: Result, widths: Widths) -> GoalError:
+    """Return the error for an integer design that misses the goal even at these widths."""
+    number, worst = context.requirements.number, result.worst
+    culprit = context.structure.layer(context.program.outputs[0].source)
+    cause = f"{culprit} loses the most"
+    if variable := noisiest_variable(context, widths):
+        cause = f"most is lost by rounding {context.describe(variable)}"
+    way_out = "state a looser goal, or choose a float format"
+    if worst.kind is Kind.SAMPLES and context.inputs.clamped:
+        cause = f"`input_range` clamps {context.inputs.clamped} before {culprit} sees them"
+        way_out = "widen `input_range` or leave it out; if the clamp is meant, clip the samples"
+    elif markers := common_outliers(context.calibration):
+        cause += f", whose format must cover the gross outliers in {markers}"
+        way_out = "if those mark missing values, remove or fill in their rows; or " + way_out
+    elif context.goal.rare_classes and worst.check.clause is Clause.DEFAULT:
+        way_out = (
+            f"{context.goal.rare_classes[0]} is too rare to judge, so the scores must stay close; "
+            "add samples of it or, if this model is a regression, leave out the decision goal"
+        )
+    elif context.goal.memory >= LONGEST_MEMORY:
+        way_out = "the state never fades, so its errors add up; let it decay, or use a float format"
+    elif worst.kind is Kind.STRETCHED:
+        way_out = (
+            "a lone score must stay right on inputs four times as far out as the samples, in "
+            "case it marks anomalies; say how far they go with `input_range`, or use a float format"
+        )
+    elif worst.kind is Kind.RANGE or context.evaluator.made_up:
+        way_out = f"narrow `input_range`, {way_out}"
+    elif number != "fixed" and worst.check.clause is Clause.TOLERANCE:
+        way_out = f"let `fixed` choose the widths, {way_out}"
+    return goal_error(number, result, cause, way_out)
+
+
+def require_reachable_threshold(lowered: Lowered, threshold: float) -> None:
+    """Refuse a design whose output cannot cross the threshold, and so always decides alike."""
+    low, high = (np.asarray(end) for end in lowered.real_limits(0))
+    if not np.all((low <= threshold) & (threshold < high)):
+        output = lowered.program.outputs[0]
+        writer = next((n.layer for n in lowered.program.nodes if output.source in n.writes), "it")
+        raise GoalError(
+            f"the threshold {threshold:g} can never be crossed: {writer} gives "
+            f"{low.max():.4g} to {high.min():.4g} in this design",
+            help="add samples from its other side, or give an `input_range` that reaches there",
+        )
