@@ -24,6 +24,7 @@ SLACK = {"float32": 1e-4, "float64": 1e-9}  # of a row's largest output
 TOKEN = re.compile(
     r"""\#.*|"(?:[^"\\]|\\.)*"|(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|\w+|\*\*|<<|>>|<>|[<>=!]=|\S|\n"""
 )
+# The binary operators by precedence, the loosest first. The empty level is that of a sign.
 LEVELS = ["min max", "< <= > >= = == <> !=", "<< >> & |", "+ -", "* /", "", "^ **"]
 BINDING = {symbol: level for level, symbols in enumerate(LEVELS) for symbol in symbols.split()}
 SIGN = LEVELS.index("")
@@ -32,7 +33,10 @@ REDUCTIONS = {"sum": "+", "product": "*", "max": "max", "min": "min"}
 
 
 def ieee(function: Callable[..., float], pole: float | None = None) -> Callable[..., float]:
-    """Python raises where IEEE 754 gives an infinity or NaN."""
+    """Wrap a function of `math` so that it gives an infinity or NaN where Python would raise.
+
+    `pole` is the argument at which it is infinite, as 0 is for the logarithm.
+    """
 
     def total(x: float, *others: float) -> float:
         try:
@@ -46,6 +50,7 @@ def ieee(function: Callable[..., float], pole: float | None = None) -> Callable[
 
 
 def operations(number: str) -> dict[str, Callable[..., Number]]:
+    """Return each operator and function by its spelling. In float32, each rounds its result."""
     exp, codes = ieee(math.exp), "fI" if number == "float32" else "dQ"
 
     def recast(x: Number, old: str, new: str) -> Number:
@@ -84,11 +89,14 @@ def operations(number: str) -> dict[str, Callable[..., Number]]:
     return {k: rounded(f) for k, f in table.items()} if number == "float32" else table
 
 
-class Array(NamedTuple):
+class _Array(NamedTuple):
+    """A value or a table, with its elements in row-major order."""
+
     shape: Sequence[int]
     data: list[Number]
 
     def at(self, indices: Sequence[int], outside: Number = None) -> Number:
+        """Return an element, or `outside` if out of bounds. Sizes of 1 need no index."""
         shape = self.shape if len(indices) == len(self.shape) else [n for n in self.shape if n > 1]
         position = 0
         for index, size in zip(indices, shape, strict=True):
@@ -98,10 +106,10 @@ class Array(NamedTuple):
         return self.data[position]
 
 
-class Scope(dict[str, Number]):
+class _Scope(dict[str, Number]):
     """One point of a formula: its axes, and the `where` parts that have been needed so far."""
 
-    def __init__(self, arrays: dict[str, Array], parts: dict[str, Term], axes: dict[str, int]):
+    def __init__(self, arrays: dict[str, _Array], parts: dict[str, Term], axes: dict[str, int]):
         super().__init__(axes)
         self.arrays, self.parts, self.axes = arrays, parts, axes
 
@@ -110,22 +118,33 @@ class Scope(dict[str, Number]):
             return self.setdefault(name, self.parts[name](self))
         return self.arrays[name].data[0] if name in self.arrays else CONSTANTS[name]
 
-    def points(self, axes: dict[str, int]) -> Iterator[Scope]:
+    def points(self, axes: dict[str, int]) -> Iterator[_Scope]:
+        """Yield a scope for each point of more axes, in row-major order."""
         for point in product(*map(range, axes.values())):
-            yield Scope(self.arrays, self.parts, self.axes | dict(zip(axes, point, strict=True)))
+            yield _Scope(self.arrays, self.parts, self.axes | dict(zip(axes, point, strict=True)))
 
 
-Term = Callable[[Scope], Number]
+Term = Callable[[_Scope], Number]
 
 
-class Parser:
-    def __init__(self, path: Path, number: str, whole: Callable[[str], Number] = int) -> None:
+class _Parser:
+    """A precedence-climbing parser that turns expressions into functions of a scope.
+
+    `integer` converts a numeral that has no point. It is `float` for paceval, which has no
+    integers.
+    """
+
+    def __init__(self, path: Path, number: str, integer: Callable[[str], Number] = int) -> None:
         tokens = TOKEN.findall(path.read_text("utf-8-sig"))
         self.ahead = [token for token in reversed(tokens) if token[0] != "#"]
-        self.operations, self.whole, self.depth, self.next = operations(number), whole, 0, ""
+        self.operations, self.integer, self.depth, self.next = operations(number), integer, 0, ""
         self.take()
 
     def take(self, *expected: str) -> str:
+        """Consume the next token, which must be among `expected` if any are given.
+
+        A line goes on inside brackets and after an operator.
+        """
         token = self.next
         if expected and token not in expected:
             raise ValueError(f"expected {expected[0]!r}, but found {token!r}")
@@ -139,6 +158,7 @@ class Parser:
         return self.next == token and bool(self.take())
 
     def listed(self, item: Callable[[], Any]) -> list[Any]:
+        """Parse items that are separated by commas."""
         items = [item()]
         while self.accept(","):
             items.append(item())
@@ -146,7 +166,7 @@ class Parser:
 
     def number(self) -> Number:
         sign, text = "neg" if self.accept("-") else "pos", self.take()
-        value = self.whole(text) if text.isdigit() else CONSTANTS.get(text) or float(text)
+        value = self.integer(text) if text.isdigit() else CONSTANTS.get(text) or float(text)
         return self.operations[sign](value)
 
     def axis(self) -> tuple[str, int]:
@@ -154,11 +174,12 @@ class Parser:
         return name, int(size)
 
     def expression(self, loosest: int = 0) -> Term:
+        """Parse an expression, up to the first operator of a level below `loosest`."""
         first, rest = self.operand(), []
         while (level := BINDING.get(self.next, -1)) >= loosest:
             rest.append((self.operations[self.take()], self.expression(min(level + 1, SIGN))))
 
-        def chain(scope: Scope) -> Number:
+        def chain(scope: _Scope) -> Number:
             value = first(scope)
             for operation, term in rest:
                 value = operation(value, term(scope))
@@ -167,6 +188,7 @@ class Parser:
         return chain if rest else first
 
     def operand(self) -> Term:
+        """Parse a signed or bracketed expression, a number, a call, an element or a name."""
         if self.next in ("-", "+"):
             sign = self.operations["neg" if self.take() == "-" else "pos"]
             signed = self.expression(SIGN)
@@ -182,10 +204,12 @@ class Parser:
         return self.element(name) if self.next == "[" else lambda scope: scope[name]
 
     def closed(self, term: Term, bracket: str) -> Term:
+        """Consume a closing bracket, and return the term that it ends."""
         self.take(bracket)
         return term
 
     def call(self, name: str) -> Term:
+        """Parse the rest of a call: a reshape, a lookup, a reduction or a function."""
         if name == "reshape":
             array, *view = self.listed(self.take)
             self.take(")")
@@ -201,35 +225,38 @@ class Parser:
         return self.closed(lambda scope: function(*[arg(scope) for arg in args]), ")")
 
     def has_axes(self) -> bool:
-        """`max(i < 3: ...)` starts as `max(i < 3, ...)` does."""
+        """Look ahead to tell the reduction `max(i < 3: ...)` from the call `max(i < 3, ...)`."""
         marks = (token for token in reversed(self.ahead) if token in (":", "(", ")", "["))
         return self.next != "(" and next(marks, "") == ":"
 
     def element(self, name: str, view: Sequence[int] | None = None) -> Term:
+        """Parse the brackets of `name[i, j else fill]`. With `view`, reshape the array first."""
         self.take("[")
         indices = [] if self.next == "]" else self.listed(self.expression)
         outside = self.number() if self.accept("else") else None
 
-        def read(scope: Scope) -> Number:
-            array = scope.arrays[name] if view is None else Array(view, scope.arrays[name].data)
+        def read(scope: _Scope) -> Number:
+            array = scope.arrays[name] if view is None else _Array(view, scope.arrays[name].data)
             return array.at([index(scope) for index in indices], outside)
 
         return self.closed(read, "]")
 
 
-class Port(NamedTuple):
+class _Port(NamedTuple):
+    """A declaration, written `name[shape] key=value ...`."""
+
     name: str
     shape: list[int]
     settings: dict[str, Any]
 
 
-class Block:
-    """A whole `.fx` file, or the step of a scan."""
+class _Block:
+    """A complete `.fx` file, or the step of a scan, parsed into steps that compute arrays."""
 
-    def __init__(self, parser: Parser, tables: dict[str, Array], scalar: bool = False) -> None:
+    def __init__(self, parser: _Parser, tables: dict[str, _Array], scalar: bool = False) -> None:
         self.parser, self.tables, self.scalar = parser, tables, scalar
-        self.ports: dict[str, list[Port]] = {"input": [], "state": [], "output": [], "layer": []}
-        self.steps: list[Callable[[dict[str, Array]], None]] = []
+        self.ports: dict[str, list[_Port]] = {"input": [], "state": [], "output": [], "layer": []}
+        self.steps: list[Callable[[dict[str, _Array]], None]] = []
         parts: dict[str, Term] = {}
         while word := parser.take():
             if word == "\n":
@@ -250,9 +277,9 @@ class Block:
             else:
                 self.ports[word] += parser.listed(self.port)
 
-    def port(self) -> Port:
+    def port(self) -> _Port:
         parser = self.parser
-        port = Port(parser.take(), [], {})
+        port = _Port(parser.take(), [], {})
         if parser.accept("["):
             port.shape.extend(parser.listed(parser.number))
             parser.take("]")
@@ -262,32 +289,34 @@ class Block:
             port.settings[key] = parser.take() if is_text else parser.number()
         return port
 
-    def table(self, port: Port) -> None:
+    def table(self, port: _Port) -> None:
         self.parser.take("{")
         data = []
         while not self.parser.accept("}"):
             data.append(self.parser.number())
             self.parser.accept(",")
-        self.tables[port.name] = Array(port.shape, data)
+        self.tables[port.name] = _Array(port.shape, data)
 
     def formula(self, name: str, parts: dict[str, Term]) -> None:
+        """Parse a formula into a step. The `where` lines that follow are added to `parts`."""
         parser, axes = self.parser, {}
         if parser.accept("["):
             axes = dict(parser.listed(parser.axis))
             parser.take("]")
         _, value, _ = parser.take("="), parser.expression(), parser.take("\n", "")
 
-        def step(arrays: dict[str, Array]) -> None:
-            points = Scope(arrays, parts, {}).points(axes)
-            arrays[name] = Array(list(axes.values()), list(map(value, points)))
+        def step(arrays: dict[str, _Array]) -> None:
+            points = _Scope(arrays, parts, {}).points(axes)
+            arrays[name] = _Array(list(axes.values()), list(map(value, points)))
 
         self.steps.append(step)
 
-    def scan(self, heading: Port) -> None:
-        body, (length,) = Block(self.parser, self.tables), heading.shape
+    def scan(self, heading: _Port) -> None:
+        """Parse a scan's block into a step that runs it at each position of its sequences."""
+        body, (length,) = _Block(self.parser, self.tables), heading.shape
         order = -1 if heading.settings.get("order") == "backward" else 1
 
-        def step(arrays: dict[str, Array]) -> None:
+        def step(arrays: dict[str, _Array]) -> None:
             sequences, states = (
                 [arrays[port.settings["of"]].data for port in body.ports[kind]]
                 for kind in ("input", "state")
@@ -298,19 +327,19 @@ class Block:
                 results[t], states = body.run(now, states)
             for n, port in enumerate(body.ports["output"]):
                 data = [x for t in range(length) for x in results[t][n]]
-                arrays[port.settings["into"]] = Array([length, *port.shape], data)
+                arrays[port.settings["into"]] = _Array([length, *port.shape], data)
             for port, data in zip(body.ports["state"], states, strict=True):
-                arrays[port.settings["into"]] = Array(port.shape, data)
+                arrays[port.settings["into"]] = _Array(port.shape, data)
 
         self.steps.append(step)
 
     def run(self, inputs: list[list[Number]], states: list[list[Number]]) -> tuple[Any, Any]:
-        """The outputs, and the next states."""
+        """Evaluate the block once, and return its outputs and its next states."""
         arrays, sources = dict(self.tables), self.ports["input"] + self.ports["state"]
         for port, data in zip(sources, inputs + states, strict=True):
-            arrays[port.name] = Array(port.shape, data)
+            arrays[port.name] = _Array(port.shape, data)
             if self.scalar:
-                arrays.update((f"{port.name}_{n}", Array([], [x])) for n, x in enumerate(data, 1))
+                arrays.update((f"{port.name}_{n}", _Array([], [x])) for n, x in enumerate(data, 1))
         for step in self.steps:
             step(arrays)
 
@@ -322,10 +351,10 @@ class Block:
         outputs = [value(port.name, port.shape) for port in self.ports["output"]]
         return outputs, [value(port.settings["next"], port.shape) for port in self.ports["state"]]
 
-    def setting(self, port: Port, key: str) -> list[Number]:
-        """A number or a table, for each element of the port."""
+    def setting(self, port: _Port, key: str) -> list[Number]:
+        """Return a setting, which is a number or a table, broadcast to each element of the port."""
         given = port.settings.get(key, 0)
-        table = self.tables.get(given) or Array([], [CONSTANTS.get(given, given)])
+        table = self.tables.get(given) or _Array([], [CONSTANTS.get(given, given)])
         skipped = len(port.shape) - len(table.shape)
         return [
             table.at([i % size for i, size in zip(point[skipped:], table.shape, strict=True)])
@@ -334,8 +363,8 @@ class Block:
 
 
 def run_file(path: Path, syntax: str, number: str, rows: list[list[float]]) -> Iterator[Any]:
-    """Where there is state, the rows are consecutive steps."""
-    block = Block(Parser(path, number), {}, syntax == "scalar")
+    """Yield an `.fx` file's outputs for each row. With state, rows are consecutive steps."""
+    block = _Block(_Parser(path, number), {}, syntax == "scalar")
     states = [block.setting(port, "initial") for port in block.ports["state"]]
     for row in map(iter, rows):
         inputs = []
@@ -350,13 +379,14 @@ def run_file(path: Path, syntax: str, number: str, rows: list[list[float]]) -> I
 
 
 def run_paceval(folder: Path, number: str, rows: list[list[float]]) -> list[Any]:
+    """Return a paceval folder's outputs for each row of inputs."""
     names = (folder / "paceval_variablesString.txt").read_text("utf-8-sig").split()
     layers = (folder / "paceval_layerVariableNames.txt").read_text("utf-8-sig").strip()
-    scopes = [Scope({}, {}, {}) for _ in rows]
+    scopes = [_Scope({}, {}, {}) for _ in rows]
     for scope, row in zip(scopes, rows, strict=True):
         scope.update(zip(names, row, strict=True))
     for name in layers.split():
-        parser = Parser(folder / "formulas" / f"{name}.txt", number, float)
+        parser = _Parser(folder / "formulas" / f"{name}.txt", number, float)
         value, _ = parser.expression(), parser.take("\n", "")
         for scope in scopes:
             scope[name] = value(scope)
@@ -369,6 +399,7 @@ def read_rows(folder: Path, pattern: str) -> list[list[float]]:
 
 
 def check(folder: Path) -> str:
+    """Compare a folder's formulas with its vectors. Return the verdict, or raise ValueError."""
     manifest = json.loads((folder / "manifest.json").read_bytes())
     syntax, number = manifest["syntax"], manifest["number"]
     if syntax == "paceval":

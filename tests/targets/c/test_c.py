@@ -72,10 +72,10 @@ def test_random_programs_in_the_least_ram(seed, tmp_path):
 )
 def test_rows_shrink_the_arena_and_keep_the_bits(seed, type, cpu, tmp_path):
     case = convolutional(seed, type)
-    whole, least = case.write(tmp_path, cpu=cpu), least_ram(case, tmp_path, cpu)
-    assert case.write(tmp_path, cpu=cpu, ram=least)["arena_bytes"] < 0.8 * whole["arena_bytes"]
-    for ram in least, (least + whole["ram_bytes"]) // 2:
-        assert case.write(tmp_path, cpu=cpu, ram=ram)["ram_bytes"] <= ram
+    fastest, least = case.write(tmp_path, cpu=cpu), least_ram(case, tmp_path, cpu)
+    assert case.write(tmp_path, cpu=cpu, ram=least).arena_bytes < 0.8 * fastest.arena_bytes
+    for ram in least, (least + fastest.ram_bytes) // 2:
+        assert case.write(tmp_path, cpu=cpu, ram=ram).ram_bytes <= ram
         run_and_check(case, tmp_path, SANITISED + STRICT, cpu=cpu, ram=ram)
 
 
