@@ -20,6 +20,7 @@ from c_programs import (
 
 import fpgaexpr as fx
 from fpgaexpr.hardware.choose import choose_mode
+from fpgaexpr.hardware.plan import HardwarePlan
 from fpgaexpr.ir import Type
 from fpgaexpr.passes.stateful import run_steps
 from fpgaexpr.targets.c.run import native
@@ -102,7 +103,8 @@ def test_a_plan_is_a_value_that_emit_leaves_unchanged(name):
     plan = TARGET.schedule(lowered, request, choose_mode(lowered.program, request))
     vectors = Vectors(tuple(case.inputs), tuple(expected_outputs(lowered, case.inputs)))
     first = TARGET.emit(plan, lowered, request, vectors)
-    assert "hardware" not in vars(plan)  # the Verilog's buffers were never sized
+    # Only the estimate sizes the Verilog's buffers.
+    assert not any(isinstance(field, HardwarePlan) for field in vars(plan).values())
     estimate(plan)
     second = TARGET.emit(plan, lowered, request, vectors)
     assert (first.files, first.manifest) == (second.files, second.manifest)
