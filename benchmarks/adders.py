@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fpgaexpr.passes.adders import adder_graph
+from fpgaexpr.passes.adders import build_adder_graph
 from fpgaexpr.table import table
 
 # alkaid 0.8.2 without a depth limit, by size and bits: adders, depth and CPU seconds.
@@ -30,7 +30,7 @@ def main(models: Path | None) -> None:
         matrix = np.random.default_rng(0).integers(-limit, limit, (size, size))
         sums = [dict(enumerate(column)) for column in matrix.T.tolist()]
         start = time.process_time()
-        graph, roots = adder_graph(sums, [0] * size, [(-128, 127)] * size)
+        graph, roots = build_adder_graph(sums, [0] * size, [(-128, 127)] * size)
         spent = time.process_time() - start
         total += spent
         deepest = max(graph.nodes[root.node].depth for root in roots)

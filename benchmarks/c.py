@@ -57,7 +57,7 @@ def cost(design: fx.Design) -> tuple[int, emulator.LayerCost]:
 
 def main(models: Path | None) -> None:
     present = [name for name in MODELS if models and (models / name).is_dir()]
-    if missing := emulator.obstacle("cortex-m4"):
+    if missing := emulator.missing_tools("cortex-m4"):
         print(f"skipped: {missing}")
     elif models is None or not present:
         print("skipped: no models")

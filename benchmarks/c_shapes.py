@@ -52,7 +52,7 @@ def networks() -> dict[str, tuple[nn.Module, tuple[int, ...]]]:
 
 
 def main(models: Path | None) -> None:
-    if missing := emulator.obstacle("cortex-m4"):
+    if missing := emulator.missing_tools("cortex-m4"):
         print(f"skipped: {missing}")
         return
     rows = []

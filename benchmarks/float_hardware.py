@@ -18,7 +18,7 @@ from fpgaexpr.ir.expr import FUNCTIONS, Op, apply
 from fpgaexpr.table import table
 from fpgaexpr.targets.verilog import verilator
 from fpgaexpr.targets.verilog.datapath import operator_module
-from fpgaexpr.verify.bits import differing
+from fpgaexpr.verify.bits import find_differences
 from fpgaexpr.verify.synthesis import xilinx_cells
 from fuzz.float_operands import operands, operations, operator_program
 from fuzz.hardware_bench import written
@@ -52,7 +52,9 @@ def exactness(scratch: Path) -> None:
                     hardware, scratch, [a[:2], b[:2]], [y[:2] for y in expected]
                 )
                 outputs = verilator.run(scratch, manifest, [a, b]).outputs
-                wrong += sum(differing(*pair).sum() for pair in zip(outputs, expected, strict=True))
+                wrong += sum(
+                    find_differences(*pair).sum() for pair in zip(outputs, expected, strict=True)
+                )
         print(
             f"{type.value}: {wrong} wrong results from {len(known)} operators on {PAIRS:,} pairs",
             flush=True,

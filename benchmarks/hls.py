@@ -13,7 +13,7 @@ import fpgaexpr as fx
 from fpgaexpr.table import table
 from fpgaexpr.targets.c.run import native
 from fpgaexpr.verify.execution import expected_outputs
-from fpgaexpr.verify.vectors import hard_inputs, joined
+from fpgaexpr.verify.vectors import hard_inputs, join_batches
 from fuzz.hls_builds import make_concurrent, vendor_types
 
 # The number format, the interval, and the test rows that are simulated.
@@ -50,7 +50,7 @@ def _designs(models: Path | None) -> Iterator[tuple[str, fx.Design, np.ndarray]]
 def _row(design: fx.Design, x: np.ndarray) -> list[object]:
     compiled, manifest = design.compiled, design.manifest
     real = x.reshape(len(x), *compiled.model.inputs[0].shape)
-    inputs = joined(compiled.encode([real]), hard_inputs(compiled, EXTREME_ROWS))
+    inputs = join_batches(compiled.encode([real]), hard_inputs(compiled, EXTREME_ROWS))
     expected = expected_outputs(compiled.lowered, inputs)
     with tempfile.TemporaryDirectory() as temporary:
         folder = Path(temporary)

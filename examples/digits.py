@@ -12,7 +12,7 @@ from sklearn.model_selection import train_test_split
 from torch import nn
 
 import fpgaexpr as fx
-from fpgaexpr.accuracy.wording import share
+from fpgaexpr.accuracy.wording import format_share
 from fpgaexpr.cli.display import show_step
 from fpgaexpr.progress import shown_by
 from fpgaexpr.table import table
@@ -69,8 +69,8 @@ def main(out):
                 target,
                 design.manifest["number"],
                 "yes" if result.exact else "NO",
-                share(result.agreement * len(unseen), len(unseen)),
-                share(correct, len(unseen)),
+                format_share(result.agreement * len(unseen), len(unseen)),
+                format_share(correct, len(unseen)),
                 cost(design.manifest),
             )
         )

@@ -10,15 +10,15 @@ from typing import Any
 from . import ir
 from .accuracy.screening import Calibration
 from .errors import Error
-from .frontend.traced import Traced
+from .frontend.traced import TracedModel
 from .passes.pipeline import record
 from .passes.simplify import simplify
-from .passes.stateful import one_step
+from .passes.stateful import extract_step
 from .progress import step
 from .request import Requirements
-from .samples import Reading, read_labels, read_samples
-from .samples.batch import as_steps, shapes
-from .samples.calibration import calibration, checked_samples, typical_rows
+from .samples import ReadOptions, read_labels, read_samples
+from .samples.batch import as_steps, input_shapes
+from .samples.calibration import make_calibration, typical_rows, validate_samples
 from .verify.trace import TraceCheck, check_trace
 
 
@@ -37,14 +37,14 @@ class Data:
     def read(self, program: ir.Program) -> tuple[Any, Any]:
         """Return the samples and the labels, with any that are paths read from their files."""
         samples, labels = self.samples, self.labels
-        reading = Reading.of(self.columns, self.label_column, self.header, self.pixel_range)
+        reading = ReadOptions.of(self.columns, self.label_column, self.header, self.pixel_range)
         if labels is not None and self.label_column is not None:
             raise Error("labels and label_column were both given", help="give one of the two")
         if isinstance(samples, str | os.PathLike):
             if self.label_column is not None:
                 labels = read_labels(samples, reading)
-            samples = read_samples(samples, shapes(program), reading)
-        elif reading != Reading():
+            samples = read_samples(samples, input_shapes(program), reading)
+        elif reading != ReadOptions():
             raise Error(
                 "columns, label_column, header and pixel_range say how to read a file of samples",
                 help="give `samples` as a path, or leave them out",
@@ -62,7 +62,9 @@ class Job:
     trace: TraceCheck = field(default_factory=TraceCheck)
 
     @staticmethod
-    def of(traced: Traced, simplified: ir.Program, requirements: Requirements, given: Data) -> Job:
+    def of(
+        traced: TracedModel, simplified: ir.Program, requirements: Requirements, given: Data
+    ) -> Job:
         """Read and validate the data, and hold the trace to its source model."""
         wide = requirements.number in ("float80", "float128")  # folding would round constants
         record("traced", traced.program)
@@ -70,10 +72,10 @@ class Job:
         samples, labels = given.read(full)
         if requirements.stateful:
             model, samples = _stepwise(full, samples)
-        data = calibration(model, requirements, samples, given.input_range, labels)
+        data = make_calibration(model, requirements, samples, given.input_range, labels)
         typical = typical_rows(model, data, None if requirements.stateful else traced.example)
         is_guessed = data.samples is None and data.input_range is None
-        data = replace(data, stand_ins=typical if is_guessed else None, epsilon=traced.epsilon)
+        data = replace(data, guessed_rows=typical if is_guessed else None, epsilon=traced.epsilon)
         if traced.reference is None:
             return Job(model, data, typical)
         rows = typical if model is full else typical_rows(full, Calibration(), traced.example)
@@ -84,10 +86,10 @@ class Job:
 def _stepwise(full: ir.Program, samples: Any) -> tuple[ir.Program, Any]:
     """Return one step of a recurrent model, and the samples as consecutive steps. They may be given
     as sequences, as the model was traced, or as steps already."""
-    found = one_step(full)
+    found = extract_step(full)
     if samples is not None:
         try:
-            samples = found.rows(checked_samples(full, samples))
+            samples = found.rows(validate_samples(full, samples))
         except Error:
             given = samples if isinstance(samples, tuple) else [samples]
             samples = as_steps(found.program.inputs, given, several_sequences=True)

@@ -12,7 +12,7 @@ import numpy as np
 from .accuracy.record import Accuracy
 from .accuracy.streams import run_streams
 from .ir import Array, Input, Output, Program
-from .ir.intervals import intervals
+from .ir.intervals import prove_intervals
 
 _ENCODED_ELEMENTS = 1 << 23  # at once, so that a batch of images is never held twice
 
@@ -85,7 +85,7 @@ class Lowered:
         """The least and the greatest integer that each output can hold, as proved."""
         if not any(encoding.is_integer for encoding in self.outputs):
             return (None,) * len(self.outputs)
-        proved = intervals(self.program).values
+        proved = prove_intervals(self.program).values
         found = (proved.get(output.source) for output in self.program.outputs)
         return tuple(None if each is None else (each.low, each.high) for each in found)
 

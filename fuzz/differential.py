@@ -23,9 +23,9 @@ import fpgaexpr as fx
 from fpgaexpr.device.cpu import CPUS
 from fpgaexpr.targets.c.run import emulator, native
 from fpgaexpr.targets.verilog import verilator
-from fpgaexpr.verify.bits import differing
+from fpgaexpr.verify.bits import find_differences
 from fpgaexpr.verify.execution import expected_outputs, run_folder
-from fpgaexpr.verify.vectors import hard_inputs, joined
+from fpgaexpr.verify.vectors import hard_inputs, join_batches
 
 from . import icarus, promise
 from .hls_builds import quick_build
@@ -144,7 +144,7 @@ def try_case(case):
             hold_to_goal(design, program, samples, unseen, case)
     if "arithmetic" not in outcome.passed:
         return outcome
-    inputs = joined(
+    inputs = join_batches(
         design.compiled.encode([x[:4] for x in design.compiled.samples]),
         hard_inputs(design.compiled, 7),
     )
@@ -244,7 +244,7 @@ def hold_to_bits(design, inputs):
     if (
         options.is_hardware and manifest.interval == 1 and "float" not in options.number
     ):  # rows cost next to nothing
-        inputs = joined(inputs, hard_inputs(design.compiled, 60))
+        inputs = join_batches(inputs, hard_inputs(design.compiled, 60))
     with design.on_disk() as folder:
         if options.target == "verilog":
             run = simulated(folder, manifest, inputs)
@@ -260,7 +260,7 @@ def hold_to_bits(design, inputs):
             run = emulator.run(folder, manifest, inputs)
     expected = expected_outputs(design.compiled.lowered, inputs)
     for got, wanted in zip(run.outputs, expected, strict=True):
-        wrong = differing(got, wanted[: len(got)])
+        wrong = find_differences(got, wanted[: len(got)])
         assert not wrong.any(), f"{wrong.sum()} of {wrong.size} elements differ"
 
 

@@ -3,17 +3,17 @@
 import numpy as np
 
 from fpgaexpr.hardware.netlist.graph import Technology
-from fpgaexpr.hardware.plan import HardwarePlan, streaming
-from fpgaexpr.hardware.schedule.choice import candidates
-from fpgaexpr.hardware.schedule.dataflow import dataflow
+from fpgaexpr.hardware.plan import HardwarePlan, prepare_for_streaming
+from fpgaexpr.hardware.schedule.choice import legal_schedules
+from fpgaexpr.hardware.schedule.dataflow import build_dataflow
 from fpgaexpr.hardware.schedule.folded import fold, input_streams
-from fpgaexpr.hardware.schedule.rates import period, size_buffers
+from fpgaexpr.hardware.schedule.rates import minimum_interval, size_buffers
 from fpgaexpr.passes.stateful import run_steps
 from fpgaexpr.targets.target import Vectors
 from fpgaexpr.targets.verilog import verilator
 from fpgaexpr.targets.verilog.project import emit
 from fpgaexpr.toolchain import process, tools
-from fpgaexpr.verify.bits import differing
+from fpgaexpr.verify.bits import find_differences
 
 from .phases import as_lowered, request_for, write_files
 from .random_programs import random_inputs
@@ -21,16 +21,16 @@ from .random_programs import random_inputs
 
 def randomly_folded(program, seed):
     rng = np.random.default_rng(seed)
-    layout = streaming(program)
-    flow = dataflow(layout.program, Technology((27, 18)))
+    layout = prepare_for_streaming(program)
+    flow = build_dataflow(layout.program, Technology((27, 18)))
     plans = {}
     for task in flow.tasks:
-        legal = list(candidates(task, 1 << 30, {}))
+        legal = list(legal_schedules(task, 1 << 30, {}))
         narrow = [plan for plan in legal if plan.all_lanes <= rng.choice([4, 40])] or legal[:1]
         plans[task] = narrow[rng.integers(len(narrow))]
     design = fold(flow, plans, input_streams(flow, int(rng.choice([7, 30, 1000]))))
     return HardwarePlan(
-        program, design, size_buffers(design.actors, period(design.actors)), layout.orders
+        program, design, size_buffers(design.actors, minimum_interval(design.actors)), layout.orders
     )
 
 
@@ -64,7 +64,7 @@ def check_hardware(hardware, folder, inputs=None, protocol=False):
     runs = [verilator.run(folder, manifest, inputs, stall_seed=seed) for seed in range(4)]
     for run in runs:
         for got, wanted in zip(run.outputs, expected, strict=True):
-            assert not differing(got, wanted).any()
+            assert not find_differences(got, wanted).any()
     assert runs[0].measured == {"interval": manifest.interval, "latency": manifest.latency}
     if protocol:
         verilator.check_protocol(folder, manifest, Vectors(inputs, expected))

@@ -2,13 +2,13 @@
 
 from fpgaexpr.hardware.choose import choose_mode
 from fpgaexpr.hardware.plan import schedule_hardware
-from fpgaexpr.ir.intervals import intervals
+from fpgaexpr.ir.intervals import prove_intervals
 from fpgaexpr.lowered import Encoding, Lowered
 from fpgaexpr.mode import require_feasible
 from fpgaexpr.quantise.allocate.context import QuantisationContext
 from fpgaexpr.quantise.arithmetic import quantise
 from fpgaexpr.request import Request
-from fpgaexpr.targets.c.plan.types import FLOATS, narrowest
+from fpgaexpr.targets.c.plan.types import FLOATS, narrowest_type
 
 
 def request_for(target, number="fixed", **options):
@@ -30,11 +30,11 @@ def schedule_verilog(program, **options):
 
 def as_lowered(program):
     """Wrap a program in integers or floats, with the narrowest type at each port."""
-    proved = intervals(program).values
+    proved = prove_intervals(program).values
 
     def encoding(name):
         if name in proved:
-            return Encoding(narrowest((proved[name].low, proved[name].high)).dtype)
+            return Encoding(narrowest_type((proved[name].low, proved[name].high)).dtype)
         return Encoding(FLOATS[program.values[name].type].dtype)
 
     inputs = tuple(encoding(source.name) for source in program.inputs)

@@ -18,9 +18,9 @@ from .checks import Check, Clause, check
 from .decisions import Decision
 from .goal import WITHIN, Goal
 from .metrics import Metrics, Reference
-from .promise import describe, settle, with_scores
+from .promise import add_demands, describe_outputs, with_scores
 from .result import Finding, Result
-from .rows import Batches, Kind, Population, RowSource
+from .rows import Batches, Population, RowKind, RowSource
 from .screening import Calibration
 from .statistics import samples_needed
 from .streams import LONGEST_MEMORY, memory_length, pick_rows, run_streams, stream_length
@@ -83,7 +83,7 @@ class Evaluator:
         work: float,
     ) -> None:
         self.program, self._masks, self._labels = with_scores(program), masks, data.labels
-        self.made_up = data.samples is None
+        self.is_synthetic = data.samples is None
         given = data.samples or tuple(source.samples for source in sources)
         given = tuple(x.reshape(-1, *s.shape) for x, s in zip(given, sources, strict=True))
         self.sample_count = len(given[0])
@@ -99,7 +99,7 @@ class Evaluator:
         if is_float or not is_searched:
             affordable /= _FLOAT_DIVISOR if is_float else _UNSEARCHED_DIVISOR
         most = _MOST_DECIDING_SAMPLES if decides else _MOST_ROWS
-        fewest = 1 if self.made_up else FEWEST_SAMPLES
+        fewest = 1 if self.is_synthetic else FEWEST_SAMPLES
         wanted = min(self.sample_count, int(np.clip(affordable / 3, fewest, most)))
         picked = pick_rows(self.sample_count, wanted + self.steps - 1, self.steps, 0)
         if len(picked) == self.sample_count and self.steps == 1:
@@ -112,14 +112,16 @@ class Evaluator:
         self.goal = self._settle(requirements, data, samples, len(program.outputs), memory)
 
         self.population = Population(sources, self._may_be_anomaly_score(len(program.outputs)))
-        self._sets = {Kind.SAMPLES: samples}
+        self._sets = {RowKind.SAMPLES: samples}
         # A float format is not fitted to the samples, so they alone can speak for it.
         copies = min(_MOST_DECIDING_ROWS if decides else _MOST_ROWS, affordable - len(picked))
         if not is_float and (copies >= _FEWEST_COPIES or program.states):
             self._sets |= self._copies(int(max(copies, _FEWEST_STREAMS * self.steps)), affordable)
         count = int(max(np.clip(affordable / 6, _FEWEST_EXTREMES, _MOST_EXTREMES), 2 * self.steps))
         for kind, rows in self.population.extremes(count, self.steps, 1).items():
-            if not (self.made_up and kind is Kind.RANGE):  # the synthetic samples are such rows
+            if not (
+                self.is_synthetic and kind is RowKind.RANGE
+            ):  # the synthetic samples are such rows
                 self._sets[kind] = self._rows(rows)
         self._join()
 
@@ -129,7 +131,7 @@ class Evaluator:
         """Run the model on the inputs, and give a weight of 0 to rows that should not count."""
         expected = run_streams(self.program, inputs, self.steps)
         weights = np.ones(len(inputs[0]))
-        if self._masks.program is not None and not (is_sample and not self.made_up):
+        if self._masks.program is not None and not (is_sample and not self.is_synthetic):
             # Where a mask hides everything, the model's result is an accident of its arithmetic.
             marked = run_streams(self._masks.program, inputs, self.steps)
             weights *= self._masks.unchanged_rows(expected[: len(marked)], marked)
@@ -147,21 +149,23 @@ class Evaluator:
         assert samples.origins is not None
         labels = None if data.labels is None else data.labels[samples.origins]
         known = requirements.threshold, labels, self._masks.levels, data.epsilon
-        goal = describe(self.program, samples.inputs, samples.expected, *known)
+        goal = describe_outputs(self.program, samples.inputs, samples.expected, *known)
         uniform = samples.take(samples.origins < self.sample_count // 2)
-        if self.made_up and len(uniform.weights) > 1:
+        if self.is_synthetic and len(uniform.weights) > 1:
             # The first half of synthetic rows is uniform, and gives the narrowest spreads.
-            narrow = describe(self.program, uniform.inputs, uniform.expected, *known).columns
+            narrow = describe_outputs(
+                self.program, uniform.inputs, uniform.expected, *known
+            ).columns
             pairs = zip(narrow, goal.columns, strict=True)
             goal = replace(goal, columns=tuple(a.at_least_as_wide_as(b) for a, b in pairs))
         has_scores = len(self.program.outputs) > outputs
-        return settle(
+        return add_demands(
             goal,
             requirements,
             samples.expected,
             labels,
             has_scores=has_scores,
-            is_synthetic=self.made_up,
+            is_synthetic=self.is_synthetic,
             memory=memory,
         )
 
@@ -170,13 +174,15 @@ class Evaluator:
         only. A lone probability counts if the samples keep to one side of 0.5."""
         for columns in self.goal.columns[:outputs]:
             layout = columns.layout
-            is_lone = math.prod(layout.shape) == 1 and not layout.is_integer and not self.made_up
+            is_lone = (
+                math.prod(layout.shape) == 1 and not layout.is_integer and not self.is_synthetic
+            )
             is_classifier = layout.is_probability[0] and columns.low[0] < 0.5 < columns.high[0]
             if is_lone and not is_classifier:
                 return True
         return False
 
-    def _copies(self, count: int, affordable: float) -> dict[Kind, _Rows]:
+    def _copies(self, count: int, affordable: float) -> dict[RowKind, _Rows]:
         """Return about `count` noisy copies of the samples, on their grid and off it. Where a class
         is scarce, more are drawn and then thinned by importance sampling."""
         population, scarce = self.population, self._scarce_classes()
@@ -189,7 +195,7 @@ class Evaluator:
             x[is_off] = moved[is_off]
         rows = self._rows(inputs, origins)
         weights = _thinned(scarce, rows.expected, count)
-        kept = {Kind.COPIES: (weights > 0) & ~is_off, Kind.OFF_GRID: (weights > 0) & is_off}
+        kept = {RowKind.COPIES: (weights > 0) & ~is_off, RowKind.OFF_GRID: (weights > 0) & is_off}
         return {kind: rows.take(x, weights[x]) for kind, x in kept.items() if x.any()}
 
     def _scarce_classes(self) -> list[tuple[Decision, int, int]]:
@@ -202,7 +208,7 @@ class Evaluator:
             if rule.is_integer and goal.columns[-1].layout.name == "scores":
                 rule, output = Decision(goal.columns[-1].layout.shape, 0), -1
             if math.prod(rule.shape) == rule.width:
-                classes = rule.classes(self._sets[Kind.SAMPLES].expected[output])
+                classes = rule.classes(self._sets[RowKind.SAMPLES].expected[output])
                 sizes = zip(*np.unique(classes, return_counts=True), strict=True)
                 found += [(rule, output, c) for c, size in sizes if size < _SCARCE * len(classes)]
         return found
@@ -212,8 +218,8 @@ class Evaluator:
         sets = self._sets.values()
         self.inputs = tuple(map(_joined, zip(*(rows.inputs for rows in sets), strict=True)))
         self.expected = tuple(map(_joined, zip(*(rows.expected for rows in sets), strict=True)))
-        self.parts: dict[Kind, slice] = {}
-        self._references: dict[Kind, Reference] = {}
+        self.parts: dict[RowKind, slice] = {}
+        self._references: dict[RowKind, Reference] = {}
         start = 0
         for kind, rows in self._sets.items():
             self.parts[kind] = slice(start, start := start + len(rows.weights))
@@ -226,7 +232,7 @@ class Evaluator:
                 labels,
                 rows.weights,
                 kind.is_typical,
-                kind is Kind.SAMPLES,
+                kind is RowKind.SAMPLES,
             )
         self.typical = slice(max(part.stop for k, part in self.parts.items() if k.is_typical))
         self._weights = np.concatenate([rows.weights for rows in sets])
@@ -257,12 +263,12 @@ class Evaluator:
         )
         return Result(metrics, tuple(findings))
 
-    def _finding(self, kind: Kind, each: Check, metrics: Metrics, output: Array) -> Finding:
+    def _finding(self, kind: RowKind, each: Check, metrics: Metrics, output: Array) -> Finding:
         """Return how much of one clause's allowance is used, as measured and with the margin that
         unseen inputs need. The margin is a safety factor, on a more cautious figure where rows are
         few."""
         # Beside their copies the samples are few, so they count only by what chance cannot explain.
-        is_excused = kind is Kind.SAMPLES and Kind.COPIES in self.parts
+        is_excused = kind is RowKind.SAMPLES and RowKind.COPIES in self.parts
         slack = -1.0 if is_excused and each.clause not in _NEVER_EXCUSED else 0.0
         strict = utilisation = each.utilisation(slack)
         is_few, factor = self.typical.stop < _FEW_ROWS, SAFETY_FACTOR
@@ -276,7 +282,7 @@ class Evaluator:
                 strict = max(strict, self._likely_changes(output) / max(each.allowed, 1e-4))
         elif each.clause in (Clause.CLASS_LOSS, Clause.CLASS_GAIN):
             factor = CLASS_SAFETY_FACTOR
-        elif each.clause is Clause.FLOOR and kind is Kind.SAMPLES:
+        elif each.clause is Clause.FLOOR and kind is RowKind.SAMPLES:
             # The worst of many noisy figures overstates the worst column. The floor must hold as
             # measured, but the margin is on an estimate without that bias: half the expected
             # maximum of as many normal errors, since columns are far from independent.
@@ -298,7 +304,7 @@ class Evaluator:
         margins = np.nan_to_num(margins.reshape(len(margins), -1), nan=np.inf, posinf=1e300)
         weights = np.broadcast_to(self._weights[self.typical, None], margins.shape)
         limit = np.quantile(margins, _CLOSE, weights=weights, method="inverted_cdf")
-        close = (margins[self.parts[Kind.SAMPLES]] <= limit).mean(1)
+        close = (margins[self.parts[RowKind.SAMPLES]] <= limit).mean(1)
         by_count = 1 / (1 + _COUNT_STANDARD_ERRORS / np.sqrt(close.sum() + 1))
         by_kind = min(np.sqrt(close.mean() / _CLOSE / _USUAL_CLOSENESS), 1)
         return float(max(min(by_count, most) * by_kind, least))
@@ -321,7 +327,7 @@ class Evaluator:
         density = len(closest) / len(margin) / max(margin[closest].max(), 1e-300)
         return float(density * np.abs(got - margin)[closest].mean() / 2)
 
-    def doubts(self) -> Iterator[str]:
+    def caveats(self) -> Iterator[str]:
         """Yield the reasons why the figures might not carry over to unseen inputs."""
         goal, count = self.goal, self.sample_count
         if goal.memory >= LONGEST_MEMORY:
@@ -332,7 +338,7 @@ class Evaluator:
         allowed = min(goal.allowed_share, 1 - WITHIN if goal.holds_values else 1)
         # Integers are fitted to the samples, so even the floor takes a few hundred to carry over.
         needed = samples_needed(allowed) if allowed < 1 else FEWEST_SAMPLES * (not self._is_float)
-        if self.made_up:
+        if self.is_synthetic:
             return
         if allowed <= 0:
             yield "No number of samples can show that there will never be a miss."

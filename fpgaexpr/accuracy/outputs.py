@@ -88,7 +88,7 @@ def argmax_scores(program: Program) -> Output | None:
         return None
     # It may only compare, so that no scale or zero point of the scores matters.
     real = {node for node in walk(position.value) if node.type is Type.REAL}
-    only_loads = all(node.reads_value and not node.load.overhangs for node in real)
+    only_loads = all(node.reads_value and not node.load.padded_dimensions for node in real)
     only_compares = all(n.op is Op.LE for n in walk(position.value) if real & set(n.args))
     if not (real and only_loads and only_compares):
         return None
@@ -100,4 +100,8 @@ def argmax_scores(program: Program) -> Output | None:
 
 def _is_largest(stage: Stage) -> bool:
     root = stage.value
-    return root.op is Op.LARGEST and root.args[0].reads_value and not root.args[0].load.overhangs
+    return (
+        root.op is Op.LARGEST
+        and root.args[0].reads_value
+        and not root.args[0].load.padded_dimensions
+    )

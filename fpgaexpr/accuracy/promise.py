@@ -23,7 +23,7 @@ _SUM_TOLERANCE = 0.02  # of scores that add up to 1, allowing for a quantiser af
 _LEAST_KAPPA, _CLEAR_KAPPA = 0.1, 0.5  # Cohen's kappa is 0 for chance and 1 for no mistake
 
 
-def describe(
+def describe_outputs(
     program: Program,
     inputs: Sequence[Array],
     outputs: Sequence[Array],
@@ -75,7 +75,7 @@ def with_scores(program: Program) -> Program:
     return program if scores is None else replace(program, outputs=(*program.outputs, scores))
 
 
-def settle(
+def add_demands(
     described: Goal,
     requirements: Requirements,
     outputs: Sequence[Array],
@@ -85,7 +85,8 @@ def settle(
     is_synthetic: bool,
     memory: int,
 ) -> Goal:
-    """Add the demands to a goal that `describe` gave for the model's `outputs` on the samples.
+    """Add the demands to a goal that `describe_outputs` gave for the model's `outputs` on the
+    samples.
 
     `has_scores` says that the last output is the one that `with_scores` added.
     """

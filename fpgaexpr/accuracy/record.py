@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike
 
 from .goal import CLASS_FACTOR, Goal
 from .metrics import Metrics
-from .rows import Kind
+from .rows import RowKind
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,13 +20,13 @@ class Accuracy:
 
     goal: Goal
     samples: int  # how many of the user's were judged; 0 where the rows were made up
-    metrics: Mapping[str, Metrics]  # by the value of each `Kind` of rows
+    metrics: Mapping[str, Metrics]  # by the value of each `RowKind` of rows
     # The bits of each layer's weights or values, where `int8` or `int16` had to be widened.
     widened: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def on_samples(self) -> Metrics:
-        return self.metrics[Kind.SAMPLES.value]
+        return self.metrics[RowKind.SAMPLES.value]
 
     def as_dict(self, outputs: int) -> dict[str, Any]:
         """Return the manifest's `accuracy`, for a design with this many outputs."""
@@ -46,13 +46,13 @@ class Accuracy:
                 "floor": list(goal.has_floor[:outputs]),
                 "rare_classes": list(goal.rare_classes),
             },
-            **figures(goal, self.on_samples, outputs),
+            **measured_figures(goal, self.on_samples, outputs),
             "other_rows": {kind: _totals(m) for kind, m in others.items()},
             "widened": dict(self.widened),
         }
 
 
-def figures(goal: Goal, metrics: Metrics, outputs: int) -> dict[str, Any]:
+def measured_figures(goal: Goal, metrics: Metrics, outputs: int) -> dict[str, Any]:
     """Return what was measured as plain numbers, in all, by column and by class."""
     counts, rule = metrics.classes[0], goal.decisions[0]
     by_class = {"given": counts.given, "lost": counts.lost, "gained": counts.gained}

@@ -7,14 +7,14 @@ from dataclasses import dataclass, replace
 
 from .checks import Check, Clause
 from .metrics import Metrics
-from .rows import Kind
+from .rows import RowKind
 
 
 @dataclass(frozen=True, eq=False)
 class Finding:
     """One clause on one kind of rows. Each of the two figures passes if it is at most 1."""
 
-    kind: Kind
+    kind: RowKind
     check: Check
     utilisation: float  # the share of the allowance that was used
     guarded: float  # the same, over the safety factor that unseen inputs need
@@ -24,7 +24,7 @@ class Finding:
 class Result:
     """The metrics of one design on each kind of rows, and a finding for each clause."""
 
-    metrics: Mapping[Kind, Metrics]
+    metrics: Mapping[RowKind, Metrics]
     findings: tuple[Finding, ...]
 
     def utilisation(self, *clauses: Clause) -> float:
@@ -50,7 +50,7 @@ class Result:
         """The finding to report: a miss on the user's own samples if there is one."""
         return max(
             self.findings,
-            key=lambda f: (f.utilisation > 1 and f.kind is Kind.SAMPLES, f.utilisation),
+            key=lambda f: (f.utilisation > 1 and f.kind is RowKind.SAMPLES, f.utilisation),
         )
 
     def without(self, clause: Clause) -> Result:

@@ -23,7 +23,7 @@ _MIXED_ELEMENTS = 1 << 24
 Batches = tuple[Array, ...]  # one for each input, of shape (rows, *shape)
 
 
-class Kind(Enum):
+class RowKind(Enum):
     """A kind of rows. The first three are typical inputs, and the others are extreme ones."""
 
     SAMPLES = "samples"
@@ -36,7 +36,7 @@ class Kind(Enum):
 
     @property
     def is_typical(self) -> bool:
-        return self in (Kind.SAMPLES, Kind.COPIES, Kind.OFF_GRID)
+        return self in (RowKind.SAMPLES, RowKind.COPIES, RowKind.OFF_GRID)
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +125,7 @@ class Population:
 
     def extremes(
         self, count: int, steps: int, seed: int, among: Array | None = None
-    ) -> dict[Kind, Batches]:
+    ) -> dict[RowKind, Batches]:
         """Return about `count` rows of each extreme kind that applies, in streams of `steps`.
         They start from the samples at the positions `among`, or else from all the usual ones."""
         if among is None:
@@ -133,20 +133,20 @@ class Population:
         rng, found = np.random.default_rng(seed), {}
         picked = among[pick_rows(len(among), count, steps, seed)]
         if any(source.has_range for source in self.sources):
-            found[Kind.RANGE] = tuple(
-                s.admissible(spread_over(s.low, s.high, (len(picked), *s.shape), rng))
+            found[RowKind.RANGE] = tuple(
+                s.admissible(rows_across_range(s.low, s.high, (len(picked), *s.shape), rng))
                 for s in self.sources
             )
         if self.stretches:
-            found[Kind.STRETCHED] = tuple(
+            found[RowKind.STRETCHED] = tuple(
                 self._stretched(index, x[picked]) for index, x in enumerate(self.samples)
             )
         if any(np.any(factors > 1) for factors in self._tail_factors):
-            found[Kind.TAILS] = tuple(
+            found[RowKind.TAILS] = tuple(
                 self._along_tails(index, x[picked]) for index, x in enumerate(self.samples)
             )
         if self.still_channels:
-            found[Kind.MOVED] = self.moved(tuple(x[picked] for x in self.samples), steps, rng)
+            found[RowKind.MOVED] = self.moved(tuple(x[picked] for x in self.samples), steps, rng)
         return found
 
     @cached_property
@@ -216,7 +216,9 @@ def outlying_samples(samples: Sequence[Array]) -> Array:
     return np.asarray(np.any([gross_outliers(x.reshape(len(x), -1)) for x in samples], 0))
 
 
-def spread_over(low: Array, high: Array, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+def rows_across_range(
+    low: Array, high: Array, shape: tuple[int, ...], rng: np.random.Generator
+) -> Array:
     """Return a batch of uniform rows, and then by turns corners and nearly even levels."""
     shares, rows = rng.random(shape), shape[0]
     level = rng.random((rows,) + (1,) * (len(shape) - 1))

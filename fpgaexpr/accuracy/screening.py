@@ -11,8 +11,8 @@ import numpy as np
 from ..ir import Array, Program
 from ..passes.masks import Masks, Run, find_masks
 from ..request import Requirements
-from .promise import describe
-from .rows import Batches, outlying_samples, spread_over
+from .promise import describe_outputs
+from .rows import Batches, outlying_samples, rows_across_range
 from .statistics import isolated_rows
 from .streams import run_streams
 
@@ -30,7 +30,7 @@ class Calibration:
     labels: Array | None = None  # (rows, labels)
     sample_types: tuple[str, ...] = ()  # NumPy's names for the types that the samples came in
     row_numbers: Array | None = None  # of the samples, where they are a choice from the user's
-    stand_ins: Batches | None = None  # guessed rows, for when neither samples nor a range is given
+    guessed_rows: Batches | None = None  # for when neither samples nor a range is given
     epsilon: float = 0.0  # the relative rounding error of the source model's own arithmetic
 
     @cached_property
@@ -51,7 +51,7 @@ class Calibration:
         )
 
 
-def masks_in(program: Program, data: Calibration) -> Masks:
+def find_model_masks(program: Program, data: Calibration) -> Masks:
     """Find the model's masks, by trying each on the samples or on rows within the range."""
     count = _compared_rows(program)
 
@@ -62,7 +62,7 @@ def masks_in(program: Program, data: Calibration) -> Masks:
                 rows.append(data.samples[index][:count])
                 continue
             low, high = data.input_range[index] if data.input_range else (np.array(0), np.array(1))
-            drawn = spread_over(low, high, (count, *source.shape), rng)
+            drawn = rows_across_range(low, high, (count, *source.shape), rng)
             rows.append(np.where(flags[source.name], rng.random(drawn.shape) < 0.8, drawn))
         return lambda each: run_streams(each, rows, len(rows[0]) if each.states else 1)
 
@@ -97,7 +97,7 @@ def without_outliers(
     return data.take(~outlying), [warning]
 
 
-def common_outliers(data: Calibration) -> str:
+def describe_common_outliers(data: Calibration) -> str:
     """Name the samples that hold a gross outlier, where they are too many to set aside."""
     if data.samples is None:
         return ""
@@ -123,7 +123,7 @@ def _carry_a_class(
     inputs = [x[np.r_[others, np.flatnonzero(outlying)]] for x in samples]
     outputs = run_streams(program, inputs, 1)
     usual_inputs, usual_outputs = ([x[: len(others)] for x in xs] for xs in (inputs, outputs))
-    described = describe(program, usual_inputs, usual_outputs, requirements.threshold)
+    described = describe_outputs(program, usual_inputs, usual_outputs, requirements.threshold)
     theirs, own = np.split(described.decisions[0].classes(outputs[0]), [len(others)])
     scale = len(usual) / len(others)
     return any(10 * np.sum(own == c) > scale * np.sum(theirs == c) for c in np.unique(own))

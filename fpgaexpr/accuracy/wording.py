@@ -11,7 +11,7 @@ from .checks import Check, Clause, check
 from .goal import CLASS_FACTOR, WITHIN, Goal
 from .metrics import Metrics
 from .record import Accuracy
-from .rows import Kind
+from .rows import RowKind
 
 Row = tuple[str, str, str]  # what, the figure that was measured, and the goal
 
@@ -25,7 +25,7 @@ _CLASS_VERBS = {
 }
 
 
-def share(count: float, total: float) -> str:
+def format_share(count: float, total: float) -> str:
     """Return "997 of 1,000 (99.7%)". Only all is 100%, and only none is 0%."""
     count, total = round(count), round(total)
     percent = 100 * count / max(total, 1)
@@ -34,7 +34,7 @@ def share(count: float, total: float) -> str:
     return f"{count:,} of {total:,} ({f'{percent:.2f}'.rstrip('0').rstrip('.')}%)"
 
 
-def miss(each: Check, entry: int, rows: str) -> str:
+def describe_miss(each: Check, entry: int, rows: str) -> str:
     """Say how one entry of a check misses the goal, on the rows that are named."""
     subject, measured = each.subject(entry), float(each.measured[entry])
     total = float(each.total[entry])
@@ -43,7 +43,7 @@ def miss(each: Check, entry: int, rows: str) -> str:
             f"the RMS error of {subject} is {math.sqrt(measured):.3g} times what the floor allows, "
             f"on {total:,.0f} {rows}"
         )
-    count = share(measured * total, total)
+    count = format_share(measured * total, total)
     what = {
         Clause.TOLERANCE: f"{count} are beyond the tolerance",
         Clause.DEFAULT: f"{count} have a column that is off by over 1% of its spread",
@@ -57,7 +57,7 @@ def miss(each: Check, entry: int, rows: str) -> str:
 def table_rows(goal: Goal, metrics: Mapping[str, Metrics], outputs: int) -> Iterator[Row]:
     """Yield the summary's rows on accuracy. `metrics` starts with the rows that the user gave."""
     own, *_ = metrics.values()
-    copies = [metrics[k.value] for k in (Kind.COPIES, Kind.OFF_GRID) if k.value in metrics]
+    copies = [metrics[k.value] for k in (RowKind.COPIES, RowKind.OFF_GRID) if k.value in metrics]
     if not own.rows:
         return
     for title, key in (
@@ -70,17 +70,17 @@ def table_rows(goal: Goal, metrics: Mapping[str, Metrics], outputs: int) -> Iter
     if goal.decides or _classifies(goal, own):
         yield from _decision_rows(goal, own, copies)
     yield _worst_column("Worst column", goal, own, outputs)
-    for kind in Kind:
+    for kind in RowKind:
         if not kind.is_typical and (found := metrics.get(kind.value)) and found.rows:
             title = f"  on {found.rows:,} {kind.value}"
             if clear := [each for each in check(goal, found) if each.clause is Clause.CLEAR]:
-                changed = share(clear[0].measured[0] * clear[0].total[0], clear[0].total[0])
+                changed = format_share(clear[0].measured[0] * clear[0].total[0], clear[0].total[0])
                 yield title, f"{changed} clear changes", f"at most {_percent(clear[0].allowed)}"
             else:
                 yield _worst_column(title, goal, found, outputs)
 
 
-def method(accuracy: Accuracy) -> Iterator[str]:
+def describe_method(accuracy: Accuracy) -> Iterator[str]:
     """Yield the sentences that tell the report's reader how the design was judged."""
     goal = accuracy.goal
     counts = [f"{metrics.rows:,} {kind}" for kind, metrics in accuracy.metrics.items()]
@@ -113,9 +113,13 @@ def _percent(allowed: float) -> str:
 
 def _with_copies(title: str, counts: list[tuple[float, float]], goal: str) -> Iterator[Row]:
     """Yield a row for the samples' count, and one for the worst kind of noisy copies."""
-    yield title, share(*counts[0]), goal
+    yield title, format_share(*counts[0]), goal
     if counts[1:]:
-        yield "  on noisy copies", share(*min(counts[1:], key=lambda c: c[0] / max(c[1], 1))), ""
+        yield (
+            "  on noisy copies",
+            format_share(*min(counts[1:], key=lambda c: c[0] / max(c[1], 1))),
+            "",
+        )
 
 
 def _classifies(goal: Goal, metrics: Metrics) -> bool:
@@ -140,8 +144,8 @@ def _decision_rows(goal: Goal, own: Metrics, copies: list[Metrics]) -> Iterator[
     if (labels := counts.labels) is not None:
         total = labels.labelled.sum()
         demand = "" if goal.max_drop is None else f"at most {goal.max_drop:g} points less"
-        yield "Accuracy of the float model", share(labels.model_correct.sum(), total), ""
-        yield "Accuracy of the design", share(labels.design_correct.sum(), total), demand
+        yield "Accuracy of the float model", format_share(labels.model_correct.sum(), total), ""
+        yield "Accuracy of the design", format_share(labels.design_correct.sum(), total), demand
     limit = f"at most {_percent(CLASS_FACTOR * goal.allowed_share)}" if goal.decides else ""
     candidates = [
         (clause, moved, counts.given)
@@ -159,7 +163,7 @@ def _decision_rows(goal: Goal, own: Metrics, copies: list[Metrics]) -> Iterator[
     which, entry = np.unravel_index(shares.argmax(), shares.shape)
     clause, moved, of = candidates[which]
     title = f"Worst class: {rule.class_name(counts.classes[entry]).removeprefix('class ')}"
-    yield title, f"{_CLASS_VERBS[clause]} {share(max(moved[entry], 0), of[entry])}", limit
+    yield title, f"{_CLASS_VERBS[clause]} {format_share(max(moved[entry], 0), of[entry])}", limit
     if goal.rare_classes:
         yield "Too few samples to judge", _listed(goal.rare_classes, 1), "the scores stay within 1%"
 

@@ -14,7 +14,7 @@ from ..progress import step
 from ..request import Request
 from .design import Design
 from .program import Program
-from .settings import make_request, on_board, split_data
+from .settings import apply_board, make_request, split_data
 
 _TRIED_BOARDS = 4
 
@@ -33,7 +33,7 @@ def compile(program: Program, target: str | None = None, **options: Any) -> Desi
     request = make_request(target, options)
     job = prepare_job(program, request, data)
     try:
-        return design_of(job, request)
+        return compile_design(job, request)
     except CapacityError as refusal:
         for board in refusal.candidates[:_TRIED_BOARDS]:
             if _fits(job, request, board):
@@ -52,7 +52,7 @@ def prepare_job(program: Program, request: Request, data: Data) -> Job:
     return Job.of(program.traced, program.ir, request, data)
 
 
-def design_of(job: Job, request: Request) -> Design:
+def compile_design(job: Job, request: Request) -> Design:
     """Compile a job, and return the result as the user sees it."""
     typical = None if job.data.samples is None else job.typical
     return Design(*compile_job(job, request), typical=typical)
@@ -65,7 +65,7 @@ def _fits(job: Job, request: Request, board: Board) -> bool:
             step(f"Trying {board.name}"),
             warnings.catch_warnings(action="ignore", category=Notice),
         ):
-            compile_job(job, on_board(request, board, {}))
+            compile_job(job, apply_board(request, board, {}))
     except Error:
         return False
     return True

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..accuracy.wording import method
+from ..accuracy.wording import describe_method
 from ..errors import Error
 from ..folder.archive import dumps
 from ..folder.compiled import STORED, Compiled
@@ -24,7 +24,7 @@ from ..passes.stateful import run_steps
 from ..progress import step
 from ..report.summary import Summary
 from ..samples.batch import Batch, as_steps
-from ..samples.calibration import checked_labels
+from ..samples.calibration import validate_labels
 from ..targets.manifest import Manifest
 from ..targets.target import Emitted
 from ..verify.bits import Port, read_verified_manifest, run_on_board, verify, verify_on_port
@@ -102,7 +102,7 @@ class Design:
         if labels is not None and not inputs:
             raise Error("labels were given without inputs", help="give the inputs that they label")
         rows = self._batch(inputs, True).arrays if inputs else None
-        truth = None if rows is None or labels is None else checked_labels(labels, len(rows[0]))
+        truth = None if rows is None or labels is None else validate_labels(labels, len(rows[0]))
         with self.on_disk() as folder:
             if port is not None:
                 return verify_on_port(folder, self.compiled, rows, truth, port)
@@ -172,7 +172,7 @@ class Design:
         compiled, rows = self.compiled, self._typical or self.compiled.samples
         lowered, is_real = compiled.lowered, self._typical or compiled.request.keep_samples
         measured = measure(compiled.model, lowered, rows, compiled.encode(rows))
-        notes = [*(method(lowered.accuracy) if lowered.accuracy else ()), *lowered.notes]
+        notes = [*(describe_method(lowered.accuracy) if lowered.accuracy else ()), *lowered.notes]
         kind = "typical" if is_real else "synthetic"
         return design_page(
             compiled.model, self.manifest_record, self.summary, notes, measured, kind

@@ -12,7 +12,7 @@ import numpy as np
 from .. import ir
 from ..accuracy.decisions import Decision
 from ..accuracy.metrics import absolute_errors
-from ..accuracy.promise import describe
+from ..accuracy.promise import describe_outputs
 from ..errors import Error
 from ..ir import Array, Layer, Shape
 from ..passes.stateful import run_steps
@@ -103,7 +103,7 @@ def _decision_rule(
             if rule.shape == model.outputs[0].shape:
                 return rule
     rows = _regrouped(inputs, [source.shape for source in model.inputs], "inputs")
-    return describe(model, rows, outputs).decisions[0]
+    return describe_outputs(model, rows, outputs).decisions[0]
 
 
 def _detail(model: ir.Program) -> tuple[int, int]:

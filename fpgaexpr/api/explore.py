@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from ..accuracy.promise import describe
+from ..accuracy.promise import describe_outputs
 from ..device.cpu import CPUS
 from ..errors import Error, GoalError, Notice
 from ..folder.archive import dumps
@@ -31,7 +31,7 @@ from ..report.pages import render
 from ..request import OPTIONS, TARGETS, Request
 from ..targets.manifest import RECORDS, CManifest
 from ..version import __version__
-from .compile import design_of, prepare_job
+from .compile import compile_design, prepare_job
 from .design import Design
 from .program import Program
 from .settings import make_request, split_data
@@ -158,7 +158,7 @@ def _default_sweep(job: Job, options: Request, given: Mapping[str, Any]) -> dict
     sweep: dict[str, Any] = {}
     work = job.model.multiply_accumulates
     if not given.keys() & {"number", "agreement", "tolerance", "max_drop"}:
-        goal = describe(job.model, job.typical, run_steps(job.model, job.typical)[0])
+        goal = describe_outputs(job.model, job.typical, run_steps(job.model, job.typical)[0])
         spread = min(float(columns.spread.min()) for columns in goal.columns)
         sweep["tolerance"] = [float(f"{share * spread:.2g}") for share in _TOLERANCES]
     folded = {work // lanes for lanes in _LANES} - {0, 1}
@@ -216,7 +216,7 @@ def _evaluate(job: Job, target: str, options: Mapping[str, Any]) -> dict[str, An
     """Compile one point, and return its figures or the reason for its refusal."""
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):
-            design = design_of(job, make_request(target, options))
+            design = compile_design(job, make_request(target, options))
     except GoalError as error:
         return {"refusal": error.message}
     assert design.compiled.lowered.accuracy is not None
@@ -237,7 +237,7 @@ def _emulated_speed(design: Design) -> dict[str, int]:
     compiled, manifest = design.compiled, design.manifest_record
     if not isinstance(manifest, CManifest) or CPUS[manifest.cpu].is_host:
         return {}
-    if emulator.obstacle(manifest.cpu):
+    if emulator.missing_tools(manifest.cpu):
         return {}
     with design.on_disk() as folder:
         row = compiled.encode([x[:1] for x in compiled.samples])

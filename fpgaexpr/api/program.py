@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from .. import ir
 from ..errors import Error
-from ..frontend.traced import Traced
+from ..frontend.traced import TracedModel
 from ..ir.evaluate import evaluate
 from ..passes.simplify import simplify
 from ..progress import step
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 class Program:
     """A model as stages of closed-form formulas over the real numbers."""
 
-    def __init__(self, traced: Traced) -> None:
+    def __init__(self, traced: TracedModel) -> None:
         self.traced = traced
 
     @cached_property
@@ -49,7 +49,7 @@ class Program:
     def bounds(self, low: Any, high: Any) -> Any:
         """Return guaranteed `(lowest, highest)` outputs for inputs between two arrays, rounded
         outward. Several inputs take tuples, and several outputs give them."""
-        from ..floats.bounds import bounds
+        from ..floats.bounds import bound_outputs
 
         count = len(self.ir.inputs)
         ends = [
@@ -58,7 +58,9 @@ class Program:
         if any(len(end) != count for end in ends):
             raise Error(f"the model has {count} inputs, and each needs its bounds")
         lows, highs = ([as_array(part, "a bound") for part in end] for end in ends)
-        return tuple(end[0] if len(end) == 1 else end for end in bounds(self.ir, lows, highs))
+        return tuple(
+            end[0] if len(end) == 1 else end for end in bound_outputs(self.ir, lows, highs)
+        )
 
     def sympy(self) -> list[Any]:
         """Return one SymPy expression for each element of the outputs."""

@@ -8,12 +8,12 @@ from dataclasses import replace
 from .. import ir
 from ..errors import Error
 from ..frontend.numpy.tensor import Tensor
-from ..frontend.traced import Traced
+from ..frontend.traced import TracedModel
 from ..ir.expr import replace_nodes, walk
 from ..ir.names import Namer, identifier, table_names
-from ..passes.renaming import renamed
+from ..passes.renaming import rename_values
 from ..passes.simplify import simplify
-from ..targets.formula.recurring import Recurring, stage_formula
+from ..targets.formula.recurring import StageNotation, stage_formula
 from .program import Program
 
 _MOST_OPERATIONS = 1000  # in one closed expression, where each shared part is written out again
@@ -24,7 +24,7 @@ def recorded(result: Tensor) -> Program:
     which they were made."""
     if not isinstance(result, Tensor) or result.is_constant:
         raise Error("this result did not come from a recording number", "start from fx.Tensor(3.4)")
-    return Program(Traced(result.program))
+    return Program(TracedModel(result.program))
 
 
 def formula(result: Tensor) -> str:
@@ -32,11 +32,13 @@ def formula(result: Tensor) -> str:
     stage."""
     program = simplify(recorded(result).traced.program, exact=True)
     namer = Namer(["pi", "inf", "nan"])
-    program = renamed(program, {i.name: namer.fresh(identifier(i.label)) for i in program.inputs})
+    program = rename_values(
+        program, {i.name: namer.fresh(identifier(i.label)) for i in program.inputs}
+    )
     tables = table_names(program)
     closed = _closed(program)
     if closed is not None:
-        return Recurring(closed, tables, {}).text(closed.value)
+        return StageNotation(closed, tables, {}).text(closed.value)
     return "\n".join(stage_formula(stage, tables) for stage in program.stages())
 
 

@@ -44,7 +44,7 @@ def make_request(target: object, options: Mapping[str, object]) -> Request:
     if request.closed and request.syntax not in ("scalar", "sympy"):
         raise Error("closed expressions need the syntax scalar or sympy")
     if board is not None:
-        request = on_board(request, board, values)
+        request = apply_board(request, board, values)
     return replace(request, dsp=(max(request.dsp), min(request.dsp)))
 
 
@@ -70,7 +70,7 @@ def _plain(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def on_board(request: Request, board: Board, stated: Mapping[str, Any]) -> Request:
+def apply_board(request: Request, board: Board, stated: Mapping[str, Any]) -> Request:
     """Return the request with what the board decides. `stated` has the options that the user gave,
     which must agree with the board."""
     if request.target not in board.targets:

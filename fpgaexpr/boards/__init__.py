@@ -1,1 +1,1 @@
-"""From a verified design to a board: fitting, projects, images, and the serial link to them."""
+"""Takes a verified design to a board: its project, its image, and the serial link to it."""

@@ -82,7 +82,10 @@ def build(folder: Path, manifest: Manifest, board: Board) -> Built:
 def build_part(folder: Path, manifest: Manifest, part: str, clock_mhz: float) -> Built:
     """Synthesise the core alone for a part, out of context. This gives figures, and no image."""
     _refuse_links(folder, manifest)
-    figures = {**vendor.out_of_context(folder, manifest, part, clock_mhz), "clock_mhz": clock_mhz}
+    figures = {
+        **vendor.synthesise_out_of_context(folder, manifest, part, clock_mhz),
+        "clock_mhz": clock_mhz,
+    }
     built = Built(None, True, figures, _too_slow(figures))
     if built.faults:
         raise BuildError(built, part)
@@ -112,7 +115,7 @@ def verilog_files(folder: Path, manifest: Manifest) -> tuple[list[Path], list[Pa
     return sources, sorted(folder.glob("rtl/*.hex"))
 
 
-def gather(folder: Path, work: Path, manifest: Manifest, board: Board) -> list[str]:
+def gather_sources(folder: Path, work: Path, manifest: Manifest, board: Board) -> list[str]:
     """Copy what the open tools read into one folder, and return the names of the sources."""
     sources, memories = verilog_files(folder, manifest)
     for path in (
@@ -135,7 +138,7 @@ def _make(folder: Path, manifest: Manifest, board: Board) -> dict[str, Any]:
             if isinstance(manifest, CManifest):
                 figures = firmware.make(folder, work, manifest, board)
             else:
-                sources = gather(folder, work, manifest, board)
+                sources = gather_sources(folder, work, manifest, board)
                 figures = bitstream.make(work, sources, f"{manifest.name}_top", board)
             for image in work.glob("image.*") if _judge_figures(dict(figures), board).image else ():
                 shutil.copy(image, folder / BUILD)
@@ -186,7 +189,7 @@ def _record(out: Path) -> dict[str, Any]:
         return {}
 
 
-def fresh_image(folder: Path) -> str | None:
+def current_image(folder: Path) -> str | None:
     """Return the last build's image, if it was made from the files as they are now."""
     record = _record(folder / BUILD)
     image = str(record.get("image"))

@@ -20,7 +20,7 @@ from ..errors import Notice, VerificationError
 from ..ir import Array
 from ..progress import step
 from ..targets.manifest import CManifest, HardwareManifest, Manifest, VerilogManifest
-from ..targets.verilog.verilator import scratch_model
+from ..targets.verilog.verilator import prepare_build
 from ..toolchain import compilers, process, tools
 from . import firmware
 from .build import verilog_files
@@ -50,7 +50,7 @@ def run(
     (allowed, pace), clocks = _PACE[emulator], row_clocks(manifest, board)
     rows = min(max(int(allowed // clocks), 1 if emulator == "cocotb" else 2), _MOST_ROWS)
     with (
-        running(folder, manifest, board) as port,
+        start_emulator(folder, manifest, board) as port,
         connect(port, manifest, board, _START_SECONDS + clocks / pace) as link,
         step(f"Running {board.name} in {emulator}"),
     ):
@@ -73,15 +73,15 @@ def _obstacle(board: Board) -> str | None:
         return f"install {board.chip.emulator[0]}"
     if not board.chip.emulator and not ctypes.util.find_library("simavr"):
         return "install simavr"
-    return firmware.obstacle(board)
+    return firmware.missing_tools(board)
 
 
 @contextmanager
-def running(folder: Path, manifest: Manifest, board: Board) -> Iterator[str]:
+def start_emulator(folder: Path, manifest: Manifest, board: Board) -> Iterator[str]:
     """Start an emulator on the folder's files as they are now, and yield its serial port's name."""
     if not isinstance(manifest, CManifest):
         assert isinstance(manifest, HardwareManifest)
-        with simulated(*verilog_files(folder, manifest), manifest, board) as port:
+        with start_simulation(*verilog_files(folder, manifest), manifest, board) as port:
             yield port
         return
     with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as scratch:
@@ -91,12 +91,12 @@ def running(folder: Path, manifest: Manifest, board: Board) -> Iterator[str]:
             command = [*board.chip.emulator, *_QEMU.split(), firmware.IMAGE]
         else:
             command = _simavr(work, board)
-        with attached(command, work, replies_on_stdout=bool(board.chip.emulator)) as port:
+        with start_on_terminal(command, work, replies_on_stdout=bool(board.chip.emulator)) as port:
             yield port
 
 
 @contextmanager
-def simulated(
+def start_simulation(
     sources: Sequence[Path], memories: Sequence[Path], manifest: HardwareManifest, board: Board
 ) -> Iterator[str]:
     """Start a top level with `clk`, `rx` and `tx` under Verilator and cocotb, and yield its serial
@@ -112,16 +112,16 @@ def simulated(
         "CLOCKS_PER_BIT": board.clock_mhz * 1e6 / board.baud,
         "MOST_CLOCKS": row_clocks(manifest, board),
     }
-    model = scratch_model(tuple(files.items()), tuple(f"{k}={v}" for k, v in settings.items()))
+    model = prepare_build(tuple(files.items()), tuple(f"{k}={v}" for k, v in settings.items()))
     with step("Building the board's top level with Verilator"):
         model.make("protocol")
     command = ["make", "-s", "-f", "bench/simulate.mk", *model.settings, "run-protocol"]
-    with attached(command, model.path, model.tool.env) as port:
+    with start_on_terminal(command, model.path, model.tool.env) as port:
         yield port
 
 
 @contextmanager
-def attached(
+def start_on_terminal(
     command: Sequence[str],
     cwd: Path,
     env: Mapping[str, str] | None = None,

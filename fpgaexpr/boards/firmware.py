@@ -31,7 +31,7 @@ def options(board: Board) -> list[str]:
     return [*common, "-ffreestanding", "-Wl,-T,link.ld", "-Wl,-e,start"]
 
 
-def obstacle(board: Board) -> str | None:
+def missing_tools(board: Board) -> str | None:
     """Return what to install before the firmware can be built, or None if nothing is missing."""
     if compilers.cross(board.cpu) is not None:
         return None
@@ -42,7 +42,7 @@ def obstacle(board: Board) -> str | None:
 def make(folder: Path, work: Path, manifest: CManifest, board: Board) -> dict[str, Any]:
     """Build image.elf and image.bin in `work`, and return the flash and RAM that they take."""
     if (compiler := compilers.cross(board.cpu)) is None:
-        raise Error(f"firmware for {board.name} needs a cross compiler", help=obstacle(board))
+        raise Error(f"firmware for {board.name} needs a cross compiler", help=missing_tools(board))
     bare = () if board.chip.libc_starts_up else compiler.bare
     command = [*compiler.command, *sources(manifest, board), *options(board), *bare]
     with step(f"Building the firmware for {board.name}"):

@@ -12,7 +12,7 @@ from ..device.board import Board, shipped_boards
 from ..errors import Error
 from ..progress import step
 from ..toolchain import process
-from .build import BUILD, Built, fresh_image
+from .build import BUILD, Built, current_image
 
 
 def flash(
@@ -32,7 +32,7 @@ def flash(
         )
     if port is None and any("{port}" in word for word in board.programmer):
         raise Error(f"{board.name} is programmed over its serial port", help="name it with --port")
-    image = fresh_image(folder) or build().image
+    image = current_image(folder) or build().image
     values = {"image": str(image), "binary": f"{BUILD}/image.bin", "port": port or ""}
     command = [
         re.sub(r"{(image|binary|port)}", lambda m: values[m[1]], w) for w in board.programmer

@@ -15,7 +15,7 @@ from ..errors import Error, Notice, VerificationError
 from ..ir import Array
 from ..progress import step
 from ..targets.manifest import CManifest, HardwareManifest, Manifest
-from .protocol import DAMAGED, FLAG, HELLO, OVERHEAD, RUN, Payloads, framed, unframed
+from .protocol import DAMAGED, FLAG, HELLO, OVERHEAD, RUN, Payloads, decode_frame, encode_frame
 
 _ATTEMPTS = 3  # at one row
 _BOOT_SECONDS = 3.0  # opening the port restarts an Arduino, and its boot loader waits
@@ -92,14 +92,14 @@ class Link:
     def _exchange(self, command: bytes, payload: bytes, seconds: float) -> bytes:
         """Send one request, and return the payload of its reply."""
         head = command + bytes([self._tag])
-        self._port.write(framed(head + payload))
+        self._port.write(encode_frame(head + payload))
         deadline, fault = time.monotonic() + seconds, "the board is silent"
         while time.monotonic() < deadline:
             heard = self._port.read(self._port.in_waiting or 1)
             *frames, self._pending = (self._pending + heard).split(FLAG)
             if self._pending:
                 fault = "the reply broke off, or is not of this protocol"
-            for reply in map(unframed, filter(None, frames)):
+            for reply in map(decode_frame, filter(None, frames)):
                 if reply is None:
                     raise _Lost("a byte of the reply was lost or changed")
                 if len(reply) >= 6 and reply.startswith((head, DAMAGED)):  # else it is a late one

@@ -22,13 +22,13 @@ HELLO, RUN, DAMAGED = b"H", b"R", b"!"  # HELLO also resets a stateful design
 OVERHEAD = 20  # bytes of a request and its reply, beside their payloads
 
 
-def framed(content: bytes) -> bytes:
+def encode_frame(content: bytes) -> bytes:
     """Add the checksum, escape the reserved bytes, and put a flag at each end."""
     body = content + zlib.crc32(content).to_bytes(4, "little")
     return FLAG + body.replace(ESCAPE, b"\x7d\x5d").replace(FLAG, b"\x7d\x5e") + FLAG
 
 
-def unframed(between_flags: bytes) -> bytes | None:
+def decode_frame(between_flags: bytes) -> bytes | None:
     """Return the content of a frame, or None if its checksum is wrong."""
     body = between_flags.replace(b"\x7d\x5e", FLAG).replace(b"\x7d\x5d", ESCAPE)
     content, checksum = body[:-4], body[-4:]

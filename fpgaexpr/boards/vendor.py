@@ -56,7 +56,9 @@ def make(folder: Path, manifest: Manifest, board: Board) -> dict[str, Any]:
     return figures
 
 
-def out_of_context(folder: Path, manifest: Manifest, part: str, clock_mhz: float) -> dict[str, Any]:
+def synthesise_out_of_context(
+    folder: Path, manifest: Manifest, part: str, clock_mhz: float
+) -> dict[str, Any]:
     """Synthesise the core alone for a part, and return the figures. AMD's part numbers start with
     an x, and any other goes to Quartus."""
     if not re.fullmatch(PART, part, re.ASCII):

@@ -6,6 +6,7 @@ from argparse import Namespace
 
 from .. import assets
 from ..device.board import NOUNS, shipped_boards
+from ..device.families import Chip
 from ..table import table
 
 
@@ -20,7 +21,7 @@ def main(args: Namespace) -> None:
             ", ".join(f"{count:,} {NOUNS[key]}" for key, count in board.resources.items()),
         )
         for board in sorted(
-            shipped_boards(), key=lambda board: (board.targets == ("c",), board.kind.flow)
+            shipped_boards(), key=lambda board: (isinstance(board.kind, Chip), board.kind.flow)
         )
     ]
     print(table(("board", "part", "MHz", "targets", "flow", "resources"), rows))

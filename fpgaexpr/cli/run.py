@@ -40,7 +40,7 @@ def main(args: Namespace) -> None:
         outputs, _ = run_steps(model, batch.arrays)
     namer = Namer(["file", "allow_pickle"])  # numpy.savez takes these for itself
     names = [namer.fresh(output.label or output.source) for output in model.outputs]
-    results = dict(zip(names, batch.shaped(outputs), strict=True))
+    results = dict(zip(names, batch.shape_outputs(outputs), strict=True))
     write_results(args.output, results, len(batch.arrays[0]))
 
 
@@ -55,4 +55,6 @@ def _report_saturation(design: Design, inputs: Sequence[Array]) -> None:
 def _all_digits(encoding: Encoding, stored: Array, real: Array) -> Array:
     """Return a float80 or float128 output as decimal text, which holds what float64 cannot."""
     type = {"longdouble": Type.FLOAT80, "binary128": Type.FLOAT128}.get(encoding.dtype)
-    return real if type is None else np.vectorize(lambda value: wide.digits(value, type))(stored)
+    return (
+        real if type is None else np.vectorize(lambda value: wide.to_decimal(value, type))(stored)
+    )

@@ -15,8 +15,8 @@ from ..api.design import Design
 from ..api.program import Program, load, trace
 from ..errors import Error
 from ..folder.compiled import STORED
-from ..samples import Reading, read_samples
-from ..samples.batch import Batch, as_steps, shapes
+from ..samples import ReadOptions, read_samples
+from ..samples.batch import Batch, as_steps, input_shapes
 
 _CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".h5", ".keras", ".tflite", ".py")
 
@@ -41,13 +41,13 @@ def open_model_or_design(name: str, trust: bool) -> Program | Design:
     return Design.read(name) if Path(name, STORED).exists() else open_model(name, trust)
 
 
-def reading_of(args: Namespace) -> Reading:
+def reading_of(args: Namespace) -> ReadOptions:
     label_column = getattr(args, "label_column", None)
-    return Reading.of(args.columns, label_column, args.header, args.pixel_range)
+    return ReadOptions.of(args.columns, label_column, args.header, args.pixel_range)
 
 
 def open_samples(path: Path, program: ir.Program, args: Namespace) -> tuple[ir.Array, ...]:
-    return read_samples(path, shapes(program), reading_of(args))
+    return read_samples(path, input_shapes(program), reading_of(args))
 
 
 def open_batch(program: ir.Program, args: Namespace) -> Batch:

@@ -50,7 +50,7 @@ def vivado_blocks(depth: int, width: int) -> int:
     )
 
 
-def pieces(depth: int, width: int) -> list[Piece]:
+def split_memory(depth: int, width: int) -> list[Piece]:
     """Return the fewest pieces that take the fewest block RAMs. One piece is the whole memory."""
     return min(_splits(depth), key=lambda split: sum(vivado_blocks(p.depth, width) for p in split))
 

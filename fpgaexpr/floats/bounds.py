@@ -31,7 +31,7 @@ _CODOMAINS = {
 _DOMAIN_STARTS = {Op.SQRT: 0, Op.LOG: 0, Op.LOG1P: -1}
 
 
-def bounds(
+def bound_outputs(
     program: Program, lows: Sequence[Array], highs: Sequence[Array]
 ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     """Return the lowest and the highest value of each output, for inputs in `lows..highs`.
@@ -99,12 +99,12 @@ def _is_softmax_quotient(node: Expr, stage: Stage, stages: Mapping[str, Stage]) 
         return False
     (summed,), (axis,) = total.reductions, total.reduce_axes
     indices = [index for index in read.index if isinstance(index, Affine)]
-    if total.value is not (summed if node.op is Op.DIV else 1.0 / summed) or read.overhangs:
+    if total.value is not (summed if node.op is Op.DIV else 1.0 / summed) or read.padded_dimensions:
         return False
     if summed.op is not Op.SUM or read.view != total.shape or not read.is_affine:
         return False
     source = stages.get(str(part.load.source)) if part.reads_value else None
-    positive = (source.value if source and not part.load.overhangs else part).op is Op.EXP
+    positive = (source.value if source and not part.load.padded_dimensions else part).op is Op.EXP
     binding = dict(zip(total.axes, indices, strict=True))
     return positive and any(
         substitute(summed.args[0], {**binding, axis: own}) is part

@@ -14,7 +14,7 @@ _ROOTS = {Op.EXP: Op.MUL, Op.SIGMOID: Op.DIV}  # the others end in a SELECT
 _SMALLEST_DEFINITION = 20  # nodes; no function expands to fewer
 
 
-def expand(root: Expr) -> Expr:
+def expand_functions(root: Expr) -> Expr:
     """Replace every function of floats with basic operations."""
 
     def rule(node: Expr) -> Expr:
@@ -28,7 +28,7 @@ def expand(root: Expr) -> Expr:
     return rewrite(root, rule)
 
 
-def with_functions(root: Expr, functions: Collection[Op] = FUNCTIONS) -> Expr:
+def recognise_functions(root: Expr, functions: Collection[Op] = FUNCTIONS) -> Expr:
     """Undo `expand_functions`: wherever one of `functions` is spelt out, call it by name.
 
     The search runs from the root, so that an outer function wins over those in its definition.

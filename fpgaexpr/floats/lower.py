@@ -13,10 +13,10 @@ from ..errors import Error
 from ..ir import Expr, Input, Layer, Node, Op, Program, Scan, Table, Type
 from ..ir.check import check_lowered
 from ..ir.expr import const, load, lookup, rewrite, to_float
-from ..ir.intervals import intervals
+from ..ir.intervals import prove_intervals
 from ..lowered import Encoding, Lowered
 from ..passes.pipeline import record
-from .expansion import expand
+from .expansion import expand_functions
 
 _DTYPES = {Type.FLOAT80: "longdouble", Type.FLOAT128: "binary128"}
 
@@ -24,9 +24,9 @@ _DTYPES = {Type.FLOAT80: "longdouble", Type.FLOAT128: "binary128"}
 def lower_floats(program: Program, number: str) -> Lowered:
     """Lower a real program to the IEEE format `number`, and expand its functions to arithmetic."""
     type = Type(number)
-    lowered = record(number, retyped(program, type, expand), check_lowered)
+    lowered = record(number, retype(program, type, expand_functions), check_lowered)
     has_integers = any(value.type is Type.INT for value in lowered.values.values())
-    ranges = intervals(lowered).values if has_integers else {}
+    ranges = prove_intervals(lowered).values if has_integers else {}
 
     def encoding(name: str) -> Encoding:
         if name not in ranges:
@@ -43,20 +43,20 @@ def lower_floats(program: Program, number: str) -> Lowered:
     )
 
 
-def retyped(
-    program: Program, type: Type, finish: Callable[[Expr], Expr] = lambda value: value
+def retype(
+    program: Program, type: Type, transform: Callable[[Expr], Expr] = lambda value: value
 ) -> Program:
-    """Give every real value the type `type`, and apply `finish` to each stage's expression."""
+    """Give every real value the type `type`, and apply `transform` to each stage's expression."""
 
     def source(given: Input) -> Input:
         return replace(given, type=type) if given.type is Type.REAL else given
 
     def node(given: Node) -> Node:
         if isinstance(given, Scan):
-            return replace(given, step=retyped(given.step, type, finish))
+            return replace(given, step=retype(given.step, type, transform))
         table = cache(partial(_retype_table, type, given.layer))
         value = rewrite(given.value, partial(_retype_node, type, given.layer, table))
-        return replace(given, value=finish(value))
+        return replace(given, value=transform(value))
 
     return Program(
         tuple(map(source, program.inputs)),

@@ -10,14 +10,14 @@ import numpy as np
 
 from ..accuracy.decisions import Decision
 from ..accuracy.metrics import absolute_errors
-from ..accuracy.promise import describe
+from ..accuracy.promise import describe_outputs
 from ..errors import Error
 from ..ir import Array, Op, Program, Type, wide
 from ..ir.arithmetic import operate
 from ..ir.evaluate import evaluate
 from ..ir.expr import FUNCTIONS
 from ..ir.types import FORMATS, FloatFormat
-from ..ir.unroll import scalar_operations
+from ..ir.unroll import count_scalar_operations
 from ..progress import step
 from ..table import table
 from .lower import lower_floats
@@ -40,14 +40,14 @@ def precision_table(program: Program, inputs: Sequence[Array] | None = None) -> 
         rng = np.random.default_rng(0)
         inputs = [rng.uniform(-1, 1, (_SYNTHETIC_ROWS, *source.shape)) for source in program.inputs]
         notes.append("The inputs are random, between -1 and 1; give your own with --inputs.")
-    work = max(scalar_operations(program), 1)
+    work = max(count_scalar_operations(program), 1)
     many = [x[: max(_NUMPY_OPERATIONS // work, 1)] for x in inputs]
     few = [x[: max(_MPMATH_OPERATIONS // work, 1)] for x in inputs]
     with step("Evaluating the references"):
         quick = evaluate(program, many)
         is_small = work <= _LARGEST_MPMATH_ROW
         exact = evaluate(program, few, emulation=_reference_operation) if is_small else None
-    rule = describe(program, many, quick).decisions[0]
+    rule = describe_outputs(program, many, quick).decisions[0]
     rows: list[list[object]] = []
     for name, format in FORMATS.items():
         given, reference = (many, quick) if name in _FAST else (few, exact)

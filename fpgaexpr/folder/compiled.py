@@ -9,14 +9,14 @@ from functools import cached_property
 import numpy as np
 
 from ..accuracy.goal import Goal
-from ..accuracy.promise import describe
+from ..accuracy.promise import describe_outputs
 from ..device.board import Board
 from ..errors import Error
 from ..ir import Array, Program, Type
 from ..lowered import Encoding, Lowered
 from ..passes.stateful import run_steps
 from ..request import Request
-from ..samples.batch import label, refuse
+from ..samples.batch import input_label, refuse_elements
 
 STORED = "design.npz"
 
@@ -38,7 +38,7 @@ class Compiled:
         """What the design promises. One of format 1 stored no promise, so it demands nothing."""
         if self.lowered.accuracy is not None:
             return self.lowered.accuracy.goal
-        return describe(self.model, self.samples, run_steps(self.model, self.samples)[0])
+        return describe_outputs(self.model, self.samples, run_steps(self.model, self.samples)[0])
 
     def require_board(self, action: str) -> Board:
         """Return the design's board, or refuse the named action for want of one."""
@@ -56,7 +56,7 @@ class Compiled:
         ):
             if encoding.is_integer:
                 help = "integers have no NaN: leave the row out or fill it in"
-                refuse(np.isnan(rows), f"input {label(source)!r}", "NaN", help)
+                refuse_elements(np.isnan(rows), f"input {input_label(source)!r}", "NaN", help)
         return self.lowered.encode(real)
 
     def decode(self, stored: Sequence[Array]) -> tuple[Array, ...]:

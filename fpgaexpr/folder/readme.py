@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import textwrap
 
-from ..ir.names import comment
+from ..ir.names import sanitise_comment
 from ..targets.target import Emitted
 
 
@@ -12,7 +12,7 @@ def readme(emitted: Emitted, summary: str, holds_samples: bool) -> str:
     """Return the README: the summary, the scale of each port, and how to use and check the code."""
     manifest = emitted.manifest
     rows = [
-        f"| {side} | `{comment(port.name)}` | {port.shape} | {port.dtype} | "
+        f"| {side} | `{sanitise_comment(port.name)}` | {port.shape} | {port.dtype} | "
         + " | ".join(map(_cell, (port.scale, port.zero_point, port.min, port.max)))
         + " |"
         for side, ports in (("input", manifest.inputs), ("output", manifest.outputs))

@@ -16,7 +16,7 @@ class ReferenceUnavailable(Exception):
 
 
 @dataclass(frozen=True, eq=False)
-class Traced:
+class TracedModel:
     """A model as a real-valued program, with what is needed to check that the two agree."""
 
     program: Program

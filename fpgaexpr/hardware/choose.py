@@ -8,7 +8,7 @@ from ..device.fpga import ULTRASCALE_PLUS
 from ..floats import lower_floats
 from ..ir import Program, Scan
 from ..ir.affine import extent
-from ..ir.unroll import scalar_operations
+from ..ir.unroll import count_scalar_operations
 from ..mode import Architecture, Mode
 from ..request import TARGETS, Request
 
@@ -49,7 +49,9 @@ def is_small(model: Program, number: str) -> bool:
     if domain_points(model) > 2 * _SMALL_MULTIPLY_ACCUMULATES:
         return False
     if number.startswith("float"):
-        return scalar_operations(lower_floats(model, number).program) <= _SMALL_FLOAT_OPERATIONS
+        return (
+            count_scalar_operations(lower_floats(model, number).program) <= _SMALL_FLOAT_OPERATIONS
+        )
     return model.multiply_accumulates <= _SMALL_MULTIPLY_ACCUMULATES
 
 

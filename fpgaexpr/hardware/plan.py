@@ -11,20 +11,20 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..floats import with_functions
+from ..floats import recognise_functions
 from ..ir import Array, Program, Type
 from ..ir.check import check_typed
-from ..ir.intervals import Interval, declared
+from ..ir.intervals import Interval, declared_interval
 from ..mode import Infeasible, Mode
-from ..passes.interleave import partial_sums
+from ..passes.interleave import find_partial_sums
 from ..passes.layout import Layout, Order, channels_last
 from ..passes.merge import merge_reduction_axes
 from ..passes.pipeline import Pass, record, run_passes
-from ..passes.ports import clamp_inputs, with_one_nan
-from ..passes.reversal import forwards
+from ..passes.ports import canonicalise_nans, clamp_inputs
+from ..passes.reversal import make_scans_forward
 from ..passes.split import isolate_reductions
 from .netlist.graph import Technology, full_range
-from .schedule.dataflow import dataflow
+from .schedule.dataflow import build_dataflow
 from .schedule.folded import Folded
 from .schedule.rates import Rates, size_buffers
 from .schedule.search import fold_to_interval
@@ -75,8 +75,8 @@ def assign_lanes(program: Program, mode: Mode) -> LaneAssignment | Infeasible:
     """Fold or unroll a quantised program. If folding cannot reach the interval, try unrolling."""
     technology = Technology(mode.dsp, mode.logic_depth, splits_memories=mode.device.lut_inputs >= 6)
     if not mode.is_unrolled:
-        layout = streaming(program)
-        found = fold_to_interval(dataflow(layout.program, technology), mode)
+        layout = prepare_for_streaming(program)
+        found = fold_to_interval(build_dataflow(layout.program, technology), mode)
         if not isinstance(found, Infeasible):
             return LaneAssignment(program, *found, layout.orders)
         if not mode.at_interval(1).is_unrolled:
@@ -87,7 +87,7 @@ def assign_lanes(program: Program, mode: Mode) -> LaneAssignment | Infeasible:
     return LaneAssignment(program, unrolled, 1, orders)
 
 
-def streaming(program: Program) -> Layout:
+def prepare_for_streaming(program: Program) -> Layout:
     """Rewrite a program so that its values can travel as streams, and choose their orders."""
     before_layout: list[Pass] = [
         *_common_passes(lambda limits: full_range(limits.low, limits.high)),
@@ -95,10 +95,10 @@ def streaming(program: Program) -> Layout:
     ]
     after_layout: list[Pass] = [
         ("merge_reduction_axes", merge_reduction_axes),
-        ("make_scans_forward", forwards),
+        ("make_scans_forward", make_scans_forward),
     ]
     program = run_passes(program, before_layout, check_typed)
-    layout = channels_last(program, pinned=partial_sums(program))
+    layout = channels_last(program, pinned=find_partial_sums(program))
     program = record("channels_last", layout.program, check_typed)
     return replace(layout, program=run_passes(program, after_layout, check_typed))
 
@@ -107,16 +107,20 @@ def _common_passes(port_range: Callable[[Interval], tuple[ArrayLike, ArrayLike]]
     """Return the passes of every design. `port_range` gives what an input's port can carry."""
 
     def clamp(program: Program) -> Program:
-        ports = [port_range(declared(s)) if s.type is Type.INT else None for s in program.inputs]
+        ports = [
+            port_range(declared_interval(s)) if s.type is Type.INT else None for s in program.inputs
+        ]
         return clamp_inputs(program, ports)
 
     def name_functions(program: Program) -> Program:
         """Recognise the expanded float functions again, so that each becomes one module."""
-        return program.map_stages(lambda stage: replace(stage, value=with_functions(stage.value)))
+        return program.map_stages(
+            lambda stage: replace(stage, value=recognise_functions(stage.value))
+        )
 
     return [
         ("clamp_inputs", clamp),
-        ("canonicalise_nans", with_one_nan),
+        ("canonicalise_nans", canonicalise_nans),
         ("name_functions", name_functions),
     ]
 

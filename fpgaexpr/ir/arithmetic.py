@@ -24,7 +24,7 @@ def magnitude(values: Array) -> int:
     return max(-int(values.min(initial=0)), int(values.max(initial=0)))
 
 
-def integers(values: object) -> Array:
+def integer_array(values: object) -> Array:
     """Return the values as an array of int64, or of Python integers if one does not fit."""
     try:
         return np.asarray(values, dtype=np.int64)
@@ -37,9 +37,9 @@ def widen_for(values: Array, largest_result: int) -> Array:
     return values.astype(object) if largest_result >= _INT64_LIMIT else values
 
 
-def constant(value: int | float, type: Type) -> Array:
+def constant_array(value: int | float, type: Type) -> Array:
     """Return a number as an array of no dimensions, in the NumPy type that holds `type`."""
-    return integers(value) if type is Type.INT else np.asarray(value, type.dtype)
+    return integer_array(value) if type is Type.INT else np.asarray(value, type.dtype)
 
 
 def compute_all(
@@ -63,11 +63,11 @@ def compute_all(
                 bounds[node] = bound
                 known[node] = np.asarray(_FAST_OPERATIONS[node.op](*args))
                 continue
-        known[node] = compute(node, args, emulation)
+        known[node] = compute_node(node, args, emulation)
     return known
 
 
-def compute(node: Expr, args: Sequence[Array], emulation: Emulation | None = None) -> Array:
+def compute_node(node: Expr, args: Sequence[Array], emulation: Emulation | None = None) -> Array:
     """Return the value of a node that is neither a leaf nor a reduction, given its arguments'."""
     if node.op is Op.LOOKUP:
         return np.asarray(node.table.data[args[0].astype(np.intp)])
@@ -95,7 +95,7 @@ def operate(op: Op, type: Type, *args: Array, emulation: Emulation | None = None
         if op is Op.FROM_BITS:
             return args[0].astype(f"u{type.dtype.itemsize}").view(type.dtype)
         result = (_FAST_OPERATIONS if type is Type.REAL else _OPERATIONS)[op](*args)
-    return integers(result) if type is Type.INT or op in COMPARISONS else np.asarray(result)
+    return integer_array(result) if type is Type.INT or op in COMPARISONS else np.asarray(result)
 
 
 def _to_int(values: Array, low: int, high: int) -> Array:
@@ -103,11 +103,11 @@ def _to_int(values: Array, low: int, high: int) -> Array:
     if values.dtype == object:
         each = np.frompyfunc(lambda v: int(min(v, high)) if v > low else low, 1, 1)
         with np.errstate(invalid="ignore"):
-            return integers(each(values))
+            return integer_array(each(values))
     finite = np.nan_to_num(values.astype(np.float64), nan=-np.finfo(np.float64).max)
     if max(-low, high) <= FLOAT64_EXACT:
         return np.asarray(np.clip(finite, low, high)).astype(np.int64)
-    return integers(np.frompyfunc(lambda v: min(max(int(v), low), high), 1, 1)(finite))
+    return integer_array(np.frompyfunc(lambda v: min(max(int(v), low), high), 1, 1)(finite))
 
 
 def _to_bits(values: Array) -> Array:

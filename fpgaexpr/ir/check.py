@@ -8,7 +8,7 @@ from collections import Counter
 import numpy as np
 
 from .expr import FUNCTIONS, Op, is_reduction, walk
-from .intervals import Intervals, declared, intervals
+from .intervals import Intervals, declared_interval, prove_intervals
 from .load import Indirect, Table
 from .names import VALUE_NAME
 from .program import Input, Program, Scan, Signature, Stage
@@ -27,7 +27,7 @@ def check(program: Program) -> None:
     range.
     """
     _check_structure(program)
-    _check_ranges(program, intervals(program))
+    _check_ranges(program, prove_intervals(program))
 
 
 def check_typed(program: Program) -> None:
@@ -120,8 +120,10 @@ def _check_ranges(program: Program, found: Intervals) -> None:
     """Check the rules that rest on the proved intervals."""
     for name, source, repeats in _step_feeds(program):
         if source.type is Type.INT:
-            given = found.values[name].viewed(program.values[name].shape, (repeats, *source.shape))
-            allowed = declared(source)
+            given = found.values[name].through_view(
+                program.values[name].shape, (repeats, *source.shape)
+            )
+            allowed = declared_interval(source)
             inside = np.all(given.lows >= allowed.lows) and np.all(given.highs <= allowed.highs)
             _require(inside, name, f"can leave the range of {source.name}")
     for stage in program.nodes:

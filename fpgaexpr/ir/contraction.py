@@ -9,7 +9,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from .arithmetic import FLOAT64_EXACT, integers, magnitude, widen_for
+from .arithmetic import FLOAT64_EXACT, integer_array, magnitude, widen_for
 from .types import Array, Shape, Type
 
 # Floats hold every integer up to a limit, so BLAS multiplies and adds such integers exactly.
@@ -115,10 +115,10 @@ def _product_by_halves(
     wider = left if sizes[0] >= sizes[1] else right
     high, low = (
         _integer_product(form, *((half, right) if wider is left else (left, half)))
-        for half in (integers(wider >> shift), integers(wider & (1 << shift) - 1))
+        for half in (integer_array(wider >> shift), integer_array(wider & (1 << shift) - 1))
     )
     largest = (magnitude(high) << shift) + magnitude(low)
-    return integers((widen_for(high, largest) << shift) + low)
+    return integer_array((widen_for(high, largest) << shift) + low)
 
 
 def _magnitude_bound(array: Array) -> int:

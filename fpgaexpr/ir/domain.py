@@ -38,7 +38,7 @@ def gather(load: Load, source: Array, axes: Sequence[Axis]) -> Array:
         for index, size in zip(load.index, load.view, strict=True)
     ]
     inside = [slice(b, b + size) for (b, _), size in zip(margins, load.view, strict=True)]
-    if load.overhangs:
+    if load.padded_dimensions:
         shape = [part.stop + after for part, (_, after) in zip(inside, margins, strict=True)]
         padded = np.full((len(source), *shape), load.fill, source.dtype)
         padded[:, *inside] = source

@@ -8,13 +8,13 @@ from textwrap import indent
 
 from .affine import Axis
 from .expr import Expr, walk
-from .intervals import Intervals, intervals
+from .intervals import Intervals, prove_intervals
 from .program import Program, Scan, Stage
 
 
 def dump_program(program: Program) -> str:
     """Return each value's shape, type and definition, and the proved range of each integer."""
-    return "\n".join(_lines(program, intervals(program))) + "\n"
+    return "\n".join(_lines(program, prove_intervals(program))) + "\n"
 
 
 def _lines(program: Program, proved: Intervals) -> Iterator[str]:

@@ -15,7 +15,15 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from .affine import extent
-from .arithmetic import Emulation, compute_all, constant, integers, magnitude, operate, widen_for
+from .arithmetic import (
+    Emulation,
+    compute_all,
+    constant_array,
+    integer_array,
+    magnitude,
+    operate,
+    widen_for,
+)
 from .contraction import contract
 from .domain import gather, positions
 from .expr import REDUCTIONS, Expr, Op, is_reduction, walk
@@ -165,7 +173,7 @@ def _prepare(stage: Stage) -> _PreparedStage:
 def _load_positions(node: Expr, stage: Stage) -> Array | None:
     """Return the flat position that a load reads at each point, if it is small and unpadded."""
     size = math.prod(node.load.view)
-    if node.load.overhangs or max(size, extent(node.axes)) > _SMALL_LOAD:
+    if node.load.padded_dimensions or max(size, extent(node.axes)) > _SMALL_LOAD:
         return None
     return np.array(gather(node.load, np.arange(size)[None], stage.domain)[0])
 
@@ -174,7 +182,7 @@ def _conform_input(source: Input, array: Array, is_emulated: bool) -> Array:
     """Give a batch the shape and the type of an input, clamping integers to its range."""
     array = array.reshape(len(array), *source.shape)
     if source.type is Type.INT:
-        return integers(np.clip(integers(array), source.low, source.high))
+        return integer_array(np.clip(integer_array(array), source.low, source.high))
     if (source.type.is_wide or is_emulated) and array.dtype == object:
         return array
     with np.errstate(over="ignore"):
@@ -207,7 +215,7 @@ def _chunks(rows: int, size: int) -> Iterator[slice]:
 def leaf_values(node: Expr, stage: Stage, values: Mapping[str, Array]) -> Array:
     """Return a constant, an index or a load as an array that broadcasts to `(rows, *domain)`."""
     if node.op is Op.CONST:
-        return constant(node.number, node.type).reshape((1,) * (1 + len(stage.domain)))
+        return constant_array(node.number, node.type).reshape((1,) * (1 + len(stage.domain)))
     if node.op is Op.INDEX:
         return positions(node.affine, stage.domain)[None]
     source = node.load.source
@@ -242,7 +250,7 @@ def _evaluate_reduction(
     at_once = {first + d: sizes[d] for d in range(stepped, len(sizes))}
 
     combine = partial(operate, REDUCTIONS[node.op], node.type, emulation=emulation)
-    total = constant(0, node.type) if node.op is Op.SUM and not at_once else None
+    total = constant_array(0, node.type) if node.op is Op.SUM and not at_once else None
     for point in itertools.product(*map(range, sizes[:stepped])):
         here = {leaf: at_point(array, first, point) for leaf, array in leaves.items()}
         here = compute_all(term.nodes, here, emulation)

@@ -226,7 +226,7 @@ def load(read: Load, type: Type) -> Expr:
     """Return the node that performs `read`. An unused fill is set to 0, so equal reads are one
     node.
     """
-    fill = _as_type(read.fill if read.overhangs else 0, type)
+    fill = _as_type(read.fill if read.padded_dimensions else 0, type)
     return Expr(Op.LOAD, type, (), replace(read, fill=fill))
 
 
@@ -235,7 +235,7 @@ def element(table: Table, *index: Affine | Axis | int) -> Expr:
     return load(Load.of(table, table.shape, index), table.type)
 
 
-def spread(name: str, data: Array, axes: Sequence[Axis], type: Type) -> Expr:
+def broadcast_constant(name: str, data: Array, axes: Sequence[Axis], type: Type) -> Expr:
     """Return a constant array as an expression over `axes`, to which it broadcasts as in NumPy.
 
     A single element becomes a number. Anything larger becomes a load from a new table called

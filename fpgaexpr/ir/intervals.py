@@ -11,7 +11,7 @@ from functools import reduce
 import numpy as np
 
 from .affine import extent
-from .arithmetic import integers, magnitude, operate, widen_for
+from .arithmetic import integer_array, magnitude, operate, widen_for
 from .domain import gather
 from .expr import REDUCTIONS, Expr, Op, walk
 from .load import Load, Table
@@ -35,7 +35,7 @@ class Interval:
     @staticmethod
     def of(low: object, high: object) -> Interval:
         """Build an interval from two integers, or from two arrays that broadcast together."""
-        lows, highs = np.broadcast_arrays(integers(low), integers(high))
+        lows, highs = np.broadcast_arrays(integer_array(low), integer_array(high))
         return Interval(lows, highs)
 
     @property
@@ -58,16 +58,16 @@ class Interval:
     def reshape(self, shape: Shape) -> Interval:
         return Interval(self.lows.reshape(shape), self.highs.reshape(shape))
 
-    def ranked(self, rank: int) -> Interval:
+    def with_rank(self, rank: int) -> Interval:
         """Return the same limits with leading dimensions of length 1 added, up to `rank`."""
         return self.reshape((1,) * (rank - self.lows.ndim) + self.lows.shape)
 
-    def viewed(self, shape: Shape, view: Shape) -> Interval:
+    def through_view(self, shape: Shape, view: Shape) -> Interval:
         """Return the interval that a value of `shape` has after it is reshaped to `view`."""
         if shape == view:
             return self
         if self.lows.size == 1 or math.prod(shape) > _MOST_SEPARATE_ELEMENTS:
-            return Interval.of(self.low, self.high).ranked(len(view))
+            return Interval.of(self.low, self.high).with_rank(len(view))
         return Interval(*(np.broadcast_to(x, shape).reshape(view) for x in (self.lows, self.highs)))
 
 
@@ -85,7 +85,7 @@ class Intervals:
     partials: dict[str, dict[Expr, Interval]] = field(default_factory=dict)
 
 
-def intervals(program: Program, found: Intervals | None = None) -> Intervals:
+def prove_intervals(program: Program, found: Intervals | None = None) -> Intervals:
     """Prove an interval for every integer value and node, by interval arithmetic from the inputs.
 
     The results are added to `found` if that is given. A state is taken to lie in its declared
@@ -94,7 +94,7 @@ def intervals(program: Program, found: Intervals | None = None) -> Intervals:
     found = found or Intervals()
     for source in program.sources:
         if source.type is Type.INT:
-            found.values[source.name] = declared(source)
+            found.values[source.name] = declared_interval(source)
     shapes = {name: signature.shape for name, signature in program.values.items()}
     for node in program.nodes:
         if isinstance(node, Scan):
@@ -104,9 +104,9 @@ def intervals(program: Program, found: Intervals | None = None) -> Intervals:
     return found
 
 
-def declared(source: Input) -> Interval:
+def declared_interval(source: Input) -> Interval:
     """Return the range that an integer input declares."""
-    return Interval.of(source.low, source.high).ranked(len(source.shape))
+    return Interval.of(source.low, source.high).with_rank(len(source.shape))
 
 
 def add_stage(stage: Stage, shapes: Mapping[str, Shape], found: Intervals) -> None:
@@ -122,7 +122,7 @@ def add_stage(stage: Stage, shapes: Mapping[str, Shape], found: Intervals) -> No
             interval, partials[node] = _reduction_intervals(node.op, nodes[node.args[0]], stage)
         else:
             interval = result_interval(node, [nodes[arg] for arg in node.args if arg in nodes])
-        nodes[node] = interval.ranked(len(stage.domain))
+        nodes[node] = interval.with_rank(len(stage.domain))
     found.nodes[stage.name], found.partials[stage.name] = nodes, partials
     if stage.type is Type.INT:
         result = nodes[stage.value]
@@ -157,7 +157,7 @@ def result_interval(node: Expr, args: Sequence[Interval]) -> Interval:
 def _abs_interval(op: Op, a: Interval) -> Interval:
     ends = _corners(op, a)
     straddles_zero = (a.lows < 0) & (a.highs > 0)
-    return Interval.of(np.where(straddles_zero, integers(0), ends.lows), ends.highs)
+    return Interval.of(np.where(straddles_zero, integer_array(0), ends.lows), ends.highs)
 
 
 def _hull_of(candidates: Sequence[Array]) -> Interval:
@@ -222,10 +222,10 @@ def _load_interval(
     if isinstance(load.source, Table):
         exact = gather(load, load.source.data[None], stage.domain)[0, ...]
         return Interval(exact, exact)
-    source = found.values[load.source].viewed(shapes[load.source], load.view)
+    source = found.values[load.source].through_view(shapes[load.source], load.view)
     narrow = load.keep_dimensions([d for d, size in enumerate(source.lows.shape) if size > 1])
     ends = [gather(narrow, end[None], stage.domain)[0, ...] for end in (source.lows, source.highs)]
-    return _hull_of([*ends, integers(load.fill)] if load.overhangs else ends)
+    return _hull_of([*ends, integer_array(load.fill)] if load.padded_dimensions else ends)
 
 
 def _reduction_intervals(op: Op, term: Interval, stage: Stage) -> tuple[Interval, Interval]:
@@ -257,12 +257,12 @@ def _reduction_intervals(op: Op, term: Interval, stage: Stage) -> tuple[Interval
 def _add_scan(scan: Scan, found: Intervals) -> None:
     """Add the intervals of a scan's step, and of the values that the scan writes."""
     step = scan.step
-    intervals(step, found)
+    prove_intervals(step, found)
     for name, output in zip(scan.results, step.outputs, strict=True):
         if output.source in found.values:
             shape = step.values[output.source].shape
-            each = found.values[output.source].viewed(shape, output.shape)
-            found.values[name] = each.ranked(1 + len(output.shape))
+            each = found.values[output.source].through_view(shape, output.shape)
+            found.values[name] = each.with_rank(1 + len(output.shape))
     for name, state in zip(scan.finals, step.states, strict=True):
         if state.input.type is Type.INT:
-            found.values[name] = declared(state.input)
+            found.values[name] = declared_interval(state.input)

@@ -95,7 +95,7 @@ class Load:
         return frozenset(axis for index in self.index for axis in index.axes)
 
     @property
-    def overhangs(self) -> tuple[int, ...]:
+    def padded_dimensions(self) -> tuple[int, ...]:
         """Return the dimensions whose index can fall outside the view, and so read the fill."""
         pairs = enumerate(zip(self.index, self.view, strict=True))
         return tuple(d for d, (index, size) in pairs if index.low < 0 or index.high >= size)

@@ -20,7 +20,7 @@ def identifier(text: str) -> str:
     return words if words[:1].isalpha() else f"layer{words}"
 
 
-def shortened(name: str) -> str:
+def shorten(name: str) -> str:
     """Keep the start of a long name, and end it with a digest, so that it stays distinct."""
     if len(name) <= _LONGEST_NAME:
         return name
@@ -32,7 +32,7 @@ def stem(name: str) -> str:
     return re.sub("_(in|out)$", "", name)
 
 
-def comment(text: str) -> str:
+def sanitise_comment(text: str) -> str:
     """Make the user's text safe to put in a comment of any generated language.
 
     Each character that could end the comment, continue it or start a directive becomes an

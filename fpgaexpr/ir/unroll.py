@@ -33,12 +33,12 @@ def unroll_scans(program: Program) -> Program:
     return replace(program, nodes=tuple(stages))
 
 
-def scalar_operations(program: Program) -> int:
+def count_scalar_operations(program: Program) -> int:
     """Return how many leaves and operations the program has once every axis is unrolled."""
     total = 0
     for node in program.nodes:
         if isinstance(node, Scan):
-            total += node.length * scalar_operations(node.step)
+            total += node.length * count_scalar_operations(node.step)
             continue
         terms = walk(*(reduction.args[0] for reduction in node.reductions))
         each = extent(node.reduce_axes) * (len(list(terms)) + 1)
@@ -53,7 +53,7 @@ def scalar_graph(program: Program) -> nx.DiGraph[int]:
     has `value`, and an operation has `args`, in order. `graph.graph["values"]` gives, for each
     name, the array of the nodes that hold its elements.
     """
-    if (size := scalar_operations(program)) > _MOST_GRAPH_NODES:
+    if (size := count_scalar_operations(program)) > _MOST_GRAPH_NODES:
         raise Error(
             f"the scalar graph would have up to {size:,} nodes; the limit is {_MOST_GRAPH_NODES:,}",
             "use program.graph(), which has one node a stage",
@@ -126,7 +126,7 @@ class _GraphBuilder:
         read = node.load
         source = read.source
         nodes = self.constants(source.data) if isinstance(source, Table) else self.values[source]
-        if read.overhangs:
+        if read.padded_dimensions:
             read = replace(read, fill=int(self.constants(np.array(read.fill))))
         return gather(read, nodes[None], axes)[0, ...]
 

@@ -45,7 +45,7 @@ def from_bytes(data: bytes, type: Type) -> Array:
     return np.array([_decode(code, type) for code in codes], object)
 
 
-def digits(value: Wide, type: Type) -> str:
+def to_decimal(value: Wide, type: Type) -> str:
     """Return a value in decimal, with enough digits to tell it from its neighbours in `type`."""
     if _is_special(value):
         return repr(float(value))

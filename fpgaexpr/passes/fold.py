@@ -63,7 +63,7 @@ def _tabulate(root: Expr, stage: Stage, name: str = "") -> Expr:
 def _stays_small(root: Expr) -> bool:
     """Return whether a constant expression's table would be small enough to be worth storing."""
     capacity = max([_SMALL_TABLE, *(table.data.size for table in _tables(root))])
-    if root.op is Op.LOAD and root.load.overhangs:
+    if root.op is Op.LOAD and root.load.padded_dimensions:
         capacity *= _PADDING_GROWTH
     return extent(root.axes) <= capacity
 
@@ -183,7 +183,7 @@ def _is_sum(node: Expr) -> bool:
 
 def _has_reciprocal(node: Expr) -> bool:
     """Return whether the node is a literal by whose reciprocal it is safe to multiply."""
-    if not is_literal(node) or (node.op is Op.LOAD and node.load.overhangs):
+    if not is_literal(node) or (node.op is Op.LOAD and node.load.padded_dimensions):
         return False
     sizes = np.abs(literal_values(node))
     return bool(np.all((sizes > _SAFE_DIVISORS[0]) & (sizes < _SAFE_DIVISORS[1])))

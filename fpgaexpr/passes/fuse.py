@@ -10,7 +10,7 @@ from ..ir import Affine, Axis, Expr, Node, Op, Program, Stage
 from ..ir.expr import load, replace_nodes, substitute, walk
 from ..ir.match import is_position_test
 from . import codes, views
-from .renaming import renamed
+from .renaming import rename_values
 
 
 def inline_free(stage: Stage, producers: Mapping[str, Stage]) -> Stage:
@@ -39,7 +39,7 @@ def _is_free(stage: Stage) -> bool:
 
 def _inline_load(stage: Stage, node: Expr, producer: Stage) -> Stage | None:
     """Replace the load `node` with its producer's expression, or return None if it cannot be."""
-    unused = node.load.overhangs and views.padding_is_unused(stage.value, node)
+    unused = node.load.padded_dimensions and views.padding_is_unused(stage.value, node)
     if unused and not producer.axes:
         return stage.replace_nodes({node: producer.value})
     found = (
@@ -49,7 +49,7 @@ def _inline_load(stage: Stage, node: Expr, producer: Stage) -> Stage | None:
         return None
     stage, node = found
     value = views.element_of(producer, node.load)
-    if node.load.overhangs and not unused:
+    if node.load.padded_dimensions and not unused:
         padded = _move_padding(producer, node, stage)
         if padded is None:
             return None
@@ -68,7 +68,7 @@ def _move_padding(producer: Stage, node: Expr, reader: Stage) -> tuple[Expr, flo
         if code is None:
             return None
         inner, fill = decoding.codes, code
-    if inner.op is not Op.LOAD or (inner.load.overhangs and inner.load.fill != fill):
+    if inner.op is not Op.LOAD or (inner.load.padded_dimensions and inner.load.fill != fill):
         return None
     return (inner, fill) if views.padding_passes_through(node.load, producer, inner.load) else None
 
@@ -90,7 +90,7 @@ def fuse(program: Program) -> Program:
                 del done[producer.name]
                 node = merged
             done[node.name] = node
-        program = renamed(replace(program, nodes=tuple(done.values())), names)
+        program = rename_values(replace(program, nodes=tuple(done.values())), names)
     return program
 
 

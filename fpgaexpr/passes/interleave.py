@@ -30,7 +30,7 @@ def split_sums(program: Program, interval: int, namer: Namer | None = None) -> P
     return replace(program, nodes=tuple(nodes))
 
 
-def partial_sums(program: Program) -> set[str]:
+def find_partial_sums(program: Program) -> set[str]:
     """Return the names of the float values whose last axis another stage only adds up."""
     return {
         str(term.load.source)

@@ -19,10 +19,19 @@ import numpy as np
 from ..ir import Array, Expr, Node, Op, Program, Scan, Stage, Type
 from ..ir.domain import gather
 from ..ir.evaluate import evaluate_stage, leaf_values
-from ..ir.expr import COMPARISONS, apply, const, load, replace_nodes, select, spread, walk
+from ..ir.expr import (
+    COMPARISONS,
+    apply,
+    broadcast_constant,
+    const,
+    load,
+    replace_nodes,
+    select,
+    walk,
+)
 from ..ir.match import is_static
 from ..ir.names import Namer
-from .simplify import pruned
+from .simplify import remove_dead_code
 
 MASK = 2.0**200
 MASKED = 2.0**150  # a value this large came from a marked mask, or is infinite
@@ -130,7 +139,7 @@ def _mark(program: Program, sites: Sequence[_Site]) -> Masks:
     for site in (site for site in sites if site.level < 0):
         for name in _reached_values(program, site) or ():
             levels[name] = max(levels.get(name, -math.inf), site.level / _SCALING)
-    return Masks(pruned(program.map_stages(change)), flags, levels)
+    return Masks(remove_dead_code(program.map_stages(change)), flags, levels)
 
 
 def _is_only_ordered(program: Program, site: _Site) -> bool:
@@ -218,7 +227,7 @@ class _SiteFinder:
 
     def _site(self, stage: Stage, node: Expr) -> _Site | None:
         """Return the node as a site if it has one of the forms of a mask."""
-        if node.reads_value and node.load.overhangs and _is_huge(fill := node.load.fill):
+        if node.reads_value and node.load.padded_dimensions and _is_huge(fill := node.load.fill):
             padded = load(replace(node.load, fill=math.copysign(MASK, fill)), node.type)
             return _Site(stage, node, padded, fill)
         if node.op is Op.SELECT:
@@ -252,7 +261,7 @@ class _SiteFinder:
         if not hidden.any() or hidden.all() or others.max() > _SMALLEST_MASK / _SCALING:
             return None
         marked = np.where(hidden, -MASK, offsets)
-        table = spread(str(term.load.source), marked, stage.domain, node.type)
+        table = broadcast_constant(str(term.load.source), marked, stage.domain, node.type)
         return _Site(stage, node, value + table, float(offsets[hidden].max()))
 
     def _penalty(self, stage: Stage, term: Expr) -> _Penalty | None:
@@ -277,7 +286,7 @@ class _SiteFinder:
     def _stored_penalty(self, term: Expr) -> _Penalty | None:
         """Match a load of a penalty from another stage, as a transformer's layers share one."""
         source = self._stages.get(str(term.load.source))
-        if source is None or source.reductions or term.load.overhangs:
+        if source is None or source.reductions or term.load.padded_dimensions:
             return None
         if (penalty := self._penalty(source, source.value)) is None:
             return None

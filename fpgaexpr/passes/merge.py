@@ -55,7 +55,7 @@ def _merge_in_leaf(node: Expr, stage: Stage, outer: Axis, inner: Axis, both: Axi
         return None
     view = list(read.view)
     for d in reversed(range(1, len(view))):
-        if index[d].step(inner) and index[d - 1].step(outer) and d not in read.overhangs:
+        if index[d].step(inner) and index[d - 1].step(outer) and d not in read.padded_dimensions:
             index[d - 1 : d + 1] = [index[d - 1] * view[d] + index[d]]
             view[d - 1 : d + 1] = [view[d - 1] * view[d]]
     if any(i.step(outer) != i.step(inner) * inner.size for i in index):

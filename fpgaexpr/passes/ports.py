@@ -11,10 +11,10 @@ from numpy.typing import ArrayLike
 
 from ..ir import Array, Expr, Input, Layer, Load, Op, Program, Stage, Type
 from ..ir.affine import numbered_axes
-from ..ir.expr import apply, clamp, const, load, select, spread
-from ..ir.intervals import declared
+from ..ir.expr import apply, broadcast_constant, clamp, const, load, select
+from ..ir.intervals import declared_interval
 from ..ir.names import Namer
-from .renaming import renamed
+from .renaming import rename_values
 
 
 def clamp_inputs(
@@ -30,17 +30,17 @@ def clamp_inputs(
     for source, port in zip(program.inputs, carried, strict=True):
         if port is not None:
             low, high = map(np.asarray, port)
-            limits = declared(source)
+            limits = declared_interval(source)
             if np.any(low < limits.lows) or np.any(high > limits.highs):
                 names[source.name] = namer.derived(source.name, "clamped")
                 clamps.append(_clamp_stage(source, names[source.name]))
                 source = replace(source, low=low, high=high)
         inputs.append(source)
-    clamped = renamed(program, names)
+    clamped = rename_values(program, names)
     return replace(clamped, inputs=tuple(inputs), nodes=(*clamps, *clamped.nodes))
 
 
-def with_one_nan(program: Program) -> Program:
+def canonicalise_nans(program: Program) -> Program:
     """Make every NaN that leaves the positive quiet one, so that outputs compare bit for bit."""
     namer, stages, outputs = Namer(program.names()), [], []
     for output in program.outputs:
@@ -65,9 +65,9 @@ def _clamp_stage(source: Input, name: str) -> Stage:
         if values.min() == values.max():
             return const(int(values.min()), Type.INT)
         shape = [values.shape[d] for d in kept]
-        return spread(f"{source.name}_{role}", values.reshape(shape), axes, Type.INT)
+        return broadcast_constant(f"{source.name}_{role}", values.reshape(shape), axes, Type.INT)
 
-    limits = declared(source)
+    limits = declared_interval(source)
     value = load(Load.of(source.name, tuple(axis.size for axis in axes), axes), Type.INT)
     clamped = clamp(value, limit(limits.lows, "min"), limit(limits.highs, "max"))
     return Stage(name, axes, (), clamped, Layer(source.label or source.name, "input clamp"))

@@ -9,13 +9,13 @@ from ..ir import Expr, Node, Program, Stage
 from ..ir.expr import rename_loads
 
 
-def renamed(program: Program, names: Mapping[str, str]) -> Program:
+def rename_values(program: Program, names: Mapping[str, str]) -> Program:
     """Rename values outside scans, and make their readers, the outputs and the states follow.
 
     A value that no node writes, such as an input, keeps its name; its readers just read the new
     one.
     """
-    nodes = [redirected(node, names) for node in program.nodes]
+    nodes = [redirect_reads(node, names) for node in program.nodes]
     return replace(
         program,
         nodes=tuple(replace(n, name=names.get(n.name, n.name)) for n in nodes),
@@ -24,7 +24,7 @@ def renamed(program: Program, names: Mapping[str, str]) -> Program:
     )
 
 
-def redirected(node: Node, names: Mapping[str, str]) -> Node:
+def redirect_reads(node: Node, names: Mapping[str, str]) -> Node:
     """Return the node reading `names[x]` wherever it read `x`. The two must be of one size."""
     if isinstance(node, Stage):
         return replace(node, value=redirect_loads(node.value, names))

@@ -9,7 +9,7 @@ from ..ir.expr import load
 from ..ir.names import Namer
 
 
-def forwards(program: Program, namer: Namer | None = None) -> Program:
+def make_scans_forward(program: Program, namer: Namer | None = None) -> Program:
     """Replace each backward scan with a forward one, between stages that reverse its sequences."""
     namer = namer or Namer(program.names())
     nodes: list[Node] = []
@@ -17,7 +17,7 @@ def forwards(program: Program, namer: Namer | None = None) -> Program:
         if isinstance(node, Stage):
             nodes.append(node)
             continue
-        scan = replace(node, step=forwards(node.step, namer))
+        scan = replace(node, step=make_scans_forward(node.step, namer))
         nodes += _reverse_around(scan, program, namer) if scan.reverse else [scan]
     return replace(program, nodes=tuple(nodes))
 

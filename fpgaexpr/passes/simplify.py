@@ -21,7 +21,7 @@ from . import codes
 from .fold import fold_constants, fold_scales, may_round, rounding_operands, table_name
 from .fuse import fuse, inline_free
 from .pipeline import Pass, run_passes
-from .renaming import redirected, renamed
+from .renaming import redirect_reads, rename_values
 from .views import align_load, is_plain_copy, squeeze
 
 
@@ -37,14 +37,14 @@ def _passes(exact: bool) -> list[Pass]:
     """Return the passes that simplify a program, or the step of a scan."""
     inline_and_fuse: list[Pass] = [
         ("inline_views", partial(_inline_views, exact=exact)),
-        ("remove_copies", lambda program: pruned(_remove_copies(program))),
+        ("remove_copies", lambda program: remove_dead_code(_remove_copies(program))),
         ("fuse", fuse),
     ]
     return [
-        ("remove_dead_code", pruned),
+        ("remove_dead_code", remove_dead_code),
         *inline_and_fuse,
         *inline_and_fuse,  # fusion can leave a view behind, such as a pool that is all quantiser
-        ("read_final_states", lambda program: pruned(_read_final_states(program))),
+        ("read_final_states", lambda program: remove_dead_code(_read_final_states(program))),
         ("restore_shapes", _restore_shapes),
         ("fold_constants", partial(_fold_stages, exact=exact)),
     ]
@@ -73,10 +73,10 @@ def _renumber_stages(program: Program) -> Program:
         and re.fullmatch(rf"{identifier(stage.layer.name)}_\d+_out", stage.name)
     ]
     namer = Namer(set(program.names()) - {stage.name for stage in counted})
-    return renamed(program, {stage.name: namer.value(stage.layer.name) for stage in counted})
+    return rename_values(program, {stage.name: namer.value(stage.layer.name) for stage in counted})
 
 
-def pruned(program: Program) -> Program:
+def remove_dead_code(program: Program) -> Program:
     """Remove the nodes, and the results of scans, on which no output or state depends."""
     live, kept = set(program.sinks), []
     for node in reversed(program.nodes):
@@ -157,7 +157,7 @@ def _remove_copies(program: Program) -> Program:
     first: dict[object, str] = {}
     nodes: list[Node] = []
     for node in program.nodes:
-        node = redirected(node, names)
+        node = redirect_reads(node, names)
         if isinstance(node, Stage):
             same = first.setdefault((node.axes, node.reduce_axes, node.value), node.name)
             if node.value.reads_value and is_plain_copy(node.value.load, node.axes):
@@ -169,7 +169,7 @@ def _remove_copies(program: Program) -> Program:
                     taken.add(original)
                 continue
         nodes.append(node)
-    return replace(renamed(replace(program, nodes=()), names), nodes=tuple(nodes))
+    return replace(rename_values(replace(program, nodes=()), names), nodes=tuple(nodes))
 
 
 def _read_final_states(program: Program) -> Program:
@@ -189,7 +189,7 @@ def _read_final_states(program: Program) -> Program:
         final, start, size = last[str(node.load.source)]
         position = node.load.address - start
         inside = position.low >= 0 and position.high < size
-        if inside and node.load.is_affine and not node.load.overhangs:
+        if inside and node.load.is_affine and not node.load.padded_dimensions:
             return load(squeeze(Load.of(final, (size,), [position])), node.type)
         return node
 

@@ -18,7 +18,7 @@ from ..ir import Affine, Array, Expr, Input, Node, Program, Scan, Shape, Stage, 
 from ..ir.evaluate import Observer, all_values, evaluate
 from ..ir.expr import load, replace_nodes
 from ..ir.types import strides
-from .renaming import redirected, renamed
+from .renaming import redirect_reads, rename_values
 
 
 def run_steps(
@@ -67,7 +67,7 @@ class Step:
         )
 
 
-def one_step(program: Program) -> Step:
+def extract_step(program: Program) -> Step:
     """Turn a recurrent model into a program that takes one position a call and keeps its states.
 
     After `t` calls, the step has given what the model gives for a sequence of length `t`.
@@ -92,7 +92,7 @@ def one_step(program: Program) -> Step:
         given = {
             i.name: aliases.get(s, s) for i, s in zip(step.inputs, node.sequences, strict=True)
         }
-        nodes += [redirected(inner, given) for inner in step.nodes]
+        nodes += [redirect_reads(inner, given) for inner in step.nodes]
         aliases |= {w: given.get(s, s) for w, s in zip(node.writes, step.sinks, strict=True)}
         states += [
             State(s.input, given.get(s.next, s.next), initial[name].reshape(s.input.shape))
@@ -101,7 +101,7 @@ def one_step(program: Program) -> Step:
     time_dimensions = tuple(time.dimension(source.name, source.shape) for source in program.inputs)
     inputs = tuple(replace(i, shape=time.slice_shape(i.name, i.shape)) for i in program.inputs)
     outputs = tuple(replace(o, shape=time.slice_shape(o.source, o.shape)) for o in program.outputs)
-    stepwise = renamed(Program(inputs, tuple(nodes), outputs), aliases)
+    stepwise = rename_values(Program(inputs, tuple(nodes), outputs), aliases)
     return Step(replace(stepwise, states=tuple(states)), time.length, time_dimensions)
 
 

@@ -32,7 +32,7 @@ def fresh_axis_name(taken: Iterable[Axis]) -> str:
 
 def squeeze(read: Load) -> Load:
     """Return the same load without the dimensions of length 1 that are always read at 0."""
-    kept = [d for d, size in enumerate(read.view) if size > 1 or d in read.overhangs]
+    kept = [d for d, size in enumerate(read.view) if size > 1 or d in read.padded_dimensions]
     return read.keep_dimensions(kept)
 
 
@@ -75,7 +75,7 @@ def _reshape_load(read: Load, shape: Shape) -> Load | _Split | None:
         if part.view == shape[new]:
             index += part.index
             continue
-        if not part.is_affine or any(part.overhangs):  # only the outermost, 0, may overhang
+        if not part.is_affine or any(part.padded_dimensions):  # only the outermost, 0, may overhang
             return None
         digits = _unflatten(part.address, shape[new])
         if not isinstance(digits, list):
@@ -108,7 +108,7 @@ def _unflatten(address: Affine, shape: Shape) -> list[Affine] | _Split | None:
 
 def visits_once(read: Load, axes: Sequence[Axis]) -> bool:
     """Return whether a load reads a different element, and no padding, at each point of `axes`."""
-    if not read.is_affine or read.overhangs or set(read.address.axes) != set(axes):
+    if not read.is_affine or read.padded_dimensions or set(read.address.axes) != set(axes):
         return False
     span = 0
     for axis, step in sorted(read.address.terms, key=lambda term: abs(term[1])):
@@ -121,7 +121,12 @@ def visits_once(read: Load, axes: Sequence[Axis]) -> bool:
 def is_plain_copy(read: Load, axes: Sequence[Axis]) -> bool:
     """Return whether a load reads all of its source, in the row-major order of `axes`."""
     same_size = math.prod(read.view) == extent(axes)
-    return same_size and read.is_affine and not read.overhangs and read.address == row_major(axes)
+    return (
+        same_size
+        and read.is_affine
+        and not read.padded_dimensions
+        and read.address == row_major(axes)
+    )
 
 
 def element_of(producer: Stage, read: Load) -> Expr:
@@ -136,7 +141,7 @@ def element_of(producer: Stage, read: Load) -> Expr:
 
 def padding_passes_through(read: Load, producer: Stage, inner: Load) -> bool:
     """Return whether `inner`, a load in the producer, reads padding wherever `read` does."""
-    for d in read.overhangs:
+    for d in read.padded_dimensions:
         axis, index = producer.axes[d], read.index[d]
         for position, is_reached in ((-1, index.low < 0), (axis.size, index.high >= axis.size)):
             pairs = zip(inner.index, inner.view, strict=True)
@@ -167,6 +172,6 @@ def padding_is_unused(root: Expr, node: Expr) -> bool:
                 continue
         if node in walk(here):
             within = {a: Affine.of(Axis(a.name, hi - lo)) + lo for a, (lo, hi) in bounds.items()}
-            if node.load.substitute(within).overhangs:
+            if node.load.substitute(within).padded_dimensions:
                 return False
     return True

@@ -8,7 +8,7 @@ from dataclasses import replace
 from ..accuracy.evaluator import Evaluator
 from ..accuracy.record import Accuracy
 from ..accuracy.result import Result
-from ..accuracy.screening import Calibration, common_outliers, without_outliers
+from ..accuracy.screening import Calibration, describe_common_outliers, without_outliers
 from ..errors import Notice
 from ..ir import Program
 from ..ir.check import check_lowered
@@ -49,7 +49,7 @@ def quantise(
 
         found = retune(context, found)
     check_lowered(found.lowered.program)
-    if markers := common_outliers(calibration):
+    if markers := describe_common_outliers(calibration):
         cautions.append(
             f"{markers} hold a gross outlier, which the design spends bits to cover. If those mark "
             "missing values, remove or fill in their rows."
@@ -74,10 +74,10 @@ def _finish(
     `wider` gives the width of each part that needed more bits than `int8` or `int16` has.
     """
     record("quantised", lowered.program, check_lowered)
-    cautions = (*notices, *evaluator.doubts())
+    cautions = (*notices, *evaluator.caveats())
     for caution in cautions:
         warnings.warn(caution, Notice, stacklevel=3)
-    samples = 0 if evaluator.made_up else evaluator.judged_samples
+    samples = 0 if evaluator.is_synthetic else evaluator.judged_samples
     metrics = {kind.value: measured for kind, measured in result.metrics.items()}
     accuracy = Accuracy(evaluator.goal, samples, metrics, wider)
     return replace(lowered, accuracy=accuracy, warnings=cautions)

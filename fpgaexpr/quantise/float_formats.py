@@ -11,8 +11,8 @@ from ..accuracy.checks import Clause
 from ..accuracy.evaluator import Evaluator
 from ..accuracy.metrics import absolute_errors
 from ..accuracy.result import Result
-from ..accuracy.rows import RowSource, spread_over
-from ..accuracy.screening import Calibration, masks_in
+from ..accuracy.rows import RowSource, rows_across_range
+from ..accuracy.screening import Calibration, find_model_masks
 from ..accuracy.streams import run_streams
 from ..floats.lower import lower_floats
 from ..ir import Array, Layer, Program, Type
@@ -45,7 +45,7 @@ def quantise_to_float(
     lowered = lower_floats(arranged, requirements.number)
     is_wide = Type(requirements.number).is_wide
     judged = lower_floats(arranged, "float64") if is_wide else lowered
-    work, masks = evaluation_work(program), masks_in(program, data)
+    work, masks = evaluation_work(program), find_model_masks(program, data)
     evaluator = Evaluator(program, requirements, data, _sources(program, data, work), masks, work)
     with step(f"Judging {requirements.number} on {len(evaluator.inputs[0]):,} rows"):
         outputs = judged.run(evaluator.inputs, evaluator.steps, evaluator.program.outputs)
@@ -68,7 +68,7 @@ def _sources(program: Program, data: Calibration, work: int) -> list[RowSource]:
     Synthetic rows cover the stated range, or the range of an integer type, or else -1 to 1.
     """
     rows, sources = int(np.clip(_SYNTHETIC_WORK / work, 2, _SYNTHETIC_ROWS)), []
-    given = data.samples or (None if data.input_range else data.stand_ins)
+    given = data.samples or (None if data.input_range else data.guessed_rows)
     for index, source in enumerate(program.inputs):
         if data.input_range is not None:
             low, high = data.input_range[index]
@@ -77,7 +77,9 @@ def _sources(program: Program, data: Calibration, work: int) -> list[RowSource]:
         else:
             low, high = np.array(-1.0), np.array(1.0)
         if given is None:
-            samples = spread_over(low, high, (rows, *source.shape), np.random.default_rng(index))
+            samples = rows_across_range(
+                low, high, (rows, *source.shape), np.random.default_rng(index)
+            )
         else:
             samples = given[index]
         has_range, is_integer = data.input_range is not None, source.type is Type.INT

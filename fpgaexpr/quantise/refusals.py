@@ -6,10 +6,10 @@ import numpy as np
 
 from ..accuracy.checks import Clause
 from ..accuracy.result import Result
-from ..accuracy.rows import Kind
-from ..accuracy.screening import common_outliers
+from ..accuracy.rows import RowKind
+from ..accuracy.screening import describe_common_outliers
 from ..accuracy.streams import LONGEST_MEMORY
-from ..accuracy.wording import miss
+from ..accuracy.wording import describe_miss
 from ..errors import GoalError
 from ..lowered import Lowered
 from .allocate.context import QuantisationContext, Widths
@@ -19,7 +19,7 @@ from .allocate.sensitivity import noisiest_variable
 def goal_error(number: str, result: Result, cause: str, way_out: str) -> GoalError:
     """Return the error that words a result's worst miss, with its cause and the way out."""
     check, kind = result.worst.check, result.worst.kind
-    missed = miss(check, check.worst, kind.value)
+    missed = describe_miss(check, check.worst, kind.value)
     return GoalError(f"{number} cannot meet the goal: {missed}; {cause}", help=way_out)
 
 
@@ -31,10 +31,10 @@ def explain_integer_miss(context: QuantisationContext, result: Result, widths: W
     if variable := noisiest_variable(context, widths):
         cause = f"most is lost by rounding {context.describe(variable)}"
     way_out = "state a looser goal, or choose a float format"
-    if worst.kind is Kind.SAMPLES and context.inputs.clamped:
+    if worst.kind is RowKind.SAMPLES and context.inputs.clamped:
         cause = f"`input_range` clamps {context.inputs.clamped} before {culprit} sees them"
         way_out = "widen `input_range` or leave it out; if the clamp is meant, clip the samples"
-    elif markers := common_outliers(context.calibration):
+    elif markers := describe_common_outliers(context.calibration):
         cause += f", whose format must cover the gross outliers in {markers}"
         way_out = "if those mark missing values, remove or fill in their rows; or " + way_out
     elif context.goal.rare_classes and worst.check.clause is Clause.DEFAULT:
@@ -44,12 +44,12 @@ def explain_integer_miss(context: QuantisationContext, result: Result, widths: W
         )
     elif context.goal.memory >= LONGEST_MEMORY:
         way_out = "the state never fades, so its errors add up; let it decay, or use a float format"
-    elif worst.kind is Kind.STRETCHED:
+    elif worst.kind is RowKind.STRETCHED:
         way_out = (
             "a lone score must stay right on inputs four times as far out as the samples, in "
             "case it marks anomalies; say how far they go with `input_range`, or use a float format"
         )
-    elif worst.kind is Kind.RANGE or context.evaluator.made_up:
+    elif worst.kind is RowKind.RANGE or context.evaluator.is_synthetic:
         way_out = f"narrow `input_range`, {way_out}"
     elif number != "fixed" and worst.check.clause is Clause.TOLERANCE:
         way_out = f"let `fixed` choose the widths, {way_out}"

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ..ir import Array, Input, Program, Type
-from ..ir.arithmetic import integers
+from ..ir.arithmetic import integer_array
 from ..ir.evaluate import evaluate
-from ..ir.intervals import Interval, intervals
+from ..ir.intervals import Interval, prove_intervals
 from ..lowered import Encoding, Lowered
 from ..passes.stateful import run_steps
 
@@ -55,7 +55,7 @@ def measure(
     rows = min(len(real[0]), max(affordable, 1))
     exact, theirs = _observed(model, [x[:rows] for x in real])
     outputs, ours = _observed(lowered.program, [x[:rows] for x in stored])
-    ranges = intervals(lowered.program).values
+    ranges = prove_intervals(lowered.program).values
     decoded = {
         name: encoding.decode(ours[name].reshape(theirs[name].shape))
         for name, encoding in lowered.values.items()
@@ -135,4 +135,6 @@ def _as_input(model: Program, name: str, values: Array) -> Input:
     value = model.values[name]
     if value.type is not Type.INT:
         return Input(name, value.shape)
-    return Input(name, value.shape, Type.INT, integers(values.min()), integers(values.max()))
+    return Input(
+        name, value.shape, Type.INT, integer_array(values.min()), integer_array(values.max())
+    )

@@ -6,7 +6,7 @@ from ..ir import Program, Scan, Shape
 from ..table import table
 
 
-def levels(program: Program) -> dict[str, int]:
+def chain_depths(program: Program) -> dict[str, int]:
     """Return, for each node, the length of the longest chain that ends in it. Nodes of one level
     can run in parallel."""
     found: dict[str, int] = {}
@@ -17,20 +17,20 @@ def levels(program: Program) -> dict[str, int]:
     return found
 
 
-def dimensions(shape: Shape) -> str:
+def format_shape(shape: Shape) -> str:
     return "x".join(map(str, shape)) or "1"
 
 
 def overview(program: Program) -> str:
     """Return the text that `inspect` prints: the ports, and a row for each stage."""
-    level = levels(program)
+    level = chain_depths(program)
     rows = [
         (
             level[node.name],
             node.name,
             node.layer.name,
             node.layer.kind + (f", {node.length} steps" if isinstance(node, Scan) else ""),
-            dimensions(program.values[node.writes[0]].shape),
+            format_shape(program.values[node.writes[0]].shape),
             node.multiply_accumulates,
             ", ".join(node.reads),
         )

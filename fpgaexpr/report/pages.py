@@ -14,7 +14,7 @@ from ..table import cell
 from ..targets.formula.recurring import stage_formula
 from ..targets.manifest import Manifest
 from .measure import Measurements
-from .overview import dimensions
+from .overview import format_shape
 from .plots import Scale, stage_graph
 from .summary import Summary
 
@@ -31,7 +31,7 @@ def render(template: str, **values: object) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"cell": cell, "dimensions": dimensions}
+    environment.filters |= {"cell": cell, "dimensions": format_shape}
     environment.globals |= {"Scale": Scale}
     return environment.get_template(template).render(values)
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ..ir import Program
-from .overview import dimensions, levels
+from .overview import chain_depths, format_shape
 
 _BOX_PITCH = (190, 66)
 
@@ -71,11 +71,11 @@ class Drawing:
 
 def stage_graph(program: Program) -> Drawing:
     """Lay out the stages with one row for each level, so those side by side can run in parallel."""
-    level, rows = levels(program), defaultdict(list)
+    level, rows = chain_depths(program), defaultdict(list)
     for source in program.sources:
-        rows[0].append((source.name, source.label or source.name, dimensions(source.shape)))
+        rows[0].append((source.name, source.label or source.name, format_shape(source.shape)))
     for node in program.nodes:
-        shape = dimensions(program.values[node.writes[0]].shape)
+        shape = format_shape(program.values[node.writes[0]].shape)
         rows[level[node.name]].append((node.name, node.layer.name, f"{node.layer.kind} {shape}"))
     across, down = _BOX_PITCH
     width = across * (max(map(len, rows.values())) + 0.5)

@@ -14,16 +14,16 @@ from ..errors import Error
 from ..ir import Array, Shape
 from .arrays import read_arrays
 from .images import read_images
-from .reading import Reading
+from .reading import ReadOptions
 from .text import read_label_columns, read_table
 
-__all__ = ["Reading", "read_labels", "read_samples"]
+__all__ = ["ReadOptions", "read_labels", "read_samples"]
 
-_NO_OPTIONS = Reading()
+_NO_OPTIONS = ReadOptions()
 
 
 def read_samples(
-    path: str | os.PathLike[str], inputs: Mapping[str, Shape], reading: Reading = _NO_OPTIONS
+    path: str | os.PathLike[str], inputs: Mapping[str, Shape], reading: ReadOptions = _NO_OPTIONS
 ) -> tuple[Array, ...]:
     """Read one array of samples for each named input, from a file or a folder of images.
 
@@ -47,7 +47,7 @@ def read_samples(
     return tuple(x.reshape(-1, *shape) for x, shape in zip(parts, inputs.values(), strict=True))
 
 
-def read_labels(path: str | os.PathLike[str], reading: Reading = _NO_OPTIONS) -> Array:
+def read_labels(path: str | os.PathLike[str], reading: ReadOptions = _NO_OPTIONS) -> Array:
     """Return a file of labels, or the columns of a table that `reading` names as the labels."""
     if not reading.label_columns:
         return read_samples(path, {"labels": ()})[0]
@@ -60,7 +60,7 @@ def _holds_arrays(path: Path) -> bool:
 
 
 @contextmanager
-def _reading_errors(path: Path, reading: Reading) -> Iterator[None]:
+def _reading_errors(path: Path, reading: ReadOptions) -> Iterator[None]:
     """Refuse options that would have no effect on this file, and turn an `OSError` into ours."""
     if reading.is_for_tables and (path.is_dir() or _holds_arrays(path)):
         raise Error(f"{path} is no table, so it has no columns and no header to choose")

@@ -22,7 +22,7 @@ class Batch:
     single: bool  # whether it was given as one sample, in the traced shapes
 
     @staticmethod
-    def checked(program: Program, given: Sequence[object], what: str = "input") -> Batch:
+    def validate(program: Program, given: Sequence[object], what: str = "input") -> Batch:
         """Return a batch from one sample of each input, or from the same number of rows of each.
 
         Wrong shapes and types are refused, as are integers beyond 32 bits. In those errors, `what`
@@ -30,27 +30,28 @@ class Batch:
         """
         inputs = program.inputs
         if len(given) != len(inputs):
+            labels = [repr(input_label(source)) for source in inputs]
             raise Error(
                 f"the model has {len(inputs)} input(s), and {len(given)} were given",
-                help=f"give one array for each of {', '.join(repr(label(i)) for i in inputs)}",
+                help=f"give one array for each of {', '.join(labels)}",
             )
-        names = [f"{what} {label(source)!r}" for source in inputs]
+        names = [f"{what} {input_label(source)!r}" for source in inputs]
         arrays = list(map(as_array, given, names))
         batches = tuple(map(_as_rows, inputs, arrays, names))
         if len({len(batch) for batch in batches}) > 1:
             counts = ", ".join(str(len(batch)) for batch in batches)
             raise Error(f"the inputs have different numbers of rows: {counts}")
         for source, rows, name in zip(inputs, batches, names, strict=True):
-            require_integer_room(program, source, rows, name)
+            require_int32_range(program, source, rows, name)
         return Batch(batches, [x.shape for x in arrays] == [source.shape for source in inputs])
 
     @staticmethod
     def for_program(program: Program, given: Sequence[object]) -> Batch:
         """Return a validated batch that is ready to run, with its quantiser ties settled."""
-        batch = Batch.checked(program, given)
-        return Batch(on_quantiser_levels(program, batch.arrays), batch.single)
+        batch = Batch.validate(program, given)
+        return Batch(settle_quantiser_ties(program, batch.arrays), batch.single)
 
-    def shaped(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
+    def shape_outputs(self, outputs: Sequence[Array]) -> tuple[Array, ...]:
         """Return outputs in the form that the inputs came in: as one sample, or as rows."""
         if self.single:
             return tuple(y[0, ...] for y in outputs)
@@ -58,11 +59,11 @@ class Batch:
 
     def result(self, outputs: Sequence[Array]) -> Any:
         """Return outputs as a call of the model would: one array, or a tuple of several."""
-        shaped = self.shaped(outputs)
+        shaped = self.shape_outputs(outputs)
         return shaped[0] if len(shaped) == 1 else shaped
 
 
-def on_quantiser_levels(program: Program, arrays: Sequence[Array]) -> tuple[Array, ...]:
+def settle_quantiser_ties(program: Program, arrays: Sequence[Array]) -> tuple[Array, ...]:
     """Move samples that lie near a tie of the model's own input quantiser onto a level.
 
     The level is the one that the model's runtime picks, so every number format then agrees with it.
@@ -91,7 +92,7 @@ def integer_limits(program: Program, source: Input) -> tuple[Array, Array] | Non
     return None
 
 
-def require_integer_room(program: Program, source: Input, values: Array, what: str) -> None:
+def require_int32_range(program: Program, source: Input, values: Array, what: str) -> None:
     """Refuse values beyond 32 bits for an integer input, since integers are computed in 32."""
     word = np.iinfo(np.int32)
     if source.type is Type.INT or not (values.min() < word.min or values.max() > word.max):
@@ -99,17 +100,17 @@ def require_integer_room(program: Program, source: Input, values: Array, what: s
     if (limits := integer_limits(program, source)) is not None and limits[1] == word.max:
         help = "subtract an offset before the model, or give the model a float64 input"
         beyond = np.atleast_1d((values < word.min) | (values > word.max))
-        refuse(beyond, what, "beyond the 32 bits in which integers are computed", help)
+        refuse_elements(beyond, what, "beyond the 32 bits in which integers are computed", help)
 
 
-def label(source: Input) -> str:
+def input_label(source: Input) -> str:
     """Return the user's name for an input."""
     return source.label or source.name
 
 
-def shapes(program: Program) -> dict[str, Shape]:
+def input_shapes(program: Program) -> dict[str, Shape]:
     """Return the shape of each input, by the user's name for it."""
-    return {label(source): source.shape for source in program.inputs}
+    return {input_label(source): source.shape for source in program.inputs}
 
 
 def as_steps(
@@ -123,7 +124,7 @@ def as_steps(
     """
 
     def steps(source: Input, value: object) -> object:
-        array = as_array(value, f"input {label(source)!r}")
+        array = as_array(value, f"input {input_label(source)!r}")
         sizes, step = array.squeeze().shape, tuple(n for n in source.shape if n > 1)
         leading = len(sizes) - len(step)
         if sizes[leading:] != step or not 0 <= leading <= (2 if several_sequences else 1):
@@ -148,7 +149,9 @@ def as_array(value: Any, what: str) -> Array:
     return array
 
 
-def refuse(faulty: Array, what: str, fault: str, help: str | None = None, first: int = 0) -> None:
+def refuse_elements(
+    faulty: Array, what: str, fault: str, help: str | None = None, first: int = 0
+) -> None:
     """Raise an error that names the first element marked as `faulty`, if there is one.
 
     It reads "`what` is `fault` at row...", with rows counted from `first`.
@@ -178,7 +181,7 @@ def _as_rows(source: Input, array: Array, what: str) -> Array:
         raise Error(f"{what} has no rows")
     rows = array.reshape(-1, *shape)
     if source.type is Type.INT and rows.dtype.kind == "f":
-        refuse(~np.isfinite(rows) | (rows != np.rint(rows)), what, "not a whole number")
+        refuse_elements(~np.isfinite(rows) | (rows != np.rint(rows)), what, "not a whole number")
     return rows
 
 

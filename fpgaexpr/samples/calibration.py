@@ -19,11 +19,11 @@ from .batch import (
     Batch,
     affordable_rows,
     as_array,
+    input_label,
     integer_limits,
-    label,
-    on_quantiser_levels,
-    refuse,
-    require_integer_room,
+    refuse_elements,
+    require_int32_range,
+    settle_quantiser_ties,
 )
 
 _TYPICAL_ELEMENTS = 1 << 16
@@ -33,7 +33,7 @@ _MOST_SAMPLES, _MOST_ELEMENTS = 200_000, 1 << 25
 _CHECKED_ELEMENTS = 1 << 24  # at a time
 
 
-def calibration(
+def make_calibration(
     program: Program, requirements: Requirements, samples: Any, input_range: Any, labels: Any
 ) -> Calibration:
     """Validate the samples, the range and the labels, and keep only as many samples as
@@ -45,18 +45,18 @@ def calibration(
     ranges = None if input_range is None else _ranges(program.inputs, input_range)
     for source, ends in zip(program.inputs, ranges or (), strict=False):
         for end in ends:
-            require_integer_room(program, source, end, f"the range of {label(source)!r}")
+            require_int32_range(program, source, end, f"the range of {input_label(source)!r}")
     if samples is None:
         return Calibration(input_range=ranges)
-    rows = checked_samples(program, samples)
+    rows = validate_samples(program, samples)
     count, size = len(rows[0]), sum(x[0].size for x in rows)
-    truth = None if labels is None else checked_labels(labels, count)
+    truth = None if labels is None else validate_labels(labels, count)
     data = Calibration(rows, ranges, truth, tuple(x.dtype.name for x in rows))
     most = int(np.clip(_MOST_ELEMENTS // size, FEWEST_SAMPLES + 2, _MOST_SAMPLES))
     if count > most:
         chosen = np.random.default_rng(0).choice(count, most, replace=False, shuffle=False)
         data = data.take(np.arange(most) if program.states else np.sort(chosen))
-    pairs = zip(program.inputs, on_quantiser_levels(program, data.samples or ()), strict=True)
+    pairs = zip(program.inputs, settle_quantiser_ties(program, data.samples or ()), strict=True)
     return replace(data, samples=tuple(_computable(source, x) for source, x in pairs))
 
 
@@ -67,20 +67,25 @@ def _computable(source: Input, rows: Array) -> Array:
     return np.asarray(rows, source.type.dtype)
 
 
-def checked_samples(program: Program, samples: Any) -> tuple[Array, ...]:
+def validate_samples(program: Program, samples: Any) -> tuple[Array, ...]:
     """Return a batch for each input, in the type that it came in, and without a copy."""
     several = isinstance(samples, tuple) or (isinstance(samples, list) and len(program.inputs) > 1)
     given = samples if several else [samples]
-    arrays = Batch.checked(program, given, "the sample array for").arrays
+    arrays = Batch.validate(program, given, "the sample array for").arrays
     for source, rows in zip(program.inputs, arrays, strict=True):
-        what, at_once = f"the sample array for {label(source)!r}", _CHECKED_ELEMENTS // rows[0].size
+        what, at_once = (
+            f"the sample array for {input_label(source)!r}",
+            _CHECKED_ELEMENTS // rows[0].size,
+        )
         for start in range(0, len(rows), at_once + 1):
             faulty = ~np.isfinite(rows[start : start + at_once + 1])
-            refuse(faulty, what, "NaN or infinite", "leave that row out, or fill it in", start)
+            refuse_elements(
+                faulty, what, "NaN or infinite", "leave that row out, or fill it in", start
+            )
     return arrays
 
 
-def checked_labels(given: object, rows: int) -> Array:
+def validate_labels(given: object, rows: int) -> Array:
     """Return `(rows, labels)`. A sample has several if its model makes several decisions."""
     labels = as_array(given, "labels")
     if labels.size != rows and labels.shape[:1] != (rows,):
@@ -90,7 +95,7 @@ def checked_labels(given: object, rows: int) -> Array:
         )
     labels = labels.reshape(rows, -1).astype(np.float64)
     is_faulty = ~np.isfinite(labels) | (labels != np.rint(labels)) | (labels < 0)
-    refuse(is_faulty, "labels", "no class", "give one class number for each sample")
+    refuse_elements(is_faulty, "labels", "no class", "give one class number for each sample")
     return labels.astype(np.int64)
 
 
@@ -146,7 +151,7 @@ def _ranges(inputs: Sequence[Input], given: Any) -> tuple[tuple[Array, Array], .
 
 def _range(source: Input, *bounds: object) -> tuple[Array, Array]:
     """Validate the two ends of one input's range."""
-    what = f"the range of {label(source)!r}"
+    what = f"the range of {input_label(source)!r}"
     low, high = (as_array(bound, what).astype(np.float64) for bound in bounds)
     try:
         np.broadcast_to(low, source.shape), np.broadcast_to(high, source.shape)

@@ -15,7 +15,7 @@ import numpy as np
 
 from ..errors import Error, Notice
 from ..ir import Array
-from .reading import Reading
+from .reading import ReadOptions
 
 # Cells and titles are compared with these sets in lower case.
 _MISSING = {"na", "n/a", "#n/a", "null", "none", "?", "-"}
@@ -47,7 +47,7 @@ def parse_number(cell: str) -> float | None:
 
 
 def split_header(
-    path: Path, rows: list[Row], width: int, reading: Reading
+    path: Path, rows: list[Row], width: int, reading: ReadOptions
 ) -> tuple[list[str], list[Row]]:
     """Return a table's header, which may be empty, and its rows of data.
 
@@ -143,7 +143,7 @@ def _is_monotonic(rows: Array) -> Array:
 
 
 def find_columns(
-    path: Path, names: Sequence[str], header: Sequence[str], count: int, reading: Reading
+    path: Path, names: Sequence[str], header: Sequence[str], count: int, reading: ReadOptions
 ) -> list[int]:
     """Return the positions of the columns that the user chose, in a table `count` wide."""
     found: list[int] = []

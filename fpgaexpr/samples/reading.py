@@ -11,7 +11,7 @@ from ..errors import Error
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """How to read a file of samples.
 
     A column is given by its title, by its number from 1, or as a range such as "2-5".
@@ -23,7 +23,7 @@ class Reading:
     pixel_range: tuple[float, float] | None = None  # what black and white become
 
     @staticmethod
-    def of(columns: Any, label_column: Any, header: Any, pixel_range: Any) -> Reading:
+    def of(columns: Any, label_column: Any, header: Any, pixel_range: Any) -> ReadOptions:
         """Validate the options as a user gave them, and return them in their standard form."""
         if header is not None and not isinstance(header, bool):
             raise Error(f"header is {header!r}, and must be True or False")
@@ -38,7 +38,7 @@ class Reading:
             ends = black, white
         chosen = None if columns is None else _column_names("columns", columns)
         labels = () if label_column is None else _column_names("label_column", label_column)
-        return Reading(chosen, labels, header, ends)
+        return ReadOptions(chosen, labels, header, ends)
 
     @property
     def is_for_tables(self) -> bool:

@@ -15,12 +15,12 @@ import numpy as np
 from ..errors import Error
 from ..ir import Array
 from .columns import PICK_COLUMNS, Row, find_columns, infer_columns, parse_number, split_header
-from .reading import Reading
+from .reading import ReadOptions
 
 _TYPED_BY_HAND = str.maketrans("\u2212\u00a0", "- ")  # a Unicode minus and a no-break space
 
 
-def read_table(path: Path, width: int, names: Sequence[str], reading: Reading) -> Array:
+def read_table(path: Path, width: int, names: Sequence[str], reading: ReadOptions) -> Array:
     """Return the samples in a table of text, as an array of `width` columns.
 
     If the titles of those columns are exactly the inputs' `names`, they are put in that order.
@@ -42,7 +42,7 @@ def read_table(path: Path, width: int, names: Sequence[str], reading: Reading) -
     return _to_array(path, header, rows, columns)
 
 
-def read_label_columns(path: Path, reading: Reading) -> Array:
+def read_label_columns(path: Path, reading: ReadOptions) -> Array:
     """Return the columns of a table that `reading` names as the labels."""
     header, rows = _parse(path, len(reading.columns or ()) or 1, reading)
     count = max(len(header), len(rows[0].cells))
@@ -50,7 +50,7 @@ def read_label_columns(path: Path, reading: Reading) -> Array:
     return _to_array(path, header, rows, columns, "give each class its number, counted from 0")
 
 
-def _parse(path: Path, width: int, reading: Reading) -> tuple[list[str], list[Row]]:
+def _parse(path: Path, width: int, reading: ReadOptions) -> tuple[list[str], list[Row]]:
     """Read a file of text, and return its header and its rows of data."""
     text = path.read_text("utf-8-sig", "replace").translate(_TYPED_BY_HAND)
     if "\0" in text:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ..hardware.netlist.encodings import decoded, encoded, encodings
+from ..hardware.netlist.encodings import encoding_range, from_encodings, to_encodings
 from ..hardware.netlist.graph import Range
 from ..ir import Array, Type
 from ..ir.types import bit_width
@@ -53,7 +53,7 @@ class Packing:
         and its type."""
         found, used = [], 0
         for order, ranges, type in tensors:
-            ranges = ranges if type is Type.INT else [encodings(type)] * len(ranges)
+            ranges = ranges if type is Type.INT else [encoding_range(type)] * len(ranges)
             bits = tuple(bit_width(*limits) for limits in ranges)
             *offsets, used = itertools.accumulate(bits, initial=used)
             beats, signed = math.prod(order.shape) // len(ranges), tuple(r[0] < 0 for r in ranges)
@@ -85,7 +85,7 @@ class Packing:
         for fields, batch in zip(self.tensors, batches, strict=True):
             if fields.ieee:
                 batch = np.where(np.isnan(batch) & one_nan, np.nan, batch)
-                batch = encoded(batch, Type(f"float{fields.bits[0]}"))
+                batch = to_encodings(batch, Type(f"float{fields.bits[0]}"))
             lanes = fields.order.apply(batch).reshape(-1, len(fields.bits)).astype(np.int64).T
             held = [
                 lane.clip(-(signed << bits - 1), min((1 << bits - signed), 1 << 63) - 1)
@@ -111,7 +111,7 @@ class Packing:
                 weights = np.array([*(1 << n for n in range(bits - 1)), top], np.int64)
                 lanes.append(frames[:, : fields.beats, offset : offset + bits] @ weights)
             batch = fields.order.undo(np.stack(lanes, axis=-1))
-            batches.append(decoded(batch, fields.bits[0]) if fields.ieee else batch)
+            batches.append(from_encodings(batch, fields.bits[0]) if fields.ieee else batch)
         return tuple(batches)
 
 

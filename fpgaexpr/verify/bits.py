@@ -24,7 +24,7 @@ from ..samples.batch import affordable_rows
 from ..targets.manifest import SIDES, CManifest, Manifest, PortEntry, port_entries
 from ..targets.target import Vectors, find_target
 from .execution import expected_outputs, run_folder
-from .vectors import hard_inputs, joined
+from .vectors import hard_inputs, join_batches
 from .verification import Verification, verify_accuracy
 
 if TYPE_CHECKING:
@@ -52,12 +52,12 @@ def verify(
     samples = given or compiled.samples
     rows = len(samples[0])
     hard = min(_HARD_ROWS, max(4, _HARD_WORK // max(compiled.model.multiply_accumulates, 1)))
-    inputs = joined(compiled.encode(samples), hard_inputs(compiled, hard))
+    inputs = join_batches(compiled.encode(samples), hard_inputs(compiled, hard))
     with step("Evaluating the design"):
         expected = expected_outputs(lowered, inputs)
 
     run = run_folder(folder, manifest, inputs)
-    if any(differing(*pair).any() for pair in zip(run.outputs, expected, strict=True)):
+    if any(find_differences(*pair).any() for pair in zip(run.outputs, expected, strict=True)):
         raise _mismatch(folder, manifest, lowered.program, inputs, run.outputs, expected, rows)
     for key in _TIMINGS:
         if key in run.measured and run.measured[key] != (promised := getattr(manifest, key)):
@@ -97,7 +97,7 @@ def verify_on_port(
     """Demand the design's bits of the board at a serial port. Nothing is built or simulated."""
     hard = affordable_rows(compiled.model, _SERIAL_ROWS, _SERIAL_ELEMENTS)
     samples = given or [x[:hard] for x in compiled.samples]
-    inputs = joined(compiled.encode(samples), hard_inputs(compiled, hard))
+    inputs = join_batches(compiled.encode(samples), hard_inputs(compiled, hard))
     got = run_on_board(folder, compiled, port, inputs)
     device_rows = _require_exact_on(str(port), got, compiled, inputs)
     verified = verify_accuracy(compiled, samples, got, labels, given is not None, hard)
@@ -112,7 +112,7 @@ def _require_exact_on(
     pairs = zip(
         outputs, expected_outputs(compiled.lowered, [x[:rows] for x in inputs]), strict=True
     )
-    wrong = np.hstack([differing(*pair).reshape(rows, -1) for pair in pairs]).any(axis=1)
+    wrong = np.hstack([find_differences(*pair).reshape(rows, -1) for pair in pairs]).any(axis=1)
     if wrong.any():
         raise VerificationError(
             f"{device} differs from the design on {wrong.sum():,} of {rows:,} rows, "
@@ -140,7 +140,7 @@ def _emulate(
     from ..targets.c.run import emulator
 
     cpu, budget = compiled.request.cpu, compiled.request.ram
-    if obstacle := emulator.obstacle(cpu):
+    if obstacle := emulator.missing_tools(cpu):
         remark = f"the code was run on this machine, but not as {cpu} code; for that, {obstacle}"
         warnings.warn(remark, Notice, stacklevel=4)
         return None
@@ -148,7 +148,7 @@ def _emulate(
     emulation = emulator.run(folder, manifest, [x[order] for x in inputs])
     ran = order[: len(emulation.outputs[0])]
     expected = expected_outputs(compiled.lowered, [x[ran] for x in inputs])
-    if any(differing(*pair).any() for pair in zip(emulation.outputs, expected, strict=True)):
+    if any(find_differences(*pair).any() for pair in zip(emulation.outputs, expected, strict=True)):
         raise VerificationError(f"the code is exact on this machine, but not as {cpu} code")
     if budget is not None and (used := emulation.total.ram_bytes) > budget:
         raise VerificationError(f"the code takes {used:,} bytes of RAM, and {budget:,} are allowed")
@@ -186,7 +186,7 @@ def _is_same_port(found: PortEntry, expected: PortEntry) -> bool:
     return all(theirs is None or theirs == ours for theirs, ours in pairs)
 
 
-def differing(got: Array, expected: Array) -> Array:
+def find_differences(got: Array, expected: Array) -> Array:
     """Mark where the bits differ. The sign of a zero counts, and the payload of a NaN does not."""
     got = got.reshape(expected.shape)
     with np.errstate(invalid="ignore"):  # a signalling NaN
@@ -206,7 +206,9 @@ def _mismatch(
 ) -> VerificationError:
     """Return the error that names the first wrong element, and the layer where it arises."""
     rows = len(inputs[0])
-    faults = [differing(*pair).reshape(rows, -1) for pair in zip(outputs, expected, strict=True)]
+    faults = [
+        find_differences(*pair).reshape(rows, -1) for pair in zip(outputs, expected, strict=True)
+    ]
     wrong = np.flatnonzero(np.concatenate(faults, axis=1).any(axis=1))
     row = wrong[0]
     port = next(i for i, fault in enumerate(faults) if fault[row].any())
@@ -236,7 +238,7 @@ def _first_divergence(
                 continue
             computed = ~np.ma.getmaskarray(probes[name][-1])  # hardware omits what nothing needs
             probe = np.ma.getdata(probes[name][-1])
-            if (differing(probe, values[name][-1].ravel()) & computed).any():
+            if (find_differences(probe, values[name][-1].ravel()) & computed).any():
                 return f"\n  the first to diverge is {node.layer}, in {name}"
     last = [n for n in program.nodes if {*n.writes} & {*program.sinks} - probes.keys()]
     return f"\n  the values that can be probed agree up to {last[0].layer}" if last else ""

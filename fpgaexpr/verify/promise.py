@@ -9,7 +9,7 @@ import numpy as np
 
 from ..accuracy.checks import check
 from ..accuracy.metrics import Metrics
-from ..accuracy.wording import miss, share
+from ..accuracy.wording import describe_miss, format_share
 from ..errors import GoalError
 from ..folder.compiled import Compiled
 from ..ir import Array
@@ -52,8 +52,8 @@ class Saturation:
 
     def __str__(self) -> str:
         text = (
-            f"Inputs were clamped in {share(self.clamped_inputs, self.rows)} rows, and outputs "
-            f"saturated in {share(self.saturated_outputs, self.rows)}."
+            f"Inputs were clamped in {format_share(self.clamped_inputs, self.rows)} rows, and "
+            f"outputs saturated in {format_share(self.saturated_outputs, self.rows)}."
         )
         if self.is_faint:
             text += (
@@ -74,7 +74,7 @@ def require_promise(compiled: Compiled, metrics: Metrics, saturation: Saturation
             limited = saturation.clamped_inputs or saturation.saturated_outputs
             raise GoalError(
                 "the code is exact, but the design misses its goal: "
-                + miss(each, entry, "given inputs")
+                + describe_miss(each, entry, "given inputs")
                 + (f". {saturation}" if limited else ""),
                 help="the samples that it was compiled with do not cover these inputs; check that "
                 "both are scaled alike, and compile again with more samples or an `input_range`",

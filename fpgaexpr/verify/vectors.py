@@ -21,7 +21,7 @@ def stored_vectors(compiled: Compiled) -> Vectors:
     """Return the few vectors that a folder's own bench replays. They must fit in flash too."""
     rows = affordable_rows(compiled.model, 24, 4096)
     typical = compiled.encode([x[: (rows + 1) // 2] for x in compiled.samples])
-    inputs = joined(typical, hard_inputs(compiled, rows // 2))
+    inputs = join_batches(typical, hard_inputs(compiled, rows // 2))
     return Vectors(inputs, expected_outputs(compiled.lowered, inputs))
 
 
@@ -32,7 +32,7 @@ def hard_inputs(compiled: Compiled, rows: int) -> tuple[Array, ...]:
     return tuple(_hard_rows(*port, rows, rng) for port in ports)
 
 
-def joined(*batches: Sequence[Array]) -> tuple[Array, ...]:
+def join_batches(*batches: Sequence[Array]) -> tuple[Array, ...]:
     """Concatenate several sets of batches, input by input."""
     return tuple(np.concatenate(parts) for parts in zip(*batches, strict=True))
 

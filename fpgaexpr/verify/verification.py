@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from ..accuracy.metrics import Reference
-from ..accuracy.record import figures
+from ..accuracy.record import measured_figures
 from ..accuracy.wording import table_rows
 from ..errors import Error
 from ..folder.compiled import Compiled
@@ -115,6 +115,6 @@ def verify_accuracy(
         {},
         saturation.clamped_inputs,
         saturation.saturated_outputs,
-        figures(goal, metrics, len(got)),
+        measured_figures(goal, metrics, len(got)),
         "\n\n".join(parts),
     )

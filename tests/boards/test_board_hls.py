@@ -94,7 +94,7 @@ def test_the_top_level_round_the_ip(tmp_path, need, case):
     assert text.count("_all = ") == streams
     (folder / "board/model_ip.v").write_text(text)
     with (
-        emulators.simulated(
+        emulators.start_simulation(
             sorted(folder.glob("board/*.v")), [], design.manifest_record, board
         ) as port,
         link.connect(port, design.manifest_record, board, patience=120) as host,

@@ -15,7 +15,7 @@ from product import X, cli, onnx_model
 
 import fpgaexpr as fx
 from fpgaexpr.boards import emulators, link
-from fpgaexpr.boards.protocol import framed
+from fpgaexpr.boards.protocol import encode_frame
 from fpgaexpr.device.board import find_board
 
 EMULATED = {
@@ -51,7 +51,7 @@ def sketch(folder):
     (folder.parent / "Arduino.h").write_text(ARDUINO)
     command = ["cc", "-Wall", "-Wextra", "-Werror", "-I.", *sources, "-lm", "-o", "sketch"]
     subprocess.run(command, cwd=folder.parent, check=True)
-    with emulators.attached(["./sketch"], folder.parent) as port:
+    with emulators.start_on_terminal(["./sketch"], folder.parent) as port:
         yield port
 
 
@@ -93,7 +93,7 @@ DAMAGE = {
     1: without(5),
     3: lambda frame: frame[:4] + bytes([frame[4] ^ 1]) + frame[5:],
     5: lambda frame: frame[:-1] * 2 + bytes(99) + frame[-1:],
-    8: lambda frame: framed(b"R1" + bytes(1000 if len(frame) > 24 else 1)),
+    8: lambda frame: encode_frame(b"R1" + bytes(1000 if len(frame) > 24 else 1)),
 }
 
 
@@ -126,7 +126,9 @@ def test_each_top_level(tmp_path, need, board):
     shapes = two_ways() | {"interval": 30} if board.endswith(("9k", "85f")) else {}
     design = written(tmp_path / "out", board, **shapes)
     inputs, expected = stored_rows(design, 2)
-    with emulators.running(tmp_path / "out", design.manifest_record, find_board(board)) as port:
+    with emulators.start_emulator(
+        tmp_path / "out", design.manifest_record, find_board(board)
+    ) as port:
         with link.connect(port, design.manifest_record, find_board(board), patience=120) as host:
             assert_same(host.run(inputs), expected)
         if board == "icebreaker":
@@ -170,7 +172,7 @@ def test_a_lost_reply_takes_no_step_twice(tmp_path, board):
     design = written(folder, board, model, samples=samples, stateful=True, number="int8")
     device = sketch(folder)
     if board == "icebreaker":
-        device = emulators.running(folder, design.manifest_record, find_board(board))
+        device = emulators.start_emulator(folder, design.manifest_record, find_board(board))
     with device as port:
         check_recovery(design, board, port, lost_replies=(34,))
 

@@ -146,7 +146,7 @@ def test_the_prediction_against_synthesis(tmp_path, need, like, changed, options
     need("yosys")
     board = find_board(path := own_board(tmp_path / "mine.toml", like, **changed))
     manifest = written(tmp_path / "out", path, **options).manifest_record
-    sources = build.gather(tmp_path / "out", tmp_path, manifest, board)
+    sources = build.gather_sources(tmp_path / "out", tmp_path, manifest, board)
     bitstream.synthesise(tmp_path, sources, "model_top", board)
     counted = bitstream.tally(bitstream.place(tmp_path, board, "--pack-only"), board)
     assert manifest.predicted == pytest.approx(counted, rel=0.2)
@@ -172,7 +172,7 @@ def test_a_bitstream_and_its_netlist(tmp_path, need, name):
     folder, work, board = tmp_path / "my design", tmp_path / "work", find_board(name)
     design = written(folder, name, interval=512, **dense(8, 64))
     work.mkdir()
-    sources = build.gather(folder, work, design.manifest_record, board)
+    sources = build.gather_sources(folder, work, design.manifest_record, board)
     figures = bitstream.make(work, sources, "model_top", board)
     assert (work / figures["image"]).stat().st_size > 50_000
     assert figures["dsp"] and figures["ram_blocks"] and figures["fmax_mhz"] > board.clock_mhz

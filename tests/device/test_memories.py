@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fpgaexpr as fx
-from fpgaexpr.device.memories import pieces, vivado_blocks
+from fpgaexpr.device.memories import split_memory, vivado_blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore::fpgaexpr.Notice")
 
@@ -15,7 +15,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fpgaexpr.Notice")
 def test_pieces_cover_a_memory_and_waste_little(seed):
     rng = np.random.default_rng(seed)
     depth, width = int(rng.integers(2, 200_000)), int(rng.integers(1, 600))
-    split = pieces(depth, width)
+    split = split_memory(depth, width)
     assert [p.start for p in split] == [sum(p.depth for p in split[:n]) for n in range(len(split))]
     assert split[-1].start < depth <= split[-1].start + split[-1].depth
     assert all(p.depth.bit_count() == 1 for p in split)

@@ -8,14 +8,14 @@ import torch
 from product import cli
 
 import fpgaexpr as fx
-from fpgaexpr.floats import expand, with_functions
+from fpgaexpr.floats import expand_functions, recognise_functions
 from fpgaexpr.floats.functions import largest_angle
 from fpgaexpr.ir import Op, Type, wide
 from fpgaexpr.ir.arithmetic import operate
 from fpgaexpr.ir.check import check_lowered
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.expr import FUNCTIONS
-from fpgaexpr.ir.intervals import intervals
+from fpgaexpr.ir.intervals import prove_intervals
 from fpgaexpr.ir.types import FORMATS
 from fuzz import networks
 from fuzz.float_functions import function_program, largest_error
@@ -47,10 +47,10 @@ def test_functions_are_within_four_ulp(op, number):
 def test_definitions_are_legal_and_can_be_recognised(op, number):
     program = function_program(op, number)
     check_lowered(program)
-    assert max(found.bits for found in intervals(program).nodes["f_out"].values()) <= 64
+    assert max(found.bits for found in prove_intervals(program).nodes["f_out"].values()) <= 64
     (stage,) = program.stages()
-    named = with_functions(stage.value)
-    assert named.op is op and expand(named) is stage.value
+    named = recognise_functions(stage.value)
+    assert named.op is op and expand_functions(named) is stage.value
 
 
 @EVERY_FUNCTION
@@ -94,7 +94,7 @@ def test_wide_values_survive_bytes_and_decimal(type):
     again = wide.from_bytes(wide.to_bytes(values, type), type)
     assert all(a == b or (a != a and b != b) for a, b in zip(values, again, strict=True))
     with mpmath.workprec(type.format.precision):
-        assert mpmath.mpf(wide.digits(values[5], type)) == values[5]
+        assert mpmath.mpf(wide.to_decimal(values[5], type)) == values[5]
 
 
 @pytest.mark.parametrize(("number", "limit"), [("float80", 1e-18), ("float128", 1e-32)])

@@ -20,7 +20,7 @@ from fpgaexpr.ir.arithmetic import operate
 from fpgaexpr.ir.check import IllegalProgram, check, check_lowered
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.expr import apply, const, element, load, lookup, select
-from fpgaexpr.ir.intervals import intervals
+from fpgaexpr.ir.intervals import prove_intervals
 
 RNG = np.random.default_rng(0)
 
@@ -55,7 +55,7 @@ def test_padded_strided_convolution_matches_torch(type):
 
 def test_accumulator_interval_comes_from_the_weights():
     weights = RNG.integers(-9, 9, (4, 2, 3, 3))
-    found = intervals(convolution(weights, bounded((2, 7, 6), 0, 15))).values["y_out"]
+    found = prove_intervals(convolution(weights, bounded((2, 7, 6), 0, 15))).values["y_out"]
     assert found.highs.ravel().tolist() == (15 * weights.clip(0).sum((1, 2, 3))).tolist()
     assert found.lows.ravel().tolist() == (15 * weights.clip(None, 0).sum((1, 2, 3))).tolist()
 
@@ -72,7 +72,7 @@ def test_integers_do_not_wrap_at_64_bits():
     x = load(Load.of("x_in", (2,), [r]), Type.INT)
     program = single(bounded((2,), 0, 2**62), (), (r,), apply(Op.SUM, x * x) << 3)
     assert evaluate(program, [np.array([[2**62, 3]])])[0][0] == (2**124 + 9) * 8
-    assert intervals(program).values["y_out"].high == 2**128
+    assert prove_intervals(program).values["y_out"].high == 2**128
 
 
 def test_index_tables_gather():
@@ -101,7 +101,7 @@ def test_intervals_contain_every_value_of_random_expressions():
             made += [-a, apply(Op.ABS, a), a >> pool[1], a << pool[1], select(a, b, c), a - 4]
             pool.append(made[rng.integers(len(made))])
         program = single(bounded((2,), [-5, 2], [6, 9]), (), (), pool[-1])
-        (values,), proved = evaluate(program, [grid]), intervals(program).values["y_out"]
+        (values,), proved = evaluate(program, [grid]), prove_intervals(program).values["y_out"]
         assert proved.low <= values.min() and values.max() <= proved.high, pool[-1]
 
 

@@ -6,13 +6,13 @@ from functools import cache
 import numpy as np
 import pytest
 
-from fpgaexpr.hardware.netlist.compressors import compressed
+from fpgaexpr.hardware.netlist.compressors import build_compressor_tree
 from fpgaexpr.hardware.netlist.graph import LOW, FullAdders, Netlist, Technology
 from fpgaexpr.ir import Axis, Input, Layer, Load, Op, Output, Program, Stage, Table, Type
-from fpgaexpr.ir.arithmetic import compute, integers
+from fpgaexpr.ir.arithmetic import compute_node, integer_array
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.expr import apply, element, load, walk
-from fpgaexpr.passes.adders import Summand, adder_graph, shared_sums
+from fpgaexpr.passes.adders import Summand, build_adder_graph, shared_sums
 from fpgaexpr.verify.synthesis import count_luts
 from fuzz.hardware_bench import check_hardware, written
 from fuzz.phases import schedule_verilog
@@ -25,12 +25,12 @@ def check(weights, constants, limits):
     sums = [dict(zip(operands, row, strict=True)) for row in weights]
     roots, ranges = shared_sums(sums, constants, dict(zip(operands, limits, strict=True)))
     corners = np.array(list(itertools.product(*limits)), object)
-    values = {operand: integers(corners[:, i]) for i, operand in enumerate(operands)}
+    values = {operand: integer_array(corners[:, i]) for i, operand in enumerate(operands)}
     for node in walk(*roots):
         if node.op is Op.CONST:
-            values[node] = integers([node.number] * len(corners))
+            values[node] = integer_array([node.number] * len(corners))
         elif node.args:
-            values[node] = compute(node, [values[arg] for arg in node.args])
+            values[node] = compute_node(node, [values[arg] for arg in node.args])
             low, high = values[node].min(), values[node].max()
             assert ranges[node][0] <= low <= high <= ranges[node][1]
             assert node.op is Op.AND or ranges[node] == (low, high)
@@ -67,14 +67,16 @@ def test_trivial_and_huge_sums():
 
 def test_equal_sums_share_all_their_adders():
     row = dict(enumerate([3, -7, 21, 13]))
-    once, _ = adder_graph([row], [0], [(0, 255)] * 4)
-    often, _ = adder_graph([row, row, {i: 4 * w for i, w in row.items()}], [0] * 3, [(0, 255)] * 4)
+    once, _ = build_adder_graph([row], [0], [(0, 255)] * 4)
+    often, _ = build_adder_graph(
+        [row, row, {i: 4 * w for i, w in row.items()}], [0] * 3, [(0, 255)] * 4
+    )
     assert often.adders <= once.adders
 
 
 def test_long_sums_stay_shallow():
     weights = np.random.default_rng(0).integers(-128, 128, (4, 300))
-    graph, roots = adder_graph(
+    graph, roots = build_adder_graph(
         [dict(enumerate(r)) for r in weights.tolist()], [0] * 4, [(0, 15)] * 300
     )
     for root, row in zip(roots, weights, strict=True):
@@ -168,7 +170,7 @@ def test_any_heap_is_totalled_exactly(seed):
     constant = rng.randint(-1000, 1000)
     ends = [s.sign * net.range(s.node)[1] << s.shift for s in summands]
     limits = tuple(constant + sum(side(end, 0) for end in ends) for side in (min, max))
-    total = compressed(net, summands, constant, limits)
+    total = build_compressor_tree(net, summands, constant, limits)
     for _ in range(5):
         given = {word: rng.randint(*net.range(word)) for word in words}
         expected = constant + sum(s.sign * given[s.node] << s.shift for s in summands)

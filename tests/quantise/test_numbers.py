@@ -13,9 +13,9 @@ from fpgaexpr.frontend.torch import trace
 from fpgaexpr.hardware.netlist.products import packing_shift
 from fpgaexpr.ir import Op
 from fpgaexpr.ir.evaluate import evaluate
-from fpgaexpr.ir.intervals import intervals
+from fpgaexpr.ir.intervals import prove_intervals
 from fpgaexpr.passes.simplify import simplify
-from fpgaexpr.passes.stateful import one_step, run_steps
+from fpgaexpr.passes.stateful import extract_step, run_steps
 from fpgaexpr.quantise.allocate.costs import WidthCosts
 from fpgaexpr.quantise.lower.rounding import round_by_gptq
 from fuzz import networks, promise
@@ -44,7 +44,7 @@ def outputs(lowered, inputs):
 
 
 def widest_node(lowered):
-    nodes = intervals(lowered.program).nodes.values()
+    nodes = prove_intervals(lowered.program).nodes.values()
     return max(found.bits for stage in nodes for found in stage.values())
 
 
@@ -158,7 +158,7 @@ def test_a_range_is_enough_and_holds_at_its_corners(rng):
 
 def test_a_stepped_model_keeps_its_goal_over_a_long_stream(rng):
     model = Net(lambda net, x: net.rnn(x)[0], rnn=nn.GRU(2, 3, batch_first=True))
-    program = simplify(one_step(traced(model, np.zeros((1, 4, 2)))).program)
+    program = simplify(extract_step(traced(model, np.zeros((1, 4, 2)))).program)
     samples, stream = (shaped(program, [rng.normal(size=(400, 2))]) for _ in range(2))
     lowered = quantise_for(program, request_for("c", "fixed"), Calibration(samples))
     expected = run_steps(program, stream)[0][0]
@@ -228,7 +228,7 @@ def test_a_looser_goal_buys_narrower_numbers():
 def test_int8_layers_have_bare_factors_short_multipliers_and_fit_32_bits(target, largest):
     program, samples = networks.program("cnn"), networks.samples("cnn", 200)
     lowered = quantise_for(program, request_for(target, "int8"), Calibration(tuple(samples)))
-    found = intervals(lowered.program)
+    found = prove_intervals(lowered.program)
     layers = [stage for stage in lowered.program.stages() if stage.multiply_accumulates]
     assert len(layers) >= 2
     for stage in layers:

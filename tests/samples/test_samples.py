@@ -8,7 +8,7 @@ from product import X, cli, mlp_outputs
 
 import fpgaexpr as fx
 from fpgaexpr import Error, Notice
-from fpgaexpr.samples import Reading, read_labels, read_samples
+from fpgaexpr.samples import ReadOptions, read_labels, read_samples
 
 ROWS = np.array([[5.1, -3.5, 1400.25, 0.002], [4.9, 3, 1.4, 0.2], [-4.7, 3.2, 1e-7, 25]])
 CLEAN = "5.1,-3.5,1400.25,0.002\n4.9,3,1.4,0.2\n-4.7,3.2,1e-7,25\n"
@@ -19,7 +19,7 @@ FRAME = pd.DataFrame(ROWS, columns=list("abcd"))
 def read(tmp_path, content, inputs=None, **reading):
     path = tmp_path / "samples.csv"
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
-    return read_samples(path, inputs or {"x": (4,)}, Reading(**reading))
+    return read_samples(path, inputs or {"x": (4,)}, ReadOptions(**reading))
 
 
 SAVED = {
@@ -127,7 +127,7 @@ def test_columns_are_picked_by_title_or_by_number(tmp_path):
     np.testing.assert_array_equal(
         read(tmp_path, TITLES + WEATHER, label_columns=("label",))[0], rows[:, :4]
     )
-    labels = read_labels(tmp_path / "samples.csv", Reading(label_columns=("label",)))
+    labels = read_labels(tmp_path / "samples.csv", ReadOptions(label_columns=("label",)))
     assert labels.ravel().tolist() == [0, 1, 1]
     with pytest.raises(Error, match=r"no column 'snow'.* 'day', 'temp'"):
         read(tmp_path, TITLES + WEATHER, {"x": (1,)}, columns=("snow",))
@@ -177,14 +177,14 @@ def test_images_take_the_models_layout_in_natural_order(tmp_path, axes):
     with pytest.warns(Notice, match="0 to 1"):
         (rows,) = read_samples(tmp_path, {"x": expected.shape[1:]})
     np.testing.assert_allclose(rows, expected / 255)
-    (rows,) = read_samples(tmp_path, {"x": expected.shape[1:]}, Reading(pixel_range=(0, 255)))
+    (rows,) = read_samples(tmp_path, {"x": expected.shape[1:]}, ReadOptions(pixel_range=(0, 255)))
     np.testing.assert_allclose(rows, expected)
 
 
 def test_sixteen_bit_images_keep_their_depth(tmp_path):
     pixels = np.array([[0, 300, 65535], [1, 2, 40000]], np.uint16)
     Image.fromarray(pixels).save(tmp_path / "deep.png")
-    (rows,) = read_samples(tmp_path, {"x": (1, 6)}, Reading(pixel_range=(0, 65535)))
+    (rows,) = read_samples(tmp_path, {"x": (1, 6)}, ReadOptions(pixel_range=(0, 65535)))
     np.testing.assert_allclose(rows.ravel(), pixels.ravel())
 
 
@@ -192,12 +192,12 @@ def test_transparent_pixels_are_refused_unless_the_model_takes_them(tmp_path):
     ink = np.zeros((2, 3, 4), np.uint8)
     ink[..., 3] = 255
     Image.fromarray(ink).save(tmp_path / "a.png")
-    assert not read_samples(tmp_path, {"x": (6,)}, Reading(pixel_range=(0, 1)))[0].any()
+    assert not read_samples(tmp_path, {"x": (6,)}, ReadOptions(pixel_range=(0, 1)))[0].any()
     ink[0, 0, 3] = 0
     Image.fromarray(ink).save(tmp_path / "a.png")
     with pytest.raises(Error, match="transparent"):
         read_samples(tmp_path, {"x": (6,)})
-    assert read_samples(tmp_path, {"x": (2, 3, 4)}, Reading(pixel_range=(0, 1)))[0].sum() == 5
+    assert read_samples(tmp_path, {"x": (2, 3, 4)}, ReadOptions(pixel_range=(0, 1)))[0].sum() == 5
 
 
 def test_every_spelling_of_jpeg_is_read_and_python_sets_the_pixel_range(tmp_path):

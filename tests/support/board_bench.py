@@ -14,7 +14,7 @@ from fpgaexpr.boards.link import connect
 from fpgaexpr.device.board import find_board
 from fpgaexpr.toolchain import process, tools
 from fpgaexpr.verify.execution import expected_outputs
-from fpgaexpr.verify.vectors import hard_inputs, joined
+from fpgaexpr.verify.vectors import hard_inputs, join_batches
 
 # Each cell becomes its behaviour, so that the netlist is one module of plain Verilog.
 _MODELS = {
@@ -100,7 +100,7 @@ def run_netlist(work: Path, manifest, board, inputs):
     )
     process.run([yosys.path, "-qq", "-s", "models.ys"], cwd=work, env=yosys.env)
     with (
-        emulators.simulated([work / "netlist.v"], [], manifest, board) as port,
+        emulators.start_simulation([work / "netlist.v"], [], manifest, board) as port,
         connect(port, manifest, board, patience=600) as link,
     ):
         return link.run(inputs)
@@ -138,7 +138,7 @@ def stored_rows(design, rows=6):
     """Typical and extreme stored inputs, and the outputs that they must give."""
     compiled = design.compiled
     typical = compiled.encode([x[: rows // 2] for x in compiled.samples])
-    inputs = joined(typical, hard_inputs(compiled, rows // 2))
+    inputs = join_batches(typical, hard_inputs(compiled, rows // 2))
     return inputs, expected_outputs(compiled.lowered, inputs)
 
 

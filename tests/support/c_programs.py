@@ -22,7 +22,7 @@ from fpgaexpr.ir import (
 )
 from fpgaexpr.ir.check import check_lowered
 from fpgaexpr.ir.expr import apply, clamp, element, index, load, lookup, select, to_float, to_int
-from fpgaexpr.ir.intervals import intervals
+from fpgaexpr.ir.intervals import prove_intervals
 from fpgaexpr.mode import require_feasible
 from fpgaexpr.passes.stateful import run_steps
 from fpgaexpr.targets.target import Vectors, find_target
@@ -102,7 +102,7 @@ def integer_expressions(seed, count=40, most_bits=62):
         made += [a >> int(rng.integers(70)), a << int(rng.integers(20)), a << (pool[1] & 15)]
         made += [lookup(table, clamp(a, 0, 70)), apply(Op.SHL, 1, pool[1] >> 1)]
         stage = Stage(f"y{len(stages)}_out", (i,), (), made[rng.integers(len(made))], Layer("y"))
-        nodes = intervals(_program(inputs, [stage])).nodes[stage.name]
+        nodes = prove_intervals(_program(inputs, [stage])).nodes[stage.name]
         if max(interval.bits for interval in nodes.values()) <= most_bits:
             pool.append(stage.value)
             wide = nodes[stage.value].bits > 62

@@ -26,7 +26,7 @@ _OPERATIONS: dict[Op, Callable[..., Expr]] = {
 }
 
 
-def on_encodings(node: Expr, operands: Sequence[Expr], integer_bits: int = 0) -> Expr:
+def operate_on_encodings(node: Expr, operands: Sequence[Expr], integer_bits: int = 0) -> Expr:
     """Return an integer expression for the float operation `node`, applied to `operands`.
 
     Each float among the operands and the result is held as its IEEE encoding. `integer_bits` bounds

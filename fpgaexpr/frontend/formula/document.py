@@ -10,14 +10,14 @@ import numpy as np
 
 from ...ir import Array, Expr, Input, Layer, Node, Op, Shape, Table, Type
 from ...ir.affine import numbered_axes
-from ...ir.expr import apply, clamp, const, spread, to_float, to_int
+from ...ir.expr import apply, broadcast_constant, clamp, const, to_float, to_int
 from ...ir.program import Output, Program, Scan, State
 from .assembly import Assembly, Axes
 from .gather import Gatherer
 from .indexed import IndexedBuilder
 from .limits import require_size
 from .operations import Arithmetic
-from .source import Fault, Source, located
+from .source import Fault, Source, locating_faults
 from .statements import Declaration, Formula, ScalarFormula, Statement, Statements
 from .syntax import Term
 
@@ -70,11 +70,11 @@ class _Reader:
         """
         for statement in statements:
             if isinstance(statement, Declaration) and statement.keyword == "table":
-                with located(self.source, statement.name.at):
+                with locating_faults(self.source, statement.name.at):
                     self.add_table(statement)
         for statement in statements:
             self.assembly.begin(statement.name.text, self.source, statement.name.at)
-            with located(self.source, statement.name.at):
+            with locating_faults(self.source, statement.name.at):
                 if isinstance(statement, Declaration):
                     self.declare(statement)
                 else:
@@ -162,7 +162,7 @@ class _Reader:
     def read_setting(self, declared: Declaration, key: str, shape: Shape, type: Type) -> Array:
         """Return a setting that is a number or a table, and must broadcast to `shape`."""
         term = self.required(declared, key)
-        with located(self.source, term.at):
+        with locating_faults(self.source, term.at):
             table = self.tables.get(term.text) if term.kind == "name" else None
             if table is None:
                 number = np.array(self.settings.number(term), object)
@@ -201,7 +201,9 @@ class _Reader:
             codes = apply(Op.ROUND, self.assembly.element(name, axes) / scale) + zero
             codes = to_int(codes, int(low.min()), int(high.max()))
             if low.size > 1 or high.size > 1:
-                codes = clamp(codes, *(spread("port", end, axes, Type.INT) for end in (low, high)))
+                codes = clamp(
+                    codes, *(broadcast_constant("port", end, axes, Type.INT) for end in (low, high))
+                )
             name = self.assembly.add(axes, codes)
         (block.inputs if declared.keyword == "input" else block.states).append((declared, source))
         self.define(declared.name, name)
@@ -210,7 +212,9 @@ class _Reader:
         """Return a port's scale and zero point as expressions over its axes, by default 1 and 0."""
         shape = tuple(axis.size for axis in axes)
         scale, zero = (
-            spread("port", self.read_setting(declared, key, shape, type), axes, Type.REAL)
+            broadcast_constant(
+                "port", self.read_setting(declared, key, shape, type), axes, Type.REAL
+            )
             if key in declared.settings
             else const(default, Type.REAL)
             for key, type, default in [("scale", Type.REAL, 1), ("zero", Type.INT, 0)]
@@ -220,7 +224,7 @@ class _Reader:
     def build_output(self, declared: Declaration) -> Output:
         """Return the output for a declaration. A real-valued program dequantises a scaled one."""
         self.assembly.begin(declared.name.text, self.source, declared.name.at)
-        with located(self.source, declared.name.at):
+        with locating_faults(self.source, declared.name.at):
             given = self.shape(declared) if declared.sizes else None
             name = self.value(declared.name, given)
             value = self.assembly.values[name]
@@ -236,7 +240,7 @@ class _Reader:
     def build_state(self, declared: Declaration, source: Input) -> State:
         """Return a declared state, with its next value and, outside a scan, its initial one."""
         self.assembly.begin(declared.name.text, self.source, declared.name.at)
-        with located(self.source, declared.name.at):
+        with locating_faults(self.source, declared.name.at):
             following = self.value(self.required(declared, "next"), source.shape)
         if self.blocks[-1].heading:
             return State(source, following)

@@ -19,7 +19,7 @@ from .assembly import Assembly
 from .leaves import Leaves
 from .operations import Arithmetic
 from .pattern import Pattern
-from .source import Fault, Source, located
+from .source import Fault, Source, locating_faults
 from .syntax import NAME, NUMBER, Parser, Term
 
 # A minus belongs to its number where it can only be a sign, so that signs leave skeletons alone.
@@ -75,7 +75,7 @@ class Gatherer:
         except Fault:  # go over it again slowly, to report the first fault at its place
             _parse(formula)
             for leaf in _LEAF.finditer(formula.text):
-                with located(formula, leaf.start()):
+                with locating_faults(formula, leaf.start()):
                     self.leaves[leaf[0]]
             raise
         skeleton = "#".join(parts[::2]).replace("+ ", "+").strip(" \n")
@@ -100,7 +100,7 @@ class Gatherer:
             starts = [leaf.start() for leaf in _LEAF.finditer(group.first.text)]
             leaves = np.array(group.leaves).reshape(len(group.members), len(starts))
             pattern = Pattern(self.leaves, group.first, self.exact)
-            with located(group.first, 0):
+            with locating_faults(group.first, 0):
                 self.leaves.place(group.members, pattern.stage(_parse(group.first), starts, leaves))
 
     def collect(self, names: Sequence[str]) -> str:

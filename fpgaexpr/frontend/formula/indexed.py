@@ -12,14 +12,14 @@ from ...ir.load import Index
 from .assembly import Assembly, Axes
 from .limits import MOST_TERMS, require_padded_size, require_size
 from .operations import CONSTANTS, Arithmetic, as_affine, as_integer
-from .source import Fault, Source, located
+from .source import Fault, Source, locating_faults
 from .syntax import Recursion, Term, trampoline
 
 _REDUCTIONS = {"sum": Op.SUM, "product": Op.PRODUCT, "max": Op.LARGEST, "min": Op.SMALLEST}
 _MOST_SCOPES = 64  # in which one shared part is expanded
 
 
-def checked_lookup(table: object, position: Expr) -> Expr:
+def build_lookup(table: object, position: Expr) -> Expr:
     """Return the lookup of an integer in a table with one axis, and refuse other operands."""
     if not isinstance(table, Table) or len(table.shape) != 1 or position.type is not Type.INT:
         raise Fault("'lookup' takes a table with one axis, and an integer")
@@ -48,7 +48,7 @@ class IndexedBuilder:
         """Return the value of a term that must be a literal, perhaps negated."""
         negated = term.kind == "call" and term.text == "neg" and len(term.args) == 1
         digits = term.args[0] if negated else term
-        with located(self.source, term.at):
+        with locating_faults(self.source, term.at):
             if digits.args:
                 raise Fault("expected a number")
             return self.arithmetic.parse_number(f"-{digits.text}" if negated else digits.text)
@@ -57,7 +57,7 @@ class IndexedBuilder:
         """Return the shape that a list of integer literals gives."""
         shape: Shape = ()
         for term in sizes:
-            with located(self.source, term.at):
+            with locating_faults(self.source, term.at):
                 shape += (as_integer(self.arithmetic.constant(self.number(term))),)
                 require_size(shape, MOST_TERMS)
         return shape
@@ -72,18 +72,18 @@ class IndexedBuilder:
             if name.text in self.parts or any(axis.name == name.text for axis in scope + axes):
                 raise self.source.error(name.at, f"{name.text!r} is already defined")
             axes += (Axis(name.text, *self.shape([size])),)
-            with located(self.source, term.at):
+            with locating_faults(self.source, term.at):
                 require_size([axis.size for axis in scope + axes], MOST_TERMS)
         return axes
 
     def _build(self, term: Term, scope: Axes) -> Recursion[Expr]:
         """Return the expression for a term."""
-        with located(self.source, term.at):
+        with locating_faults(self.source, term.at):
             if term.kind == "number":
                 return self.arithmetic.constant(self.arithmetic.parse_number(term.text))
             if term.kind == "call" and term.text == "lookup" and len(term.args) == 2:
                 table = None if term.args[0].args else self.arrays.get(term.args[0].text)
-                return checked_lookup(table, (yield self._build(term.args[1], scope)))
+                return build_lookup(table, (yield self._build(term.args[1], scope)))
             if term.kind == "call":
                 args = []
                 for arg in term.args:
@@ -135,16 +135,16 @@ class IndexedBuilder:
         indices = []
         for position in terms:
             value = yield self._build(position, scope)
-            with located(self.source, position.at):
+            with locating_faults(self.source, position.at):
                 indices.append(_as_index(value))
         fill = self.arithmetic.constant(self.number(outside.args[0]) if outside else 0)
         number = as_integer(fill) if type is Type.INT else self.arithmetic.to_float(fill).number
         read = Load.of(source, view, indices, number)
         require_padded_size(read)
-        if read.overhangs and not outside:
-            stray, size = read.index[read.overhangs[0]], view[read.overhangs[0]]
+        if read.padded_dimensions and not outside:
+            stray, size = read.index[read.padded_dimensions[0]], view[read.padded_dimensions[0]]
             raise self.source.error(
-                terms[read.overhangs[0]].at,
+                terms[read.padded_dimensions[0]].at,
                 f"this index runs from {stray.low} to {stray.high}, outside 0 to {size - 1}",
                 "indices count from 0; to pad, end them with 'else 0'",
             )
@@ -173,7 +173,7 @@ def _as_index(value: Expr) -> Index:
         return affine
     if value.op is Op.LOAD and value.type is Type.INT:
         read = value.load
-        if isinstance(read.source, Table) and read.is_affine and not read.overhangs:
+        if isinstance(read.source, Table) and read.is_affine and not read.padded_dimensions:
             flat = Table(read.source.name, read.source.data.ravel(), Type.INT)
             return Indirect(flat, read.address).substitute({})
     raise Fault(

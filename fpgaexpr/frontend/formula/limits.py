@@ -62,7 +62,7 @@ class IntegerSizes:
         if node.op is Op.LOAD:
             source, fill = node.load.source, node.load.fill
             inside = _table_interval(source) if isinstance(source, Table) else self.values[source]
-            return inside.hull(Interval.of(fill, fill)) if node.load.overhangs else inside
+            return inside.hull(Interval.of(fill, fill)) if node.load.padded_dimensions else inside
         if node.op is Op.SUM:
             return Interval.of(args[0].low * count, args[0].high * count)
         if node.op is Op.PRODUCT:

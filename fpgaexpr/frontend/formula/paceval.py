@@ -17,7 +17,7 @@ from ...ir import Input, Layer, Output, Program, Type
 from .assembly import Assembly
 from .gather import Gatherer
 from .operations import PacevalArithmetic
-from .source import Fault, Source, located
+from .source import Fault, Source, locating_faults
 from .syntax import NAME
 
 VARIABLES, LAYERS = "paceval_variablesString.txt", "paceval_layerVariableNames.txt"
@@ -50,7 +50,7 @@ def read_lists(variables: Source, layers: Source, find: Finder, type: Type) -> P
     assembly.begin("x", variables, 0)
     source = Input(assembly.new_name("_in"), (len(names),), type)
     assembly.add_input(source)
-    with located(variables, 0):
+    with locating_faults(variables, 0):
         gatherer.add_value(names, source.name)
     lines = _names_by_line(layers)
     for line in lines:
@@ -63,7 +63,7 @@ def read_lists(variables: Source, layers: Source, find: Finder, type: Type) -> P
             except Fault as fault:
                 raise layers.error(at, *fault.args) from None
     gatherer.build()
-    with located(layers, lines[-1][0][1]):
+    with locating_faults(layers, lines[-1][0][1]):
         output = Output(gatherer.collect([name for name, _ in lines[-1]]), (len(lines[-1]),))
     return assembly.validate(Program((source,), tuple(assembly.nodes), (output,)))
 

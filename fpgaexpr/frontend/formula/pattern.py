@@ -14,10 +14,10 @@ import numpy as np
 
 from ...ir import Array, Axis, Expr, Op
 from .assembly import Axes
-from .indexed import checked_lookup
+from .indexed import build_lookup
 from .leaves import Leaves
 from .limits import MOST_AXES
-from .source import Fault, Source, located
+from .source import Fault, Source, locating_faults
 from .syntax import Recursion, Term, trampoline
 
 _REDUCTIONS = {"+": Op.SUM, "max": Op.LARGEST, "min": Op.SMALLEST}
@@ -89,7 +89,7 @@ class Pattern:
 
     def _build(self, term: Term, leaves: Array, axes: Axes) -> Recursion[Expr]:
         """Return the expression for a term, given the ids of its leaves over `axes`."""
-        with located(self.source, term.at):
+        with locating_faults(self.source, term.at):
             if term.at in self._columns:
                 return self.leaves.read(leaves[..., 0], axes)
             if term.text in _REDUCTIONS and len(term.args) > 1:
@@ -99,7 +99,7 @@ class Pattern:
                 if term.args[0].args:
                     raise Fault("'lookup' takes a table with one axis, and an integer")
                 value = yield self._build(term.args[1], position, axes)
-                return checked_lookup(self.leaves.constant(table), value)
+                return build_lookup(self.leaves.constant(table), value)
             args = []
             for arg in term.args:
                 args.append((yield self._build(arg, self._columns_of(leaves, term, arg), axes)))

@@ -57,7 +57,7 @@ class Fault(Exception):
 
 
 @contextmanager
-def located(source: Source, at: int) -> Iterator[None]:
+def locating_faults(source: Source, at: int) -> Iterator[None]:
     """Turn a `Fault` in the body into an error that points at the offset `at`."""
     try:
         yield

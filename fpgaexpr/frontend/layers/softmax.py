@@ -95,7 +95,7 @@ def _find_mask(x: Tracer, depth: int = 8) -> _Mask | None:
         return None
     root = stage.value
     reads = root.args if root.op in (Op.ADD, Op.SELECT) else (root,)
-    if any(read.op is not Op.LOAD or read.load.overhangs for read in reads):
+    if any(read.op is not Op.LOAD or read.load.padded_dimensions for read in reads):
         return None
 
     def replay(read: Expr, source: Tracer) -> Tracer:

@@ -11,13 +11,13 @@ import numpy as np
 from ...errors import Error
 from ...ir import Array
 from .. import boundary
-from ..traced import ReferenceUnavailable, Traced
+from ..traced import ReferenceUnavailable, TracedModel
 from ..tracer import as_tracer
 from ..values import Unsupported
 from .tensor import Tensor
 
 
-def trace(function: Callable[..., Any], examples: Sequence[Any]) -> Traced:
+def trace(function: Callable[..., Any], examples: Sequence[Any]) -> TracedModel:
     """Trace a NumPy function by calling it on tensors in the shapes of the examples.
 
     Inputs are reals, even where an example happens to hold integers.
@@ -47,7 +47,9 @@ def trace(function: Callable[..., Any], examples: Sequence[Any]) -> Traced:
         help = "check that it runs on the example; code that uses torch must be an nn.Module"
         raise Error(f"{place} cannot be traced: {error}", help) from error
 
-    return Traced(boundary.build_program([given for given, _ in pairs], outputs), reference, arrays)
+    return TracedModel(
+        boundary.build_program([given for given, _ in pairs], outputs), reference, arrays
+    )
 
 
 def _example_array(example: Any) -> Array:

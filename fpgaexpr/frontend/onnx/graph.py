@@ -14,7 +14,7 @@ from ...errors import Error
 from ...ir import Layer
 from ..boundary import build_program, source_line, typed_input
 from ..refusals import Refusals
-from ..traced import Traced
+from ..traced import TracedModel
 from ..tracer import Tracer
 from ..values import Unsupported, current_layer
 from .batch import batch_axis, require_batch_axis
@@ -29,12 +29,12 @@ _TABLES = dict.fromkeys(STANDARD_DOMAINS, OPERATORS) | dict.fromkeys(QONNX_DOMAI
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")  # whose inputs 1 and 2 are weight and bias
 
 
-def load(path: str | Path) -> Traced:
+def load(path: str | Path) -> TracedModel:
     """Read an ONNX file and trace it."""
     return trace(read(Path(path)), str(path))
 
 
-def trace(model: onnx.ModelProto, name: str = "the model") -> Traced:
+def trace(model: onnx.ModelProto, name: str = "the model") -> TracedModel:
     """Translate an ONNX model into a program. `name` stands for the model in errors."""
     opset = max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
     if opset < OLDEST_OPSET:
@@ -62,7 +62,7 @@ def trace(model: onnx.ModelProto, name: str = "the model") -> Traced:
     require_batch_axis(graph, infos, program, runtime)
     types = {info.type.tensor_type.elem_type for info in graph.output}
     epsilon = np.finfo(np.float64 if onnx.TensorProto.DOUBLE in types else np.float32).eps
-    return Traced(program, runtime, epsilon=float(epsilon))
+    return TracedModel(program, runtime, epsilon=float(epsilon))
 
 
 def _text(field: str | bytes) -> str:

@@ -19,12 +19,12 @@ from torch.utils import _pytree as pytree
 from ...errors import Error, Notice
 from ...ir import Array
 from ..boundary import cast_input, require_repeatable, with_failing_line
-from ..traced import Reference, ReferenceUnavailable, Traced
+from ..traced import Reference, ReferenceUnavailable, TracedModel
 from .graph import array_of, dtype_of, entry_for, tensors_in, translate_graph
 from .inference import as_in_inference
 
 
-def trace(module: torch.nn.Module, examples: Sequence[Any]) -> Traced:
+def trace(module: torch.nn.Module, examples: Sequence[Any]) -> TracedModel:
     """Trace a module on example inputs, through `torch.export`.
 
     The module is left as it is: a copy in eval mode is traced, and kept to compare with.
@@ -47,7 +47,7 @@ def trace(module: torch.nn.Module, examples: Sequence[Any]) -> Traced:
     return _translate(exported, model, arguments)
 
 
-def from_exported(exported: ExportedProgram) -> Traced:
+def from_exported(exported: ExportedProgram) -> TracedModel:
     """Trace a program that the user has already exported, on its own example inputs."""
     arguments, keywords = exported.example_inputs or ((), {})
     if keywords or not arguments:
@@ -56,7 +56,7 @@ def from_exported(exported: ExportedProgram) -> Traced:
         return _translate(exported, exported.module(), arguments)
 
 
-def _translate(exported: ExportedProgram, model: Callable[..., Any], arguments: Any) -> Traced:
+def _translate(exported: ExportedProgram, model: Callable[..., Any], arguments: Any) -> TracedModel:
     """Translate an exported program, and check that `model` gives the same result on every call.
 
     torch first decomposes every operator that the table lacks, and those that alias or mutate.
@@ -75,7 +75,7 @@ def _translate(exported: ExportedProgram, model: Callable[..., Any], arguments: 
     require_repeatable(reference, example)
     is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
     epsilon = torch.finfo(torch.float64 if is_double else torch.float32).eps
-    return Traced(program, reference, example, epsilon)
+    return TracedModel(program, reference, example, epsilon)
 
 
 def _snapshot(module: torch.nn.Module) -> torch.nn.Module:

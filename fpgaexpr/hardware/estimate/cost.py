@@ -36,7 +36,7 @@ class Cost:
 
 
 def unrolled_costs(design: Unrolled) -> dict[str, Cost]:
-    """By stage."""
+    """Return the cost of each stage, by its name."""
     costs: dict[str, Cost] = {}
     for block in design.blocks:
         own = Cost(block.stage.multiply_accumulates) + _netlist(block.net, block.timing)

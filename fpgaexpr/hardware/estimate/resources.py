@@ -14,7 +14,7 @@ import numpy as np
 
 from ...device.board import Board
 from ...device.fpga import Device
-from ...device.memories import Memory, pieces, vivado_blocks
+from ...device.memories import Memory, split_memory, vivado_blocks
 from ...ir import Expr, Op
 from ..netlist.graph import Accumulator, Netlist, Timing
 from ..netlist.pipeline import LARGEST_LOGIC_ROM
@@ -159,7 +159,7 @@ def _placed(memory: Memory, fabric: Device) -> tuple[float, int]:
     if price + _BLOCK_HANDICAP >= rival:
         return luts * memory.readers, 0
     if fabric.rounds_depth:
-        depths = [p.depth for p in pieces(depth, width)] if memory.can_split else [depth]
+        depths = [p.depth for p in split_memory(depth, width)] if memory.can_split else [depth]
         copies = math.ceil(memory.readers / (fabric.block_readers if width <= 18 else 1))
         count, stacked = copies * sum(vivado_blocks(rows, width) for rows in depths), len(depths)
     return _choosing(width * memory.readers, stacked, fabric), count

@@ -26,7 +26,9 @@ Heap = list[list[Wire]]  # the bits of each place, the lowest place first
 _LEVEL_HEIGHTS = (2, 4, 9, 22)
 
 
-def compressed(net: Netlist, summands: Sequence[Summand], constant: int, limits: Range) -> Expr:
+def build_compressor_tree(
+    net: Netlist, summands: Sequence[Summand], constant: int, limits: Range
+) -> Expr:
     """Return a node for `constant` plus the summands, built as a compressor tree.
 
     The sum must lie within `limits`, so that carries beyond its width can be dropped. A summand

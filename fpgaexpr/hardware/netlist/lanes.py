@@ -17,8 +17,8 @@ from ...ir.expr import REDUCTIONS, walk
 from ...ir.intervals import Interval
 from ...ir.match import sum_of_products
 from ...passes.adders import shared_summands, shared_sums
-from .compressors import compressed
-from .encodings import encoded
+from .compressors import build_compressor_tree
+from .encodings import to_encodings
 from .graph import Netlist, Range, number
 from .products import LinearForm, multiply, operation_tree, packed_sums
 
@@ -81,7 +81,7 @@ class IntegerExpansion:
         if op is Op.MUL:
             return map_lanes(lambda a, b: multiply(net, a, b, accumulated=False), *args)
         if op is Op.LOOKUP:
-            values = encoded(node.table.data, node.type)
+            values = to_encodings(node.table.data, node.type)
             return map_lanes(lambda at: net.rom_column(node.table.name, values, at), *args)
         return self._narrow(node, map_lanes(lambda *operands: net.make(op, *operands), *args))
 
@@ -145,7 +145,7 @@ def _adders(net: Netlist, forms: Sequence[LinearForm]) -> list[Expr]:
     rows, ranges = shared_summands([f.terms for f in distinct.values()], operands)
     net.ranges |= {node: limits for node, limits in ranges.items() if node not in net.ranges}
     made = {
-        key: compressed(net, summands, form.offset + constant, _range(net, form))
+        key: build_compressor_tree(net, summands, form.offset + constant, _range(net, form))
         for (key, form), (summands, constant) in zip(distinct.items(), rows, strict=True)
     }
     return [made[key] for key in keys]
@@ -158,7 +158,7 @@ def _range(net: Netlist, form: LinearForm) -> Range:
 
 def _constant_lane(constant: Expr) -> Array:
     is_integer = constant.type is Type.INT  # which may be too wide for NumPy
-    value = constant.number if is_integer else encoded(constant.number, constant.type)
+    value = constant.number if is_integer else to_encodings(constant.number, constant.type)
     return np.array(int(value), object)
 
 

@@ -10,12 +10,12 @@ from functools import cache, reduce
 
 import numpy as np
 
-from ...floats import expand
-from ...floats.softfloat import on_encodings
+from ...floats import expand_functions
+from ...floats.softfloat import operate_on_encodings
 from ...ir import Array, Expr, Load, Op, Type
 from ...ir.expr import FUNCTIONS, REDUCTIONS, load
 from ...ir.types import bit_width
-from .encodings import encodings
+from .encodings import encoding_range
 from .graph import LowBits, Netlist, Operator, OperatorCall, Range, Technology
 from .lanes import IntegerExpansion, map_lanes
 from .pipeline import schedule_asap
@@ -41,15 +41,15 @@ def _float_node(net: Netlist, node: Expr, args: Sequence[Expr]) -> Expr:
     if node.op is Op.SELECT:
         return net.make(Op.SELECT, *args)
     if node.op is Op.TO_BITS:
-        return net.make(Op.AND, args[0], 2 * encodings(node.args[0].type)[1] + 1)
+        return net.make(Op.AND, args[0], 2 * encoding_range(node.args[0].type)[1] + 1)
     if node.op is Op.FROM_BITS:
-        return net.cell("encoding", LowBits(), encodings(node.type), args[0])
+        return net.cell("encoding", LowBits(), encoding_range(node.type), args[0])
     if node.op is Op.NEG:  # the least encoding is the sign bit alone
-        return net.make(Op.XOR, args[0], encodings(node.type)[0])
+        return net.make(Op.XOR, args[0], encoding_range(node.type)[0])
     if node.op is Op.ABS:  # and the greatest is all the other bits
-        return net.make(Op.AND, args[0], encodings(node.type)[1])
+        return net.make(Op.AND, args[0], encoding_range(node.type)[1])
     ranges = [
-        net.range(lane) if arg.type is Type.INT else encodings(arg.type)
+        net.range(lane) if arg.type is Type.INT else encoding_range(arg.type)
         for arg, lane in zip(node.args, args, strict=True)
     ]
     generic = node.with_args(_parameters([arg.type for arg in node.args]))
@@ -79,7 +79,9 @@ def _float_reduction(net: Netlist, node: Expr, terms: list[Expr]) -> Expr:
 def reduction_operator(reduction: Expr, technology: Technology) -> Operator:
     """Return the operator that combines two terms of a float reduction."""
     op, type = REDUCTIONS[reduction.op], reduction.type
-    return _operator(Expr(op, type, _parameters([type, type])), (encodings(type),) * 2, technology)
+    return _operator(
+        Expr(op, type, _parameters([type, type])), (encoding_range(type),) * 2, technology
+    )
 
 
 def accumulation_clocks(reduction: Expr, technology: Technology) -> int:
@@ -106,14 +108,14 @@ def _operator(node: Expr, ranges: tuple[Range, ...], technology: Technology) -> 
     net = Netlist(technology)
     ports = [net.port(name, limits) for name, limits in zip("ab", ranges, strict=False)]
     if node.op in FUNCTIONS:
-        parameters, body = node.args, expand(node)
+        parameters, body = node.args, expand_functions(node)
     else:
         parameters = _parameters([Type.INT] * len(ports))
         bits = max(-ranges[0][0], ranges[0][1], 1).bit_length()
-        body = on_encodings(node, parameters, bits)
+        body = operate_on_encodings(node, parameters, bits)
     given = {p: np.array(port, object) for p, port in zip(parameters, ports, strict=True)}
     result = Expansion(net, {}, (), given.get).lanes(body)[0].item()
-    limits = net.range(result) if node.type is Type.INT else encodings(node.type)
+    limits = net.range(result) if node.type is Type.INT else encoding_range(node.type)
     widths = tuple(bit_width(*limits) for limits in ranges)
     timing = schedule_asap(net, [result], technology.period(_PERIOD))
     return Operator(_name(node, ranges), net, timing, widths, result, limits)

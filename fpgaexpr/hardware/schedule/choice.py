@@ -28,7 +28,7 @@ _SPARE_PRODUCT_LANES, _SPARE_OTHER_LANES = 1.25, 4.0
 _MOST_CANDIDATES = 120  # bounds the search for one task
 
 
-def candidates(task: Task, clocks: int, fixed: Mapping[Axis, int]) -> Iterator[Schedule]:
+def legal_schedules(task: Task, clocks: int, fixed: Mapping[Axis, int]) -> Iterator[Schedule]:
     """Yield the legal schedules that run the stage once within `clocks`, fewest lanes first.
 
     The axes in `fixed` get exactly that many lanes.
@@ -108,14 +108,14 @@ def _fewest_clocks(task: Task, fixed: Mapping[Axis, int]) -> int:
     return outputs * math.prod(-(-a.size // held[a]) for a in task.stage.reduce_axes if a in held)
 
 
-def narrowest(task: Task, budget: int, fixed: Mapping[Axis, int]) -> Iterator[Schedule]:
+def schedules_by_lanes(task: Task, budget: int, fixed: Mapping[Axis, int]) -> Iterator[Schedule]:
     """Return a task's schedules for `budget` clocks an inference, those with fewest lanes first.
 
     If the budget is too small, return the fastest schedules instead, or failing that any.
     """
     tight = max(budget // task.repeats, _fewest_clocks(task, fixed))
     for clocks in (tight, task.accumulation_clocks * extent(task.stage.domain)):
-        found = candidates(task, clocks, fixed)
+        found = legal_schedules(task, clocks, fixed)
         if first := next(found, None):
             return itertools.chain([first], found)
     raise Error(
@@ -161,7 +161,7 @@ def choose_schedules(
 
 def _shortlist(task: Task, budget: int, fixed: Mapping[Axis, int]) -> list[Schedule]:
     """Return the schedules worth costing: those with not many more lanes than the narrowest."""
-    found = list(itertools.islice(narrowest(task, budget, fixed), _MOST_CANDIDATES))
+    found = list(itertools.islice(schedules_by_lanes(task, budget, fixed), _MOST_CANDIDATES))
     most: float = found[0].all_lanes
     if task.stage.type is Type.INT:  # a float lane is too large to have one spare
         most *= _SPARE_PRODUCT_LANES if task.stage.multiply_accumulates else _SPARE_OTHER_LANES

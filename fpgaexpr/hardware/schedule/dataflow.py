@@ -17,7 +17,7 @@ from ...ir import Affine, Axis, Expr, Layer, Load, Op, Program, Scan, Stage, Sta
 from ...ir.expr import apply, element, index, load, select
 from ...ir.intervals import Intervals
 from ...passes.renaming import redirect_loads
-from ..netlist.encodings import encoded, tabulate, wire_intervals
+from ..netlist.encodings import tabulate, to_encodings, wire_intervals
 from ..netlist.graph import Range, Technology
 from ..netlist.operators import accumulation_clocks
 
@@ -74,7 +74,7 @@ class Dataflow:
         return [self.stream(output.source) for output in self.program.outputs]
 
 
-def dataflow(program: Program, technology: Technology) -> Dataflow:
+def build_dataflow(program: Program, technology: Technology) -> Dataflow:
     """Return the tasks that a program's outputs depend on. Its scans must all run forwards."""
     flow = Dataflow(program, wire_intervals(program), technology)
     builder = _TaskBuilder(flow)
@@ -132,7 +132,9 @@ class _TaskBuilder:
         source = state.input
         i = Axis("i", math.prod(source.shape))
         initial = np.broadcast_to(0 if state.initial is None else state.initial, source.shape)
-        table = Table(f"{source.name}_initial", encoded(initial, source.type).ravel(), Type.INT)
+        table = Table(
+            f"{source.name}_initial", to_encodings(initial, source.type).ravel(), Type.INT
+        )
         value = select(FRESH, element(table, i), _read(state.next, (i.size,), i))
         stage = Stage(source.name, (i,), (), value, Layer(source.label or source.name, "state"))
         self.flow.tasks.append(Task(stage, feedback=state.next, carried=True))

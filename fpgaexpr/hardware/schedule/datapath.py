@@ -13,7 +13,7 @@ from ...ir.affine import extent, row_major
 from ...ir.expr import REDUCTIONS, apply, element, index, is_reduction, select, substitute, walk
 from ...ir.intervals import Interval, Intervals
 from ...ir.match import sum_of_products
-from ..netlist.encodings import encoded, encodings, tabulate
+from ..netlist.encodings import encoding_range, tabulate, to_encodings
 from ..netlist.graph import Accumulator, Netlist, Range, Technology, Timing, number
 from ..netlist.lanes import map_lanes
 from ..netlist.operators import Expansion, reduction_operator
@@ -73,7 +73,7 @@ def build_datapaths(
         return [main.path.pipeline(main.expand([stage.value], nodes)[0])]
 
     def limits(node: Expr, known: Mapping[Expr, Interval]) -> Range:
-        return (known[node].low, known[node].high) if node in known else encodings(node.type)
+        return (known[node].low, known[node].high) if node in known else encoding_range(node.type)
 
     net = main.path.net
     terms = [
@@ -88,7 +88,7 @@ def build_datapaths(
         cell, held = _accumulator(node, schedule.slots, technology), limits(node, partials)
         sums += [net.cell("accumulator", cell, held, lane, *controls) for lane in lanes]
 
-    epilogue = _DatapathBuilder(Datapath(schedule.finish, Netlist(technology)), {})
+    epilogue = _DatapathBuilder(Datapath(schedule.epilogue, Netlist(technology)), {})
     for n, node in enumerate(stage.reductions):
         names = [f"sum_{n * schedule.results + lane}" for lane in range(schedule.results)]
         epilogue.multiplex_sums(node, names, limits(node, nodes))
@@ -102,7 +102,7 @@ def _accumulator(reduction: Expr, slots: int, technology: Technology) -> Accumul
     op, type = REDUCTIONS[reduction.op], reduction.type
     if type is Type.INT:
         return Accumulator(op, slots)
-    initial = {Op.ADD: 0, Op.MUL: int(encoded(1, type))}.get(op)
+    initial = {Op.ADD: 0, Op.MUL: int(to_encodings(1, type))}.get(op)
     return Accumulator(op, slots, reduction_operator(reduction, technology), initial)
 
 
@@ -173,7 +173,7 @@ class _DatapathBuilder:
         if node is FRESH:
             return np.array(self.path.net.port("fresh", (0, 1)), object)
         if node.reads_value:
-            return self._read_taps(node.load, int(encoded(node.load.fill, node.type)))
+            return self._read_taps(node.load, int(to_encodings(node.load.fill, node.type)))
         if node.op is Op.INDEX:
             moving, offsets = self._split_index(node.affine.substitute(binding))
             count = self.path.count(moving)
@@ -233,7 +233,7 @@ class _DatapathBuilder:
         ]
         spread = load.substitute(self.path.plan.binding)
         conditions = []
-        for d in spread.overhangs:
+        for d in spread.padded_dimensions:
             at, size = spread.index[d], spread.view[d]
             if isinstance(at, Indirect):
                 inside = Table("inside", (at.table.data >= 0) & (at.table.data < size), Type.INT)

@@ -44,7 +44,7 @@ class Stream:
     @staticmethod
     def of(schedule: Schedule, limits: Range) -> Stream:
         """Return the stream that a stage writes under a schedule."""
-        axis, completing = schedule.ragged_output, schedule.reduce_loops + schedule.waiting
+        axis, completing = schedule.ragged_output, schedule.reduce_loops + schedule.stalling_loop
         short = (schedule.time_axis(axis), schedule.last_output_lanes) if axis else None
         return Stream(
             schedule.stage.name, limits, schedule.beat, schedule.results, completing, short

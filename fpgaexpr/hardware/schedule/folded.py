@@ -95,7 +95,7 @@ def _fold_stage(
     edges, namer, splits = {}, Namer(), flow.technology.splits_memories
     for load in task.loads:
         source, window = str(load.source), Window.of(load, schedule)
-        feedback = source == task.feedback and (task.carried or bool(load.overhangs))
+        feedback = source == task.feedback and (task.carried or bool(load.padded_dimensions))
         name, prefilled = namer.fresh(source, "_tap"), feedback and task.carried
         edges[load] = Edge(name, streams[source], window, feedback, prefilled, is_split=splits)
     paths = build_datapaths(schedule, edges, flow.proved, flow.technology)

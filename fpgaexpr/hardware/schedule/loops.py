@@ -64,10 +64,13 @@ class Schedule:
     def loops(self) -> tuple[Axis, ...]:
         """Return all the loops, outermost first."""
         outer = self.stage.axes[: len(self.stage.axes) - self.inner]
-        return self.loops_of(outer + self.stage.reduce_axes + self.interleaved_axes) + self.waiting
+        return (
+            self.loops_of(outer + self.stage.reduce_axes + self.interleaved_axes)
+            + self.stalling_loop
+        )
 
     @property
-    def waiting(self) -> tuple[Axis, ...]:
+    def stalling_loop(self) -> tuple[Axis, ...]:
         """Return the innermost loop that slows the stage down, if it has one."""
         return (Axis("wait", self.iteration_clocks),) if self.iteration_clocks > 1 else ()
 
@@ -105,7 +108,7 @@ class Schedule:
         return next(filter(self.is_ragged, self.stage.axes), None)
 
     @cached_property
-    def finish(self) -> Schedule:
+    def epilogue(self) -> Schedule:
         """Return the epilogue's schedule, with the fewest lanes that keep up with the results."""
         drain_cycles = 1 if self.inner else extent(self.reduce_loops)
         stage = replace(self.stage, reduce_axes=())
@@ -119,7 +122,7 @@ class Schedule:
     @property
     def beat(self) -> int:
         """Return the number of elements that leave in one clock."""
-        return self.finish.results
+        return self.epilogue.results
 
     @property
     def last_output_lanes(self) -> int:

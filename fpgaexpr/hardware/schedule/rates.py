@@ -47,7 +47,7 @@ class Rates:
     settling: int  # frames that it takes for the last two to be an interval apart
 
 
-def period(actors: Sequence[Actor]) -> int:
+def minimum_interval(actors: Sequence[Actor]) -> int:
     """Return the fewest clocks an inference. Feedback can raise that above the slowest actor's."""
     if not any(edge.feedback for actor in actors for edge in actor.reads):
         return max(actor.rounds for actor in actors)

@@ -13,10 +13,10 @@ from ...ir import Axis, Type
 from ...ir.affine import extent
 from ...mode import DEFAULT_LANES, Infeasible, Mode
 from ..choose import domain_points
-from .choice import choose_schedules, narrowest, resolve_lanes
+from .choice import choose_schedules, resolve_lanes, schedules_by_lanes
 from .dataflow import Dataflow, Task, dependence_graph
 from .folded import Folded, fold, input_streams
-from .rates import period
+from .rates import minimum_interval
 
 _MOST_LANES = 16_384  # more than the largest FPGAs have multipliers for
 # A task in a feedback loop is tried with budgets that fall geometrically, from about ten million.
@@ -63,7 +63,7 @@ class _Search:
 
     def lanes_of(self, task: Task, interval: int) -> int:
         """Return the fewest lanes with which a task meets an interval."""
-        return next(narrowest(task, interval, self.overrides[task])).all_lanes
+        return next(schedules_by_lanes(task, interval, self.overrides[task])).all_lanes
 
     def lanes(self, interval: int) -> int:
         return sum(self.lanes_of(task, interval) for task in self.flow.tasks)
@@ -83,7 +83,7 @@ class _Search:
                 return
             schedules = choose_schedules(self.flow, budgets, self.overrides, inputs)
             design = fold(self.flow, schedules, inputs)
-            yield design, period(design.actors)
+            yield design, minimum_interval(design.actors)
 
     def explain_too_wide(self, asked: int) -> Infeasible:
         """Return the refusal of an interval that takes too many lanes, naming the best one."""
@@ -104,7 +104,7 @@ def _explain_too_slow(asked: int, best: int, design: Folded) -> Infeasible:
     """Return the refusal for an unreachable interval, naming the layer that limits it."""
     slowest = max(design.units, key=lambda unit: unit.actor.rounds)
     cause = f"{slowest.task.stage.layer} takes {slowest.actor.rounds} clocks with its lanes"
-    if period(design.actors) > slowest.actor.rounds:
+    if minimum_interval(design.actors) > slowest.actor.rounds:
         looped = _tasks_in_feedback(design.flow)
         longest = max((u for u in design.units if u.task in looped), key=lambda u: u.actor.latency)
         cause = f"each step of {longest.task.stage.layer} waits for the one before it"

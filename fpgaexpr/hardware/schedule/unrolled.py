@@ -11,7 +11,7 @@ from ...ir import Array, Expr, Op, Program, Scan, Stage, Table
 from ...ir.domain import gather, positions
 from ...ir.expr import walk
 from ...ir.intervals import Intervals
-from ..netlist.encodings import encoded, wire_intervals
+from ..netlist.encodings import to_encodings, wire_intervals
 from ..netlist.graph import Moment, Netlist, Technology, Timing
 from ..netlist.operators import Expansion
 from ..netlist.pipeline import schedule_asap
@@ -133,8 +133,12 @@ class _Builder:
             if node.op is not Op.LOAD:
                 return None
             source = node.load.source
-            data = encoded(source.data, node.type) if isinstance(source, Table) else values[source]
-            read = replace(node.load, fill=int(encoded(node.load.fill, node.type)))
+            data = (
+                to_encodings(source.data, node.type)
+                if isinstance(source, Table)
+                else values[source]
+            )
+            read = replace(node.load, fill=int(to_encodings(node.load.fill, node.type)))
             return gather(read, data[None], stage.domain)[0, ...].astype(object)
 
         sizes = [axis.size for axis in stage.reduce_axes]

@@ -10,16 +10,16 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from ...ir import Expr
-from .graph import AdderTerm, Graph, Range
+from .graph import AdderGraph, AdderTerm, Range
 from .sharing import share_pairs
 from .trees import add_terms
 
 __all__ = [
+    "AdderGraph",
     "AdderTerm",
-    "Graph",
     "Summand",
-    "adder_graph",
-    "share_briefly",
+    "build_adder_graph",
+    "share_in_two_levels",
     "shared_summands",
     "shared_sums",
 ]
@@ -38,7 +38,7 @@ def shared_sums(
     AND and XOR with a constant. The range of each new node is returned too.
     """
     operands, rows = _number_operands(sums)
-    graph, roots = adder_graph(rows, constants, [ranges[operand] for operand in operands])
+    graph, roots = build_adder_graph(rows, constants, [ranges[operand] for operand in operands])
     return graph.expressions(roots, operands)
 
 
@@ -60,8 +60,8 @@ def shared_summands(
     even then are shared.
     """
     operands, weights = _number_operands(sums)
-    graph = Graph([ranges[operand] for operand in operands])
-    rows = share_briefly(graph, list(map(graph.digits, weights)), compressed=True)
+    graph = AdderGraph([ranges[operand] for operand in operands])
+    rows = share_in_two_levels(graph, list(map(graph.digits, weights)), compressed=True)
     built, found = graph.expressions([AdderTerm(n) for n in range(len(graph.nodes))], operands)
     results = []
     for row, terms in zip(weights, rows, strict=True):
@@ -70,8 +70,8 @@ def shared_summands(
     return results, found
 
 
-def share_briefly(
-    graph: Graph, sums: list[list[AdderTerm]], compressed: bool
+def share_in_two_levels(
+    graph: AdderGraph, sums: list[list[AdderTerm]], compressed: bool
 ) -> list[list[AdderTerm]]:
     """Share recurring pairs of terms, in at most two levels of adders, and return the new sums.
 
@@ -89,9 +89,9 @@ def _number_operands(sums: Sequence[Mapping[Expr, int]]) -> tuple[list[Expr], li
     return operands, [{position[x]: int(w) for x, w in weights.items()} for weights in sums]
 
 
-def adder_graph(
+def build_adder_graph(
     sums: Sequence[Mapping[int, int]], constants: Sequence[int], ranges: Sequence[Range]
-) -> tuple[Graph, list[AdderTerm]]:
+) -> tuple[AdderGraph, list[AdderTerm]]:
     """Build an adder graph for weighted sums, and return it with the term that equals each sum.
 
     Operands are positions in `ranges`. Of several attempts, the one with the fewest LUTs is kept.
@@ -104,9 +104,9 @@ def adder_graph(
 
 def _build_graph(
     sums: Sequence[Mapping[int, int]], constants: Sequence[int], ranges: Sequence[Range], seed: int
-) -> tuple[Graph, list[AdderTerm]]:
+) -> tuple[AdderGraph, list[AdderTerm]]:
     """Build one adder graph, with the ties between equal savings broken by `seed`."""
-    graph = Graph(ranges)
+    graph = AdderGraph(ranges)
     rows = [graph.digits(weights) for weights in sums]
     # The fewest levels of adders that hold the longest sum and a quarter more, so it can share.
     depth = (max(map(len, rows), default=0) * 5 // 4).bit_length()

@@ -58,7 +58,7 @@ def canonical_signed_digits(value: int) -> Iterator[tuple[int, int]]:
         value -= sign << shift
 
 
-class Graph:
+class AdderGraph:
     """A growing graph of adders, whose first nodes are operands in `ranges`.
 
     Equal nodes are built once.

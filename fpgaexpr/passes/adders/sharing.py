@@ -12,7 +12,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...ir import Array
-from .graph import AdderTerm, Graph
+from .graph import AdderGraph, AdderTerm
 
 _LONGEST_ROW = 256  # terms; longer sums are searched in pieces, which keeps the time linear
 _LOW_BITS = 10  # bits of a term's code for its shift and its sign
@@ -21,7 +21,7 @@ _RIVALS_SCALE = 10  # the count of rival pairs that costs half a bit; no count c
 
 
 def share_pairs(
-    graph: Graph,
+    graph: AdderGraph,
     sums: Sequence[Sequence[AdderTerm]],
     depth: int,
     deepest_shared: int,
@@ -65,7 +65,7 @@ class _TermTable:
 
     def __init__(
         self,
-        graph: Graph,
+        graph: AdderGraph,
         sums: Sequence[Sequence[AdderTerm]],
         depth: int,
         deepest_shared: int,

@@ -7,13 +7,15 @@ from collections.abc import Sequence
 from itertools import chain, combinations
 
 from ...ir import Op
-from .graph import AdderTerm, Graph
+from .graph import AdderGraph, AdderTerm
 
 _NEARBY = 8  # of the smallest terms, among which a pair without a carry is sought
 _SPAN = 3  # places between the tops of such a pair, at most; the carry chain runs through them
 
 
-def add_terms(graph: Graph, terms: Sequence[AdderTerm], constant: int, depth: int) -> AdderTerm:
+def add_terms(
+    graph: AdderGraph, terms: Sequence[AdderTerm], constant: int, depth: int
+) -> AdderTerm:
     """Build the adders for `constant` plus the terms less their offsets. Return a positive term.
 
     Positive and negative terms are added apart and meet in one subtraction, so little is inverted.
@@ -37,7 +39,7 @@ def add_terms(graph: Graph, terms: Sequence[AdderTerm], constant: int, depth: in
     return AdderTerm(node if sign > 0 else graph.negation(node), shift)
 
 
-def _build_tree(graph: Graph, terms: list[AdderTerm], depth: int) -> AdderTerm:
+def _build_tree(graph: AdderGraph, terms: list[AdderTerm], depth: int) -> AdderTerm:
     """Add terms of one sign, smallest first, in at most `depth` levels if that can be done.
 
     Each LUT removes one bit, so all trees cost the same but for the bits that carries add.

@@ -12,7 +12,7 @@ import numpy as np
 from ...accuracy.evaluator import Evaluator
 from ...accuracy.goal import Goal
 from ...accuracy.result import Result
-from ...accuracy.screening import Calibration, masks_in
+from ...accuracy.screening import Calibration, find_model_masks
 from ...ir import Array, Program
 from ...lowered import Lowered
 from ...mode import Mode
@@ -55,7 +55,7 @@ class QuantisationContext:
         self, program: Program, requirements: Requirements, mode: Mode, calibration: Calibration
     ) -> None:
         self.requirements, self.mode, self.calibration = requirements, mode, calibration
-        masks = masks_in(program, calibration)
+        masks = find_model_masks(program, calibration)
         self.program, self._offsets = prepare(masks.program or program)
         only_decisions = requirements.decides and len(program.outputs) == 1
         tight = requirements.tolerance is None and (only_decisions or requirements.number == "int8")
@@ -68,7 +68,7 @@ class QuantisationContext:
         self.inputs.require_ranges(program, self.evaluator)
         self.structure = structure = Structure(self.program, _own_scales(program, self.goal))
         widening = _WIDENING["fixed" if structure.is_quantised else requirements.number]
-        widening = widening if self.evaluator.made_up else 1
+        widening = widening if self.evaluator.is_synthetic else 1
         self.statistics = CalibrationStatistics(structure, self.evaluator, margin, widening)
         number, is_hardware = requirements.number, mode.is_hardware
         self.formats = FormatChooser(structure, self.inputs, self.statistics, number, is_hardware)

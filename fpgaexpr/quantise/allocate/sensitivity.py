@@ -14,7 +14,7 @@ from ...accuracy.metrics import absolute_errors
 from ...accuracy.rows import Batches
 from ...accuracy.streams import run_streams
 from ...ir import Array, Expr, Op, Program, Stage, Type
-from ...ir.expr import apply, replace_nodes, spread
+from ...ir.expr import apply, broadcast_constant, replace_nodes
 from ...lowered import Lowered
 from ...passes.masks import MASKED
 from ..analysis.expressions import reduced_dimensions, through_load
@@ -152,4 +152,4 @@ def _round_stage_weights(
 
 
 def _table(stage: Stage, array: Array) -> Expr:
-    return spread("rounded", array, stage.domain[: array.ndim], Type.REAL)
+    return broadcast_constant("rounded", array, stage.domain[: array.ndim], Type.REAL)

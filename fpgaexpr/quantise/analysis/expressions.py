@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...ir import Array, Axis, Expr, Load, Op, Shape, Stage, Table, Type
-from ...ir.arithmetic import compute, constant
+from ...ir.arithmetic import compute_node, constant_array
 from ...ir.domain import gather
 from ...ir.evaluate import node_values
 from ...ir.expr import FUNCTIONS, is_reduction, walk
@@ -149,9 +149,9 @@ def evaluate_unary(node: Expr, variable: Expr, points: Array) -> Array:
     known = {variable: points}
     for inner in walk(node, stop={variable}.__contains__):
         if inner.op is Op.CONST:
-            known[inner] = constant(inner.number, inner.type)
+            known[inner] = constant_array(inner.number, inner.type)
         elif inner is not variable:
-            known[inner] = compute(inner, [known[arg] for arg in inner.args])
+            known[inner] = compute_node(inner, [known[arg] for arg in inner.args])
     return known[node]
 
 

@@ -166,7 +166,7 @@ class Structure:
 
     def _padding(self, name: str) -> list[float]:
         loads = [node.load for member in self.family(name) for _, node in self.readers[member]]
-        return [load.fill for load in loads if load.overhangs]
+        return [load.fill for load in loads if load.padded_dimensions]
 
     def is_output(self, name: str) -> bool:
         return any(output.source in self.family(name) for output in self.program.outputs)

@@ -9,10 +9,10 @@ import numpy as np
 
 from ...accuracy.evaluator import Evaluator
 from ...accuracy.metrics import absolute_errors
-from ...accuracy.rows import FEW_SAMPLES, NOISE, RowSource, spread_over
+from ...accuracy.rows import FEW_SAMPLES, NOISE, RowSource, rows_across_range
 from ...accuracy.screening import Calibration
 from ...accuracy.streams import pick_rows, run_streams
-from ...accuracy.wording import share
+from ...accuracy.wording import format_share
 from ...errors import Error
 from ...ir import Array, Input, Program, Type
 from ..analysis.expressions import compact, with_rank
@@ -62,7 +62,9 @@ class InputRanges:
             is_integer |= bool(data.sample_types) and np.dtype(data.sample_types[index]).kind != "f"
         elif limits is not None:
             rows = int(np.clip(_SYNTHETIC_WORK / self._structure.work, 4, _SYNTHETIC_ROWS))
-            samples = spread_over(*limits, (rows, *source.shape), np.random.default_rng(index))
+            samples = rows_across_range(
+                *limits, (rows, *source.shape), np.random.default_rng(index)
+            )
         else:
             raise Error(
                 f"an integer format needs the range of input {label!r}",
@@ -115,7 +117,7 @@ class InputRanges:
         beyond = (samples < source.low - slack) | (samples > source.high + slack)
         count = beyond.reshape(len(samples), -1).any(1).sum()
         if count:
-            self.clamped = f"{share(count, len(samples))} of the samples for {label!r}"
+            self.clamped = f"{format_share(count, len(samples))} of the samples for {label!r}"
         if count > _MOST_BEYOND * len(samples):
             self.warnings.append(
                 f"{self.clamped} go beyond `input_range`, and the design clamps them. They run "

@@ -185,7 +185,7 @@ class CalibrationStatistics:
             return np.asarray(value.min()), np.asarray(value.max())
         if node.reads_value:
             low, high = self.limits(str(node.load.source), (), margin)
-            is_padded = node.load.overhangs and abs(node.load.fill) < MASKED
+            is_padded = node.load.padded_dimensions and abs(node.load.fill) < MASKED
             fill = [node.load.fill] if is_padded else []
             return np.min([low.min(), *fill]), np.max([high.max(), *fill])
         inner, floor, ceiling = unclamp(node)

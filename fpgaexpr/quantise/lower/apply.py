@@ -10,7 +10,7 @@ import numpy as np
 from ...ir import Array, Input, Load, Node, Program, Scan, Shape, Stage, State, Type
 from ...ir.affine import numbered_axes
 from ...ir.expr import load
-from ...ir.intervals import Intervals, add_stage, declared, intervals
+from ...ir.intervals import Intervals, add_stage, declared_interval, prove_intervals
 from ...ir.names import Namer
 from ...ir.types import bit_width
 from ...lowered import Encoding, Lowered
@@ -97,7 +97,7 @@ class _Lowering:
             format = self._formats[source.name]
             low, high = (_plain(x).astype(np.int64) for x in (format.low, format.high))
             source = replace(source, type=Type.INT, low=low, high=high)
-        self._proved.values[source.name] = declared(source)
+        self._proved.values[source.name] = declared_interval(source)
         return source
 
     def _initial(self, state: State) -> Array | None:
@@ -159,7 +159,7 @@ class _Lowering:
         for name in scan.writes:
             if self._structure.values[name].type is Type.REAL:
                 self._inherit(name, self._structure.format_origins[name])
-        intervals(Program((), (scan,), ()), self._proved)
+        prove_intervals(Program((), (scan,), ()), self._proved)
         return scan
 
     def _hand_to_state(self, name: str, state: Input, nodes: list[Node]) -> str:

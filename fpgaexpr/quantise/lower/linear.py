@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...ir import Array, Expr, Op, Shape, Stage, Type
-from ...ir.expr import apply, is_reduction, spread, walk
+from ...ir.expr import apply, broadcast_constant, is_reduction, walk
 from ...ir.intervals import Interval, Intervals, add_stage, result_interval
 from ...ir.names import stem
 from ..analysis.expressions import compact, with_rank
@@ -78,7 +78,7 @@ class IntegerBuilder:
                 known[node] = self._scratch.nodes[stage.name][node]
             else:
                 found = result_interval(node, [known[arg] for arg in node.args])
-                known[node] = found.ranked(len(stage.domain))
+                known[node] = found.with_rank(len(stage.domain))
         return known[root]
 
     def size(self, node: Expr) -> Array:
@@ -89,7 +89,7 @@ class IntegerBuilder:
     def constant(self, values: ArrayLike, role: str) -> Expr:
         """Return integers over the domain as a literal, or as a table if they vary."""
         array = compact(with_rank(values, len(self.stage.domain))).astype(np.int64)
-        return spread(self.name(role), array, self.stage.domain, Type.INT)
+        return broadcast_constant(self.name(role), array, self.stage.domain, Type.INT)
 
     def name(self, role: str) -> str:
         """Return the name for this stage's table that has the given role, such as "bias"."""

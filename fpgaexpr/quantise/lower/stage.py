@@ -173,7 +173,7 @@ class StageLowering:
         op, args = node.op, node.args
         if op is Op.LOAD:
             format = self.format_of(node)
-            fill = format.encode(node.load.fill).flat[0] if node.load.overhangs else 0
+            fill = format.encode(node.load.fill).flat[0] if node.load.padded_dimensions else 0
             return ScaledSum.of(load(replace(node.load, fill=int(fill)), Type.INT), format)
         if op is Op.TO_FLOAT:
             return self._lower_to_float(args[0])

@@ -16,7 +16,7 @@ from ...ir import Affine, Array, Axis, Expr, Indirect, Load, Op, Stage, Table, T
 from ...ir.expr import apply, element, load, replace_nodes
 from ...ir.names import Namer
 from ...ir.types import strides
-from ...passes.adders import AdderTerm, Graph, share_briefly
+from ...passes.adders import AdderGraph, AdderTerm, share_in_two_levels
 from .layers import Dense
 
 
@@ -38,7 +38,7 @@ class FactoredLayer:
         compressed: bool,
     ) -> None:
         self._stage, self._last = stage, (layer.source, len(ranges))
-        graph = self._graph = Graph(ranges)
+        graph = self._graph = AdderGraph(ranges)
         digits: list[list[AdderTerm]] = [[]] * layer.writes.size
         for (g, o, p), written in np.ndenumerate(layer.writes):
             weights: Counter[int] = Counter()
@@ -47,7 +47,7 @@ class FactoredLayer:
                 weights[read] += weight
             del weights[-1]  # padding
             digits[written] = graph.digits(weights)
-        rows = [self._uncomplement(row) for row in share_briefly(graph, digits, compressed)]
+        rows = [self._uncomplement(row) for row in share_in_two_levels(graph, digits, compressed)]
         adders = [n for n, node in enumerate(graph.nodes) if node.op is Op.ADD]
         self._nodes = [*range(len(ranges)), *sorted(adders, key=lambda n: graph.nodes[n].depth)]
         self._slots = {node: slot for slot, node in enumerate(self._nodes)}

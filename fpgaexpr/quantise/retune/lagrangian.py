@@ -78,7 +78,7 @@ def _find_obstacle(context: QuantisationContext) -> str | None:
     if _WORK / structure.work < max(weights, _FEWEST_ROWS):
         return "the model has too many of them, or its feature maps are too large"
     fewest = _FEWEST_FOR_TOLERANCE if goal.holds_values else _FEWEST_SAMPLES
-    if context.evaluator.made_up or context.evaluator.sample_count < fewest:
+    if context.evaluator.is_synthetic or context.evaluator.sample_count < fewest:
         return f"that takes at least {fewest} samples"
     if (goal.agreement or 0) > _STRICTEST or goal.max_drop == 0:
         return f"that takes an `agreement` of at most {_STRICTEST}, and a `max_drop` above 0"

@@ -13,7 +13,7 @@ import numpy as np
 from scipy.sparse import csr_array, eye_array
 
 from ...ir import Array, Expr, Op, Stage, Type
-from ...ir.arithmetic import compute
+from ...ir.arithmetic import compute_node
 from ...ir.domain import gather
 from ...ir.expr import walk
 from ...ir.match import is_static
@@ -263,7 +263,9 @@ def _compute(node: Expr, args: Sequence[Array]) -> Array:
     if node.op in (Op.MAX, Op.MIN):  # several times quicker than IEEE's rules for ties
         return np.asarray((np.maximum if node.op is Op.MAX else np.minimum)(*args))
     pairs = zip(node.args, args, strict=True)
-    return compute(node, [x.astype(np.int64) if arg.type is Type.INT else x for arg, x in pairs])
+    return compute_node(
+        node, [x.astype(np.int64) if arg.type is Type.INT else x for arg, x in pairs]
+    )
 
 
 def _unbroadcast(array: Array, shape: tuple[int, ...]) -> Array:

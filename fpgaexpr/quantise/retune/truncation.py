@@ -13,7 +13,7 @@ import numpy as np
 
 from ...ir import Array, Node, Program, Stage
 from ...ir.check import IllegalProgram, check_lowered
-from ...ir.intervals import intervals
+from ...ir.intervals import prove_intervals
 from ...ir.names import Namer
 from ...lowered import Encoding, Lowered
 from ..allocate.context import QuantisationContext
@@ -38,7 +38,7 @@ class Truncation:
     ) -> None:
         self._untruncated, compressed = context.apply(choices), context.mode.uses_compressors
         program = self._untruncated.program
-        proved, namer = intervals(program).values, Namer(program.names())
+        proved, namer = prove_intervals(program).values, Namer(program.names())
         self._terms: dict[str, _Terms] = {}
         for stage in program.stages():
             layer = network.layers.get(stage.name)
@@ -115,7 +115,7 @@ class _Terms:
 
 def _with_program(lowered: Lowered, program: Program) -> Lowered:
     """Return the design with a new program, and each output in the narrowest type that holds it."""
-    proved = intervals(program).values
+    proved = prove_intervals(program).values
 
     def retyped(name: str, encoding: Encoding) -> Encoding:
         low, high = proved[name].low, proved[name].high

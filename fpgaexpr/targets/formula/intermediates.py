@@ -9,14 +9,14 @@ from dataclasses import replace
 import numpy as np
 
 from ...errors import Error
-from ...floats import with_functions
+from ...floats import recognise_functions
 from ...ir import Affine, Axis, Expr, Load, Op, Program, Stage, Type
 from ...ir.affine import extent
 from ...ir.domain import positions
 from ...ir.expr import FUNCTIONS, apply, is_reduction, load, replace_nodes, substitute, walk
-from ...ir.intervals import intervals
+from ...ir.intervals import prove_intervals
 from ...ir.names import Namer
-from ...ir.unroll import scalar_operations, unroll_scans
+from ...ir.unroll import count_scalar_operations, unroll_scans
 from .notation import shared_nodes
 
 _MOST_OPERATIONS = 400_000_000
@@ -35,13 +35,13 @@ def scalar_stages(
     `functions` are the elementary functions that the syntax can name. `repeated` returns the
     subexpressions that the syntax writes twice for a node, which then get stages of their own.
     """
-    if (size := scalar_operations(program)) > _MOST_OPERATIONS:
+    if (size := count_scalar_operations(program)) > _MOST_OPERATIONS:
         raise Error(
             f"one formula a neuron would take about {size * _GIGABYTES_PER_OPERATION:,.1f} GB",
             "use --syntax plain, which writes one formula a layer",
         )
     program = unroll_scans(program)
-    named = (replace(s, value=with_functions(s.value, functions)) for s in program.stages())
+    named = (replace(s, value=recognise_functions(s.value, functions)) for s in program.stages())
     program = _logic_as_comparisons(replace(program, nodes=tuple(named)))
     namer = Namer(program.names())
     stages = [
@@ -67,7 +67,7 @@ def _logic_as_comparisons(program: Program) -> Program:
     stages = list(program.stages())
     if not any(node.op in _LOGIC for node in walk(*(stage.value for stage in stages))):
         return program
-    proved = intervals(program).nodes
+    proved = prove_intervals(program).nodes
     for n, stage in enumerate(stages):
         ranges, done = proved[stage.name], dict[Expr, Expr]()
         for node in walk(stage.value):
@@ -135,7 +135,12 @@ def _inline_into_poolings(stages: Sequence[Stage], sinks: Sequence[str]) -> tupl
 
 def _reads_each_once(source: Stage, read: Load, reader: Stage) -> bool:
     """Return whether a load reads an elementwise stage within bounds, and no element twice."""
-    if source.reductions or read.view != source.shape or read.overhangs or not read.is_affine:
+    if (
+        source.reductions
+        or read.view != source.shape
+        or read.padded_dimensions
+        or not read.is_affine
+    ):
         return False
     reached = np.unique(positions(read.address, reader.domain))
     return len(reached) == extent(reader.domain)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from ...ir import Expr, Op, Program, Scan, Shape, Table
 from ...ir.load import Index
-from ...ir.names import comment, table_names
+from ...ir.names import sanitise_comment, table_names
 from .notation import (
     ATOM,
     BITS,
@@ -21,7 +21,7 @@ from .notation import (
     numeral,
     plain_form,
 )
-from .recurring import Recurring
+from .recurring import StageNotation
 
 _PREAMBLE = r"""\documentclass{article}
 \usepackage[a4paper, landscape, margin=15mm]{geometry}
@@ -80,7 +80,9 @@ def _rows(program: Program, tables: Mapping[Table, str]) -> Iterator[str]:
     for node in program.nodes:
         if node.layer != layer:
             layer = node.layer
-            words = r"\_".join(rf"\texttt{{{word}}}" for word in comment(layer.name).split("_"))
+            words = r"\_".join(
+                rf"\texttt{{{word}}}" for word in sanitise_comment(layer.name).split("_")
+            )
             yield rf"& \textbf{{layer }} {words}"
         if isinstance(node, Scan):
             yield from _scan_rows(node, tables)
@@ -107,7 +109,7 @@ def _shape(shape: Shape) -> str:
     return r" \times ".join(map(str, shape or (1,)))
 
 
-class _LatexNotation(Recurring):
+class _LatexNotation(StageNotation):
     """The indexed formula of one stage, in LaTeX."""
 
     brackets = (r"\left(", r"\right)")
@@ -151,7 +153,7 @@ class _LatexNotation(Recurring):
         if reshaped and read.view:
             text = rf"{text}^{{({_shape(read.view)})}}"
         indices = list(map(self.index, read.index))
-        if read.overhangs:
+        if read.padded_dimensions:
             outside = self.constant(numeral(read.fill, node.type)).template
             indices[-1] += rf" \text{{ else }} {outside}"
         return text + _subscript(indices)

@@ -9,7 +9,7 @@ from textwrap import indent
 import numpy as np
 
 from ...errors import Error
-from ...floats import with_functions
+from ...floats import recognise_functions
 from ...ir import Array, Input, Layer, Program, Scan, Shape, Table, Type
 from ...ir.expr import walk
 from ...ir.names import Namer, table_names
@@ -33,7 +33,7 @@ def plain_text(
 
 def float_type(program: Program) -> Type:
     """Return the program's one float type, or REAL if it has only integers."""
-    nodes = walk(*(with_functions(stage.value) for stage in program.stages()))
+    nodes = walk(*(recognise_functions(stage.value) for stage in program.stages()))
     types = {node.type for node in nodes} | {source.type for source in program.sources}
     types.discard(Type.INT)
     if len(types) > 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
-from ...floats import with_functions
+from ...floats import recognise_functions
 from ...ir import Affine, Axis, Expr, Indirect, Op, Shape, Stage, Table
 from ...ir.expr import is_reduction
 from ...ir.load import Index
@@ -22,13 +22,13 @@ def stage_formula(
     It holds no text of the user's. Without the `shapes` of the values that the stage reads, it
     leaves out their reshaping.
     """
-    notation = Recurring(stage, table_names, shapes or {})
+    notation = StageNotation(stage, table_names, shapes or {})
     value, parts = notation.equations()
     head = f"{stage.name}[{notation.ranges(stage.axes)}]" if stage.axes else stage.name
     return "\n    where ".join([f"{head} = {value}", *(f"{n} = {text}" for n, text in parts)])
 
 
-class Recurring:
+class StageNotation:
     """The plain notation for one stage. A subclass may write any part of it differently."""
 
     brackets = ("(", ")")
@@ -45,7 +45,7 @@ class Recurring:
 
     def equations(self) -> tuple[str, list[tuple[str, str]]]:
         """Return the right-hand side, and the name and text of each part that is used twice."""
-        value = with_functions(self.stage.value)
+        value = recognise_functions(self.stage.value)
         parts = []
         for count, node in enumerate(shared_nodes(value), 1):
             text = self.text(node)
@@ -110,5 +110,5 @@ class Recurring:
             name = f"reshape({', '.join([name, *map(str, read.view)])})"
         elif node.reads_value and not read.index:
             return name
-        outside = f" else {numeral(read.fill, node.type)}" if read.overhangs else ""
+        outside = f" else {numeral(read.fill, node.type)}" if read.padded_dimensions else ""
         return f"{name}[{', '.join(map(self.index, read.index))}{outside}]"

@@ -10,8 +10,8 @@ import numpy as np
 
 from ... import progress
 from ...errors import Error, VerificationError
-from ...floats import expand
-from ...floats.lower import retyped
+from ...floats import expand_functions
+from ...floats.lower import retype
 from ...frontend.formula.document import read_document
 from ...frontend.formula.paceval import read_paceval
 from ...frontend.formula.source import Source
@@ -79,4 +79,4 @@ def _read(folder: Path, manifest: FormulaManifest) -> Program:
         program = read_paceval(folder, Type(number if "float" in number else "float64"))
     else:
         program = read_document(Source.read(folder / manifest.sources[-1]), stored=True)
-    return retyped(program, Type.FLOAT64, expand)
+    return retype(program, Type.FLOAT64, expand_functions)

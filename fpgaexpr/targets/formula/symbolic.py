@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import Error
 from ...ir import Expr, Op, Program
-from ...ir.names import comment
+from ...ir.names import sanitise_comment
 from .closed import require_closable
 from .elements import Dialect, Series, element_formulas, element_names
 from .intermediates import scalar_stages
@@ -118,7 +118,7 @@ def _lines(program: Program, closed: bool) -> Iterator[str]:
     for source in program.sources:
         yield f'{source.name} = declare("{source.name}", {len(names[source.name])})'
     for layer, stages in groupby(program.stages(), lambda stage: stage.layer):
-        yield f"\n# {comment(layer.name)}"
+        yield f"\n# {sanitise_comment(layer.name)}"
         for stage in stages:
             yield f'{stage.name} = declare("{stage.name}", {len(names[stage.name])})'
             texts = element_formulas(stage, _DIALECT, names)

@@ -12,7 +12,7 @@ from ..c.emit.ports import Port
 from ..c.emit.text import Text
 from ..manifest import StreamEntry
 from .channels import Access, Channel, Framing, HlsTask, StreamValue
-from .unit import HlsUnit, pipelined, unrolled
+from .unit import HlsUnit, pipelined_loop, unrolled_loops
 from .widths import split_beat
 
 
@@ -110,12 +110,12 @@ class Receive(_PortTask):
 
     def define(self, unit: HlsUnit) -> None:
         text, carried = Text(), unit.type_name(self.bus.port.scalar)
-        with pipelined(text, self.steps):
+        with pipelined_loop(text, self.steps):
             text.line(f"{self.value.beat_type} beat;")
             for link in self.bus.links:
                 word, (lane, at) = f"{link.name}_word", _lane_indices(link)
                 text.line(f"const {link.word_type} {word} = {link.name}.read();")
-                with unrolled(text, [("lane", link.count)]):
+                with unrolled_loops(text, [("lane", link.count)]):
                     text.line(f"beat.at[{at}] = fpgaexpr::unpack<{carried}>({word}.data, {lane});")
             self.value.send(unit, text, "beat")
         unit.function([], self.symbol, self.parameters, text)
@@ -131,12 +131,12 @@ class Send(_PortTask):
     def define(self, unit: HlsUnit) -> None:
         text, carried = Text(), unit.type_name(self.bus.port.scalar)
         last = f"step == {self.steps - 1}" if self.steps > 1 else "true"
-        with pipelined(text, self.steps):
+        with pipelined_loop(text, self.steps):
             text.line(f"const {self.source.beat_type} beat = {self.source.read()};")
             for link in self.bus.links:
                 word, (lane, at) = f"{link.name}_word", _lane_indices(link)
                 text.line(f"{link.word_type} {word} = fpgaexpr::blank<{link.bits}>({last});")
-                with unrolled(text, [("lane", link.count)]):
+                with unrolled_loops(text, [("lane", link.count)]):
                     text.line(f"fpgaexpr::pack({word}.data, {lane}, ({carried})beat.at[{at}]);")
                 text.line(f"{link.name}.write({word});")
         unit.function([], self.symbol, self.parameters, text)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..c.emit.text import Text
 from .channels import MOVING_CLOCKS, Access, Channel, HlsTask, StreamValue
-from .unit import HlsUnit, partition, pipelined
+from .unit import HlsUnit, partition, pipelined_loop
 
 
 class Fork(HlsTask):
@@ -19,7 +19,7 @@ class Fork(HlsTask):
 
     def define(self, unit: HlsUnit) -> None:
         text = Text()
-        with pipelined(text, self.steps):
+        with pipelined_loop(text, self.steps):
             text.line(f"const {self.source.beat_type} beat = {self.source.read()};")
             self.value.send(unit, text, "beat")
         unit.function([], self.symbol, self.parameters, text)
@@ -54,7 +54,7 @@ class Regroup(HlsTask):
         text.line(f"fpgaexpr::regrouper<{self.source.element.name}, {sizes}> regrouper;")
         text.line(f"static {self.source.element.name} held[{given.beat + wanted.beat}];")
         text.line(partition("held"))
-        with pipelined(text, self.steps):
+        with pipelined_loop(text, self.steps):
             text.line(f"if (regrouper.is_short()) regrouper.take(held, {self.source.read()});")
             text.line(f"if (!regrouper.is_short()) {self.target.write('regrouper.give(held)')}")
         unit.function([], self.symbol, self.parameters, text)

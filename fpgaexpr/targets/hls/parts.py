@@ -69,12 +69,12 @@ def _stage_tasks(region: Region) -> list[StageTask]:
 
 def _operations(plan: Schedule) -> Iterator[tuple[Expr, Schedule, int]]:
     """Yield each node with the schedule that it runs on, and the number of its copies."""
-    stage, finish = plan.stage, plan.finish if plan.beat < plan.results else plan
+    stage, epilogue = plan.stage, plan.epilogue if plan.beat < plan.results else plan
     for node in walk(*stage.reductions):
         yield node, plan, plan.all_lanes if is_reduction(node) else _copies(node, plan)
     for node in walk(stage.value, stop=is_reduction):
         if not is_reduction(node):
-            yield node, finish, min(_copies(node, finish), finish.results)
+            yield node, epilogue, min(_copies(node, epilogue), epilogue.results)
 
 
 def _copies(node: Expr, plan: Schedule) -> int:

@@ -6,18 +6,18 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from ...floats import expand
+from ...floats import expand_functions
 from ...hardware.plan import LaneAssignment
-from ...hardware.schedule.choice import narrowest
+from ...hardware.schedule.choice import schedules_by_lanes
 from ...hardware.schedule.dataflow import Task
 from ...hardware.schedule.loops import Schedule
 from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
 from ...ir import Input, Layer, Node, Output, Program, Scan, Stage
 from ...ir.check import check_lowered
-from ...ir.intervals import Intervals, intervals
+from ...ir.intervals import Intervals, prove_intervals
 from ...passes.pipeline import record
-from ...passes.reversal import forwards
-from ...passes.simplify import pruned
+from ...passes.reversal import make_scans_forward
+from ...passes.simplify import remove_dead_code
 
 _UNSCHEDULED_LATENCY = 4  # clocks, for a stage that has no netlist to measure
 
@@ -36,13 +36,13 @@ class Planning:
     def of(lanes: LaneAssignment, dsp: tuple[int, int]) -> Planning:
         design = lanes.design
         if isinstance(design, Unrolled):
-            program = forwards(_expand_functions(design.program))
+            program = make_scans_forward(_expand_functions(design.program))
             scheduled = {block.stage.name: _unrolled_schedule(block) for block in design.blocks}
         else:
             program = _expand_functions(design.flow.program)
             scheduled = {unit.stream.name: (unit.plan, unit.actor.latency) for unit in design.units}
         record("expand_functions", program, check_lowered)
-        return Planning(lanes, program, intervals(program), scheduled, dsp)
+        return Planning(lanes, program, prove_intervals(program), scheduled, dsp)
 
     def schedule(self, stage: Stage, clocks: int) -> tuple[Schedule, int]:
         """Return a stage's schedule and its latency.
@@ -53,7 +53,7 @@ class Planning:
             schedule, latency = self.scheduled[stage.name]
             return replace(schedule, stage=stage), latency
         in_order = dict.fromkeys(stage.reduce_axes, 1)
-        return next(narrowest(Task(stage), clocks, in_order)), _UNSCHEDULED_LATENCY
+        return next(schedules_by_lanes(Task(stage), clocks, in_order)), _UNSCHEDULED_LATENCY
 
     def input_beats(self) -> list[int]:
         """Return the elements in one beat of each input."""
@@ -103,9 +103,9 @@ def wrap_states_in_scan(program: Program) -> list[Node]:
 def _expand_functions(program: Program) -> Program:
     """Return the program without unused nodes, and with its float functions as arithmetic."""
     nodes = tuple(
-        replace(node, value=expand(node.value))
+        replace(node, value=expand_functions(node.value))
         if isinstance(node, Stage)
         else replace(node, step=_expand_functions(node.step))
-        for node in pruned(program).nodes
+        for node in remove_dead_code(program).nodes
     )
     return replace(program, nodes=nodes)

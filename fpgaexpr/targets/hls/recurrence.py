@@ -12,11 +12,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...ir import Scan, State
-from ...ir.names import comment
+from ...ir.names import sanitise_comment
 from ..c.emit.expressions import UNARY
 from ..c.emit.text import Text
 from .channels import MOVING_CLOCKS, Access, Channel, HlsTask
-from .unit import HlsUnit, pipelined, unrolled
+from .unit import HlsUnit, pipelined_loop, unrolled_loops
 
 
 @dataclass(frozen=True, eq=False)
@@ -104,7 +104,9 @@ class Recurrence(HlsTask):
         else:
             self._print_reset(unit, text)
             self._print_step(unit, text)
-        title = f"/* {comment(self.scan.layer.name)}: keeps the states from step to step */"
+        title = (
+            f"/* {sanitise_comment(self.scan.layer.name)}: keeps the states from step to step */"
+        )
         unit.function([title], self.symbol, self.parameters, text)
 
     def _print_scan(self, unit: HlsUnit, text: Text) -> None:
@@ -135,8 +137,8 @@ class Recurrence(HlsTask):
                 cast = f"({unit.type_name(channels.current.element.scalar)})"
                 lane = "lane" if framing.beat > 1 else "0"
                 with (
-                    pipelined(text, framing.beats, alone=False),
-                    unrolled(text, [("lane", framing.beat)]),
+                    pipelined_loop(text, framing.beats, alone=False),
+                    unrolled_loops(text, [("lane", framing.beat)]),
                 ):
                     initial = table.read("step", lane).within(UNARY)
                     text.line(f"{_state_array(channels)}[step].at[{lane}] = {cast}{initial};")
@@ -157,11 +159,11 @@ def _state_array(channels: StateChannels) -> str:
 def _store_state(unit: HlsUnit, text: Text, channels: StateChannels, source: Channel) -> None:
     """Print the loop that reads a state from a channel into its array."""
     plain = unit.type_name(channels.current.element.scalar)
-    with pipelined(text, channels.beats, alone=False):
+    with pipelined_loop(text, channels.beats, alone=False):
         text.line(f"fpgaexpr::convert<{plain}>({_state_array(channels)}[step], {source.read()});")
 
 
 def _send_state(text: Text, channels: StateChannels, target: Channel) -> None:
     """Print the loop that writes a state from its array to a channel."""
-    with pipelined(text, channels.beats, alone=False):
+    with pipelined_loop(text, channels.beats, alone=False):
         text.line(target.write(f"{_state_array(channels)}[step]"))

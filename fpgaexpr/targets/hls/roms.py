@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...device.memories import Memory, Piece, pieces
+from ...device.memories import Memory, Piece, split_memory
 from ...hardware.schedule.loops import Schedule
 from ...ir import Array, Axis, Expr, Table, Type
 from ...ir.domain import gather
 from ..c.emit.expressions import ATOM, OTHER, Code
-from ..c.plan.types import FLOATS, Scalar, narrowest
+from ..c.plan.types import FLOATS, Scalar, narrowest_type
 from .widths import split_beat
 
 
@@ -35,11 +35,13 @@ class RomShape:
     def of(words: Array, type: Type, can_split: bool) -> RomShape:
         """Return the shape for `words`, in the narrowest C type that holds them."""
         is_integer = type is Type.INT
-        scalar = narrowest((int(words.min()), int(words.max()))) if is_integer else FLOATS[type]
+        scalar = (
+            narrowest_type((int(words.min()), int(words.max()))) if is_integer else FLOATS[type]
+        )
         (rows, lanes), bits = words.shape, 8 * scalar.size
         groups = len(split_beat(lanes, bits))
         columns = -(-lanes // groups)
-        split = pieces(rows, columns * bits) if can_split else [Piece(0, rows)]
+        split = split_memory(rows, columns * bits) if can_split else [Piece(0, rows)]
         return RomShape(scalar, rows, groups, columns, split)
 
     @property

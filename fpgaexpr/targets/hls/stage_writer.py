@@ -14,13 +14,21 @@ from ...ir.expr import REDUCTIONS
 from ...ir.load import Index
 from ...ir.names import Namer, identifier
 from ..c.emit.expressions import OTHER, Code, Printer, number
-from ..c.emit.indices import affine_text, inside, reach
+from ..c.emit.indices import affine_text, in_bounds_condition, index_bound
 from ..c.emit.text import Text
-from ..c.plan.types import INT32, INT64, narrowest
+from ..c.plan.types import INT32, INT64, narrowest_type
 from .pairs import with_zero
 from .roms import table_axes, table_words
 from .stage_loop import StageLoop
-from .unit import Element, HlsUnit, partition, pipelined, reshape, unrolled, when
+from .unit import (
+    Element,
+    HlsUnit,
+    conditional_block,
+    partition,
+    pipelined_loop,
+    reshape,
+    unrolled_loops,
+)
 from .windows import Tap
 
 
@@ -84,19 +92,19 @@ class TaskWriter:
             running.append(f"step < {end}")
         rings = [tap for tap in task.taps.values() if not tap.ring.direct]
         self._declare_counters(self.nest)
-        with pipelined(text, steps, task.pace):
+        with pipelined_loop(text, steps, task.pace):
             text.lines(self._dependences())
             for tap in rings:
                 self._declare_ring(tap)
                 text.line(f"const bool {tap.name}_has_room = {self._ready_condition(tap, end)};")
             # Registers are written before they are read, and memories after.
             text.lines(_push(tap) for tap in rings if not tap.ring.distance)
-            with when(text, running):
+            with conditional_block(text, running):
                 for tap in task.taps.values():
                     self._fetch(tap)
                 sums = self._reduce()
                 if schedule.beat == schedule.results:
-                    with when(text, self.nest.at_end(schedule.reduce_loops)):
+                    with conditional_block(text, self.nest.at_end(schedule.reduce_loops)):
                         self._epilogue(self.nest, sums)
                 else:
                     self._start_drain()
@@ -175,7 +183,7 @@ class TaskWriter:
         text.invoke(f"{name}_ring.fetch", [f"{name}_cells", base, *arrays])
 
     def _declare_constants(self, array: str, values: Array) -> None:
-        scalar = narrowest((0, int(values.max())))
+        scalar = narrowest_type((0, int(values.max())))
         opening = f"static const {self.unit.type_name(scalar)} {array}[{values.size}] = {{"
         first, *others = self.unit.rows(values, scalar)
         short = [f"{opening}{first.strip(' ,')}}};"]
@@ -199,12 +207,12 @@ class TaskWriter:
             paired = (
                 self._paired_products(node, f"paired{n}") if node in self.task.pairings else None
             )
-            with unrolled(text, nest.lanes(axes)), when(text, nest.busy(axes)):
+            with unrolled_loops(text, nest.lanes(axes)), conditional_block(text, nest.busy(axes)):
                 total = self._accumulate(node, f"total{n}", element.code(kept), paired)
                 stored = self.printer.cast(total, element.scalar).text
                 if schedule.reduce_loops:
                     text.line(f"{kept} = {stored};")
-                with when(text, nest.at_end(schedule.reduce_loops)):
+                with conditional_block(text, nest.at_end(schedule.reduce_loops)):
                     text.line(f"sums{n}[{nest.lane(axes)}] = {stored};")
         return sums
 
@@ -223,9 +231,9 @@ class TaskWriter:
         for name, element in elements.items():
             text.lines([f"{element.name} {name}[{schedule.results}][{terms}];", partition(name)])
         place = f"[{nest.lane(axes)}][{nest.lane(self.stage.reduce_axes)}]"
-        with unrolled(text, nest.lanes(domain)):
+        with unrolled_loops(text, nest.lanes(domain)):
             text.lines(f"{name}{place} = 0;" for name in factors if nest.busy(domain))
-            with when(text, nest.busy(domain)):
+            with conditional_block(text, nest.busy(domain)):
                 for name, factor in factors.items():
                     value = self.printer.cast(self._print(factor, nest), elements[name].scalar)
                     text.line(f"{name}{place} = {value.text};")
@@ -279,7 +287,7 @@ class TaskWriter:
         lanes_first = bool(loops) and node.type is Type.INT and self.schedule.width(axes) > 1
         opening = printer.cast(start if lanes_first else earlier, scalar).text
         text.line(f"{self.unit.type_name(scalar)} {variable} = {opening};")
-        with unrolled(text, nest.lanes(axes)), when(text, nest.busy(axes)):
+        with unrolled_loops(text, nest.lanes(axes)), conditional_block(text, nest.busy(axes)):
             text.line(f"{variable} = {combine(op, scalar, total, self._print(term, nest)).text};")
         if lanes_first:
             text.line(f"{variable} = {combine(op, scalar, total, earlier).text};")
@@ -293,12 +301,12 @@ class TaskWriter:
         if axis := schedule.ragged_output:
             (last,) = nest.at_end([schedule.time_axis(axis)])
             cycles = f"{last} ? {-(-schedule.last_output_lanes // schedule.beat)} : {cycles}"
-        with when(self.text, nest.at_end(schedule.reduce_loops)):
+        with conditional_block(self.text, nest.at_end(schedule.reduce_loops)):
             self.text.line(f"turns = {cycles};")
 
     def _drain_cycle(self, sums: Mapping[Expr, tuple[str, Element]]) -> None:
         """Print the epilogue of one beat of sums, which runs while the next sums accumulate."""
-        nest = _Nest(self.schedule.finish, "turn")
+        nest = _Nest(self.schedule.epilogue, "turn")
         self._declare_counters(nest)
         with self.text.block("if (turns > 0)"):
             self._epilogue(nest, sums)
@@ -312,7 +320,7 @@ class TaskWriter:
         lane = nest.lane(axes)
         known = {node: element.code(f"{array}[{lane}]") for node, (array, element) in sums.items()}
         text.line(f"{value.beat_type} beat = {{}};")
-        with unrolled(text, nest.lanes(axes)), when(text, nest.busy(axes)):
+        with unrolled_loops(text, nest.lanes(axes)), conditional_block(text, nest.busy(axes)):
             result = self._print(self.stage.value, nest, known)
             text.line(f"beat.at[{lane}] = {self.printer.cast(result, value.element.scalar).text};")
         value.send(self.unit, text, "beat")
@@ -324,7 +332,7 @@ class TaskWriter:
         """Return the code for an index or a load, on the current lane."""
         if node.op is Op.INDEX:
             value = node.affine.substitute(nest.schedule.binding)
-            narrow = INT32.holds((-reach(value), reach(value)))
+            narrow = INT32.holds((-index_bound(value), index_bound(value)))
             cast = "" if narrow else f"({self.unit.type_name(INT64)})"
             return Code(nest.text(value, cast), None, OTHER)
         if isinstance(node.load.source, Table):
@@ -349,9 +357,9 @@ class TaskWriter:
         array = f"{tap.name}.at" if tap.ring.direct else f"{tap.name}_taps"
         found = tap.channel.element.code(f"{array}[{nest.flat(lanes)}]")
         load = node.load
-        if not load.overhangs:
+        if not load.padded_dimensions:
             return found
-        condition = inside(
+        condition = in_bounds_condition(
             load, lambda index: self._position(index.substitute(self.schedule.binding))
         )
         return self.printer.choose(condition, found, number(load.fill), self.printer.working(node))

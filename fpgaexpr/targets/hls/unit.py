@@ -17,7 +17,7 @@ from ...passes.layout import Order
 from ..c.emit.expressions import Code
 from ..c.emit.text import WIDTH, Text, call
 from ..c.emit.unit import TranslationUnit
-from ..c.plan.types import FLOATS, Range, Scalar, narrowest
+from ..c.plan.types import FLOATS, Range, Scalar, narrowest_type
 from ..manifest import ArrayProbe
 from .roms import HlsRom, RomShape
 
@@ -52,7 +52,7 @@ class UnitSettings:
         if isinstance(held, Type):
             scalar = FLOATS[held]
             return Element("float" if held is Type.FLOAT32 else "double", scalar, 8 * scalar.size)
-        scalar, bits = narrowest(full_range(*held)), bit_width(*held)
+        scalar, bits = narrowest_type(full_range(*held)), bit_width(*held)
         if scalar.size > 8:
             return Element(f"{self.name}_{scalar.dtype}_t", scalar, 8 * scalar.size)
         kind = "int" if held[0] < 0 else "uint"
@@ -81,7 +81,7 @@ class HlsUnit(TranslationUnit):
 
     def counter(self, most: int) -> str:
         """Return the name of the narrowest C type that counts up to `most`."""
-        return self.type_name(narrowest((0, most)))
+        return self.type_name(narrowest_type((0, most)))
 
     def rom(self, text: Text, hint: str, words: Array, type: Type = Type.INT) -> HlsRom:
         """Print a table with a row for each address and a column for each lane.
@@ -176,7 +176,7 @@ def reshape(array: str, dimension: int) -> str:
 
 
 @contextmanager
-def pipelined(text: Text, steps: int, clocks: int = 1, alone: bool = True) -> Iterator[None]:
+def pipelined_loop(text: Text, steps: int, clocks: int = 1, alone: bool = True) -> Iterator[None]:
     """Open a pipelined loop over `step`, with an initiation interval of `clocks`.
 
     If it is `alone` in its function and has one step, the function itself is the pipeline.
@@ -189,7 +189,7 @@ def pipelined(text: Text, steps: int, clocks: int = 1, alone: bool = True) -> It
 
 
 @contextmanager
-def unrolled(text: Text, counts: Iterable[tuple[str, int]]) -> Iterator[None]:
+def unrolled_loops(text: Text, counts: Iterable[tuple[str, int]]) -> Iterator[None]:
     """Open an unrolled loop for each variable that takes more than one value."""
     with ExitStack() as stack:
         for variable, count in counts:
@@ -200,7 +200,7 @@ def unrolled(text: Text, counts: Iterable[tuple[str, int]]) -> Iterator[None]:
 
 
 @contextmanager
-def when(text: Text, conditions: Sequence[str]) -> Iterator[None]:
+def conditional_block(text: Text, conditions: Sequence[str]) -> Iterator[None]:
     """Open a block that runs if all the conditions hold. With none, open nothing."""
     with text.block(f"if ({' && '.join(conditions)})") if conditions else nullcontext():
         yield

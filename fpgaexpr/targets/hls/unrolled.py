@@ -17,9 +17,9 @@ from ...ir.expr import lookup, walk
 from ..c.emit.expressions import Code, Printer, number
 from ..c.emit.stages import heading
 from ..c.emit.text import Text
-from ..c.plan.types import Scalar, narrowest
+from ..c.plan.types import Scalar, narrowest_type
 from .channels import Access, Channel, HlsTask, StreamValue
-from .unit import Element, HlsUnit, partition, pipelined
+from .unit import Element, HlsUnit, partition, pipelined_loop
 
 _SIZED = (Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.SELECT)  # whose cost follows their declared width
 _LONGEST_INLINE = 60  # characters; a longer expression gets a variable
@@ -40,7 +40,7 @@ class Pipeline(HlsTask):
     def define(self, unit: HlsUnit) -> None:
         design, text = self.design, Text()
         signals = _Signals(unit, design)
-        with pipelined(text, 1):
+        with pipelined_loop(text, 1):
             for source, channel in zip(design.program.inputs, self.inputs, strict=True):
                 text.line(f"const {channel.beat_type} {source.name} = {channel.read()};")
                 text.line(f"(void){source.name};")
@@ -104,7 +104,7 @@ class _Signals:
         """Print the debug taps on every value. An element that no output needs is shown as 0."""
         text.line(f"#ifdef {self.unit.name.upper()}_WATCH")
         for name, held in self.design.values.items():
-            scalar = narrowest(hull(map(self.design.wiring.range, held)))
+            scalar = narrowest_type(hull(map(self.design.wiring.range, held)))
             there = [signal.op is Op.CONST or signal in self.places for signal in held]
             omitted = [i for i, computed in enumerate(there) if not computed]
             seen = [self.read(s, scalar) if ok else "0" for s, ok in zip(held, there, strict=True)]

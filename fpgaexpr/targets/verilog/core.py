@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from ...ir import Program, Stage
-from ...ir.names import comment, stem, table_names
+from ...ir.names import sanitise_comment, stem, table_names
 from ..formula.recurring import stage_formula
 from ..packing import Packing
 from .module import Module
@@ -61,7 +61,9 @@ class StageModules:
         """Return an empty module named after `value`, with `notes` as more lines of its header."""
         # Scheduling can give a stage tables that the program does not have.
         tables = {**table_names(Program((), (stage,), ())), **self._tables}
-        title = comment(f"Layer {stage.layer.name} {stage.layer.kind} {stage.layer.line}").strip()
+        title = sanitise_comment(
+            f"Layer {stage.layer.name} {stage.layer.kind} {stage.layer.line}"
+        ).strip()
         lines = [title, stage_formula(stage, tables), *notes]
         return Module(self._design, f"{stem(value)}_stage", "\n".join(lines))
 

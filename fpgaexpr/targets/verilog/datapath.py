@@ -12,7 +12,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from ...device.memories import pieces
+from ...device.memories import split_memory
 from ...hardware.netlist.graph import (
     Accumulator,
     Chain,
@@ -278,7 +278,7 @@ class NetlistPrinter:
         label, is_memory = identifier(cells[first].label), is_registered(net, first)
         columns, widths = [cell.values for cell in cells.values()], list(map(net.bits, cells))
         row, width = self.at(address, clock).resize(bit_width(0, depth - 1)), sum(widths)
-        split = pieces(depth, width)
+        split = split_memory(depth, width)
         if net.technology.splits_memories and len(split) > 1:
             words = []
             for piece in split:

@@ -63,7 +63,7 @@ def _define_operands(module: Module, folded: FoldedStage, control: ActorControl)
             else:
                 module.ignore(tap)
     if "first" in wanted:  # the accumulators' enable, and the flag that restarts them
-        module.define("stepping", loops.step_ending(folded.plan.waiting))
+        module.define("stepping", loops.step_ending(folded.plan.stalling_loop))
         module.define("first", all_of(loops.index[loop] == 0 for loop in folded.plan.reduce_loops))
     if "fresh" in wanted:  # 1 during the first frame after the reset
         module.update(module.register("fresh", reset=1), 0, loops.step_ending(loops.axes))
@@ -90,7 +90,7 @@ def _print_datapath(
 def _ends_ragged_axis(folded: FoldedStage, loops: LoopNest) -> Expression:
     """Return the condition that the epilogue ends the output axis that the lanes do not divide."""
     axes, plan = folded.task.stage.axes, folded.plan
-    return loops.all_last(plan.finish.loops_of(axes[axes.index(plan.ragged_output) :]))
+    return loops.all_last(plan.epilogue.loops_of(axes[axes.index(plan.ragged_output) :]))
 
 
 def _start_epilogue(

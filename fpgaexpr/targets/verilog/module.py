@@ -19,7 +19,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from ...ir.names import shortened
+from ...ir.names import shorten
 from ...ir.types import bit_width
 from .signals import Expression, HdlError, Kind, Operand, Signal, constant, sized
 from .syntax import vector, wrap_list
@@ -43,7 +43,7 @@ class Module:
 
     def __init__(self, design: str, role: str, comment: str) -> None:
         self.design, self.role, self.comment = design, role, comment
-        self.name = f"{design}_{shortened(role)}"
+        self.name = f"{design}_{shorten(role)}"
         self.data_files: dict[str, str] = {}
         self._names: set[str] = set()
         self._signals: dict[str, Signal] = {}

@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from ...device.memories import pieces
+from ...device.memories import split_memory
 from ...hardware.netlist.pipeline import LARGEST_LOGIC_ROM
 from ...hardware.schedule.edges import Edge
 from ...hardware.schedule.loops import loop_steps
@@ -177,7 +177,7 @@ class RingBuffer:
         A word that is read while it is written is never one that a lane uses, as `ram` requires.
         """
         module, enable = self._module, self._read_enable
-        split = pieces(self._edge.rows, write.data.width)
+        split = split_memory(self._edge.rows, write.data.width)
         if not self._edge.is_split or len(split) == 1:
             return module.ram(name, self._edge.rows, write, address, enable)
         row = module.define(f"{name}_write_row", write.address)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from ...ir import Array
-from ...ir.names import Namer, shortened
+from ...ir.names import Namer, shorten
 from ...ir.types import bit_width
 from ..packing import hex_lines, packed_bits
 from .module import Module
@@ -49,7 +49,7 @@ class Roms:
 
     def _declare_memory(self, name: str, words: str, width: int) -> None:
         """Declare a memory that is loaded from a file of `words`, one a line in hexadecimal."""
-        file = f"{self._module.name}_{shortened(name)}.hex"
+        file = f"{self._module.name}_{shorten(name)}.hex"
         self._module.data_files[file] = words
         self._module.verbatim(f"reg {vector(width)}{name} [0:{len(words.split()) - 1}];")
         self._module.verbatim(f'initial $readmemh("{file}", {name});')

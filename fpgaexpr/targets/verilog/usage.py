@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from ...ir import Program
-from ...ir.names import comment
+from ...ir.names import sanitise_comment
 from ..packing import Fields, Packing
 from .core import Core
 
@@ -82,7 +82,7 @@ def _field_rows(stream: str, packing: Packing, labels: Sequence[str]) -> Iterato
             count, low = len(list(run)), tensor.offsets[first]
             integer_kind = "signed" if is_signed else "unsigned"
             cells = (
-                f"`{comment(label)}`",
+                f"`{sanitise_comment(label)}`",
                 f"`{stream}_tdata[{low + count * bits - 1}:{low}]`",
                 f"{first} to {first + count - 1}" if count > 1 else str(first),
                 f"{bits} bits, {'IEEE 754' if tensor.ieee else integer_kind}",

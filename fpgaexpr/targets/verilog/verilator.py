@@ -18,7 +18,7 @@ from xml.etree import ElementTree
 import numpy as np
 
 from ...errors import VerificationError
-from ...hardware.netlist.encodings import decoded
+from ...hardware.netlist.encodings import from_encodings
 from ...ir import Array, Type
 from ...passes.layout import Order
 from ...progress import step
@@ -115,7 +115,7 @@ def _parse_probes(printed: str, manifest: VerilogManifest, rows: int) -> dict[st
     for name, probe in probes.items():
         order, type = Order(probe.shape, probe.axes), Type(probe.type)
         values, seen = (order.undo(each.reshape(rows, -1)) for each in found[name])
-        values = values if type is Type.INT else decoded(values, 8 * type.dtype.itemsize)
+        values = values if type is Type.INT else from_encodings(values, 8 * type.dtype.itemsize)
         found[name] = np.ma.MaskedArray(values, mask=seen == 0)
     return found
 
@@ -172,11 +172,11 @@ def _load_folder(
         files = tuple((name, (folder / name).read_bytes()) for name in names)
     except OSError as error:
         raise VerificationError(f"cannot read {error.filename}: {error.strerror}") from None
-    return scratch_model(files, (*settings, f"SOURCES={' '.join(sources)}"))
+    return prepare_build(files, (*settings, f"SOURCES={' '.join(sources)}"))
 
 
 @lru_cache(maxsize=2)
-def scratch_model(
+def prepare_build(
     files: tuple[tuple[str, bytes], ...], settings: tuple[str, ...]
 ) -> VerilatorBuild:
     """Write the files, given as paths and contents, to a temporary folder that is ready to make.

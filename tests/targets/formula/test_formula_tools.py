@@ -10,7 +10,7 @@ from product import WEIGHTS, X, cli, mlp, saved
 from test_formulas import random_real_program
 
 import fpgaexpr as fx
-from fpgaexpr.floats.bounds import bounds
+from fpgaexpr.floats.bounds import bound_outputs
 from fpgaexpr.ir import Op, Type
 from fpgaexpr.ir.arithmetic import operate
 from fpgaexpr.ir.evaluate import evaluate
@@ -72,7 +72,7 @@ def test_the_precision_table_follows_each_format(files):
 
 def assert_enclosed(program, lows, highs, samples):
     for low, high, values in zip(
-        *bounds(program, lows, highs), evaluate(program, samples), strict=True
+        *bound_outputs(program, lows, highs), evaluate(program, samples), strict=True
     ):
         assert not np.any((values < low) | (values > high)) and np.all(low <= high)
 
@@ -94,7 +94,9 @@ def test_bounds_close_in_on_a_point(name):
     program, x = networks.program(name), networks.samples(name, 1)
     point = [values[0] for values in x]
     assert_enclosed(program, point, point, x)
-    assert all(np.all(b - a < 1e-8) for a, b in zip(*bounds(program, point, point), strict=True))
+    assert all(
+        np.all(b - a < 1e-8) for a, b in zip(*bound_outputs(program, point, point), strict=True)
+    )
 
 
 def test_bounds_are_tight_and_outward_for_one_layer_and_keep_softmax_a_probability():

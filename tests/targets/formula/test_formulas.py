@@ -14,8 +14,8 @@ from product import X, cli, mlp, saved
 from torch import nn
 
 import fpgaexpr as fx
-from fpgaexpr.floats import expand, lower_floats
-from fpgaexpr.floats.lower import retyped
+from fpgaexpr.floats import expand_functions, lower_floats
+from fpgaexpr.floats.lower import retype
 from fpgaexpr.frontend.formula.document import read_document
 from fpgaexpr.frontend.formula.paceval import LAYERS, VARIABLES, read_lists
 from fpgaexpr.frontend.formula.source import Source
@@ -105,7 +105,7 @@ def test_float_programs_keep_their_bits(syntax, seed):
     type = [Type.FLOAT32, Type.FLOAT64][seed % 2]
     program = lower_floats(random_real_program(seed), type.value).program
     x = [np.random.default_rng(seed).choice([0, 0.3, 0.8, 1, 2.5, -0.7], (30, 5))]
-    again = retyped(written_and_read(program, syntax), type, expand)
+    again = retype(written_and_read(program, syntax), type, expand_functions)
     ours, theirs = flat(evaluate(program, x)), flat(evaluate(again, x))
     np.testing.assert_array_equal(ours, theirs)
     np.testing.assert_array_equal(np.signbit(ours[ours == 0]), np.signbit(theirs[theirs == 0]))

@@ -6,7 +6,7 @@ from torch import nn
 import fpgaexpr as fx
 from fpgaexpr.ir import Type
 from fpgaexpr.targets.verilog import verilator
-from fpgaexpr.verify.bits import differing
+from fpgaexpr.verify.bits import find_differences
 from fuzz.float_operands import operands, operations, operator_program
 from fuzz.hardware_bench import check_hardware, lint, randomly_folded, written
 from fuzz.phases import schedule_verilog
@@ -31,7 +31,7 @@ def test_operators_equal_numpy(type, tmp_path):
     wrong = {
         name: (a[at][0], b[at][0], got[at][0], wanted[at][0])
         for name, got, wanted in zip(known, outputs, expected, strict=True)
-        if (at := differing(got, wanted)).any()
+        if (at := find_differences(got, wanted)).any()
     }
     assert not wrong
 
@@ -60,7 +60,7 @@ def test_a_smooth_network_gives_the_same_bits_on_every_target(number, limit):
     )
     expected = design(x)
     for target in (design, design.retarget("c"), design.retarget("hls")):
-        assert not differing(target.simulate(x), expected).any()
+        assert not find_differences(target.simulate(x), expected).any()
     exact = model(torch.tensor(x[6:]).double()).detach().numpy()
     assert np.abs(expected[6:] - exact).max() < limit
 
@@ -83,5 +83,5 @@ def test_long_sums_are_split_to_keep_the_lanes_busy():
     assert manifest["interval"] <= 470
     assert 201 * 16 / (manifest["multipliers"] * 470) > 0.85
     x = awkward_rows((201,), np.float32)
-    assert not differing(design.simulate(x), design(x)).any()
+    assert not find_differences(design.simulate(x), design(x)).any()
     np.testing.assert_allclose(design(x[6:]), program(x[6:]), atol=2e-6)

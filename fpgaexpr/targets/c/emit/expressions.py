@@ -21,7 +21,7 @@ from ..plan.types import (
     Range,
     Scalar,
     known_value,
-    narrowest,
+    narrowest_type,
     shift_range,
 )
 from .text import Text
@@ -129,7 +129,7 @@ class Printer:
         """Return the type to compute in, which holds the nodes' values and the range `also`."""
         if nodes[-1].type is not Type.INT:
             return FLOATS[nodes[-1].type]
-        return narrowest(
+        return narrowest_type(
             also, *(self.ranges[node] for node in nodes), least=self.unit.cpu.word_bytes
         )
 

@@ -15,15 +15,15 @@ def affine_text(value: Affine, variable: Callable[[Axis], str]) -> str:
     return str(Affine(named, value.offset)).replace("*", " * ")
 
 
-def reach(value: Affine) -> int:
+def index_bound(value: Affine) -> int:
     """Return a bound on the magnitude of every partial sum of a printed index."""
     return abs(value.offset) + sum(abs(step) * axis.size for axis, step in value.terms)
 
 
-def inside(load: Load, position: Callable[[Index], str]) -> str:
+def in_bounds_condition(load: Load, position: Callable[[Index], str]) -> str:
     """Return the condition under which a padded load reads its source, and not its fill."""
     tests = []
-    for index, size in ((load.index[d], load.view[d]) for d in load.overhangs):
+    for index, size in ((load.index[d], load.view[d]) for d in load.padded_dimensions):
         at = position(index)
         if index.low < 0:
             tests.append(f"{at} >= 0")

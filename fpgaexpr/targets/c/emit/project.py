@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ....ir import Shape
-from ....ir.names import comment
+from ....ir.names import sanitise_comment
 from ....lowered import Lowered
 from ....request import Request
 from ...manifest import CManifest, CStageEntry, common_fields
@@ -105,7 +105,7 @@ def _stage_entry(loops: LoopPlan, name: str, function: StageFunction) -> CStageE
     ram = sum(loops.buffers[array].size for array in function.arrays if array in loops.buffers)
     return CStageEntry(
         name=name,
-        layer=comment(nest.stage.layer.name),
+        layer=sanitise_comment(nest.stage.layer.name),
         function=function.symbol,
         owns=tuple(function.owns),
         ram_bytes=ram + nest.scratch_bytes,

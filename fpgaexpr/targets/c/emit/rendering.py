@@ -9,7 +9,7 @@ from typing import Any
 import jinja2
 
 from .... import assets
-from ....ir.names import comment
+from ....ir.names import sanitise_comment
 from .port_macros import port_macros
 
 
@@ -27,7 +27,7 @@ def code_templates(*folders: Path) -> jinja2.Environment:
 @cache
 def _environment() -> jinja2.Environment:
     templates = code_templates(Path(__file__).with_name("templates"), assets.path("hls_templates"))
-    templates.filters["comment"], templates.globals["port_macros"] = comment, port_macros
+    templates.filters["comment"], templates.globals["port_macros"] = sanitise_comment, port_macros
     return templates
 
 

@@ -15,14 +15,14 @@ from ....ir import Affine, Axis, Expr, Indirect, Load, Op, Stage, Table, Type
 from ....ir.affine import Binding, row_major
 from ....ir.expr import REDUCTIONS
 from ....ir.load import Index
-from ....ir.names import comment, identifier
+from ....ir.names import identifier, sanitise_comment
 from ....ir.types import strides
 from ...formula.recurring import stage_formula
 from ..plan.nest import Nest
 from ..plan.plans import LoopPlan, scratch_name
-from ..plan.types import FLOATS, Scalar, narrowest
+from ..plan.types import FLOATS, Scalar, narrowest_type
 from .expressions import ATOM, OTHER, Code, Printer, number
-from .indices import affine_text, inside, reach
+from .indices import affine_text, in_bounds_condition, index_bound
 from .text import WIDTH, Text, call, plus
 from .unit import TranslationUnit
 
@@ -188,16 +188,16 @@ class StageWriter:
             found = Code(f"{load.source}[{self._address(load)}]", scalar)
         if node.type is not Type.INT:
             found = self.printer.cast(found, FLOATS[node.type])
-        if not load.overhangs:
+        if not load.padded_dimensions:
             return found
-        condition = inside(load, self._position)
+        condition = in_bounds_condition(load, self._position)
         return self.printer.choose(condition, found, number(load.fill), self.printer.working(node))
 
     def _index(self, value: Affine) -> Code:
         """Return an index as a value, computed in a wider type if `int` could overflow."""
         if not value.terms:
             return number(value.offset)
-        scalar, text = narrowest((-reach(value), reach(value))), self.affine(value)
+        scalar, text = narrowest_type((-index_bound(value), index_bound(value))), self.affine(value)
         if scalar.size <= self.unit.cpu.word_bytes:
             return Code(text, None, OTHER if " " in text or "-" in text else ATOM)
         cast = f"({self.unit.type_name(scalar)})"
@@ -279,7 +279,9 @@ class StageWriter:
 def heading(stage: Stage, table_names: Mapping[Table, str]) -> list[str]:
     """Return the lines of the comment before a stage, which give its layer and its formula."""
     layer = stage.layer
-    title = ", ".join(comment(part) for part in (layer.name, layer.kind, layer.line) if part)
+    title = ", ".join(
+        sanitise_comment(part) for part in (layer.name, layer.kind, layer.line) if part
+    )
     formula = stage_formula(stage, table_names)
     lines = [
         line.replace("*/", "* /").replace("/*", "/ *")

@@ -87,7 +87,7 @@ def affine_index(load: Load, dimension: int) -> Affine:
 
 def common_fill(loads: Sequence[Load]) -> int | float | None:
     """Return what all the loads read outside the value, or None if they differ."""
-    fills = {repr(load.fill): load.fill for load in loads if load.overhangs}
+    fills = {repr(load.fill): load.fill for load in loads if load.padded_dimensions}
     return None if len(fills) > 1 else next(iter(fills.values()), 0)
 
 

@@ -15,7 +15,7 @@ from ....ir.expr import walk
 from .buffers import Buffer
 from .kernels import Kernel, float_kernel, integer_kernel
 from .nest import WIDENED_BYTES, Contraction, Dot, Nest, Steps, weighted_sum
-from .types import FLOATS, narrowest
+from .types import FLOATS, narrowest_type
 
 _MOST_NESTED_STEPS = 4  # loops in a kernel that reads in place; deeper operands are gathered
 _FEWEST_COLUMNS = 2  # a single column shares no input, so gains nothing from a tile
@@ -85,14 +85,16 @@ def _plan_contraction(
     """
     integer, order = node.type is Type.INT, nest.inner
     terms = -(-extent(order) // kernel.depth) * kernel.depth
-    copied = kernel.operand or (narrowest(nest.ranges[operand]) if integer else FLOATS[node.type])
+    copied = kernel.operand or (
+        narrowest_type(nest.ranges[operand]) if integer else FLOATS[node.type]
+    )
     from_zero = not integer and _shows_sign_of_zero(node, nest.stage)
     calls = extent(nest.stage.axes) // (extent(nest.columns) * tile[0])
     blocks = math.ceil(extent(nest.columns) / tile[1])
     total = nest.accumulator(node)
     dot = Dot(kernel, *tile, blocks, ((terms, 1),), terms, copied, total, from_zero, calls)
     load = nest.reads[operand] if operand.reads_value else None
-    if load is None or load.overhangs or not load.is_affine:
+    if load is None or load.padded_dimensions or not load.is_affine:
         return Contraction(node, weight, operand, order, dot, patched=True)
 
     address, stored = load.address, buffers[str(load.source)].scalar
@@ -120,7 +122,7 @@ def _shows_sign_of_zero(total: Expr, stage: Stage) -> bool:
         if user.op is not Op.ADD:
             return True
         bias = user.args[1] if user.args[0] is total else user.args[0]
-        if not bias.reads_table or bias.load.overhangs:
+        if not bias.reads_table or bias.load.padded_dimensions:
             return True
         assert isinstance(bias.load.source, Table)
         if np.signbit(bias.load.source.data[bias.load.source.data == 0]).any():

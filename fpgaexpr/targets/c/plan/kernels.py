@@ -12,7 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from ....device.cpu import Cpu
-from .types import FLOAT32, FLOAT64, INT8, INT16, INT32, Range, Scalar, narrowest
+from .types import FLOAT32, FLOAT64, INT8, INT16, INT32, Range, Scalar, narrowest_type
 
 VECTOR_BYTES = 64  # of AVX-512, the widest vector that the vector kernel is laid out for
 PAIRED_SUM_LIMIT = 1 << 23  # a paired kernel holds the high lane's sum 8 bits up, in 32 bits
@@ -116,7 +116,7 @@ def integer_kernel(cpu: Cpu, weights: Range, inputs: Range, sums: Range) -> Kern
     for kernel in (KERNELS[name] for name in cpu.kernels):
         limits = (kernel.weights, weights), (kernel.inputs, inputs), (kernel.sums, sums)
         if kernel.weight.limits and all(_contains(*pair) for pair in limits):
-            signed = narrowest(weights, (-1, 0), least=kernel.weight.size)
+            signed = narrowest_type(weights, (-1, 0), least=kernel.weight.size)
             return replace(kernel, weight=signed)
     return None
 

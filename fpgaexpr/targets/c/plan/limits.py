@@ -12,7 +12,7 @@ from ....ir import Expr, Indirect, Op, Table, Type
 from ....ir.expr import walk
 from .nest import Nest
 from .plans import LoopPlan
-from .types import FLOATS, known_value, narrowest, shift_range, table_type
+from .types import FLOATS, known_value, narrowest_type, shift_range, table_type
 
 _LARGEST_FLASH_ARRAY = (1 << 15) - 1  # bytes, since a difference of 16-bit pointers is signed
 _FLASH_REACH = 1 << 16
@@ -54,7 +54,7 @@ def _integer_sizes(nest: Nest, cpu: Cpu) -> Iterator[int]:
         held = [nest.ranges[each] for each in (node, *operands) if each.type is Type.INT]
         if node.op in (Op.SHL, Op.SHR):
             held.append(shift_range(node, nest.ranges, cpu.word_bytes))
-        yield narrowest(*held).size
+        yield narrowest_type(*held).size
 
 
 def _require_reachable_tables(plan: LoopPlan) -> None:

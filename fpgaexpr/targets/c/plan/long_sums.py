@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from ....ir import Affine, Axis, Expr, Program, Stage, Type
 from ....ir.expr import replace_nodes, substitute
-from ....ir.intervals import intervals
+from ....ir.intervals import prove_intervals
 from ....ir.match import sum_of_products
 from .kernels import PAIRED_SUM_LIMIT
 
@@ -18,7 +18,7 @@ def split_long_sums(program: Program) -> Program:
 
     No value changes. A part that still exceeds the limit merely gets a slower kernel.
     """
-    found = intervals(program)
+    found = prove_intervals(program)
 
     def split(node: Stage) -> Stage:
         ranges = found.nodes[node.name]

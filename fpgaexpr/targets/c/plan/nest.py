@@ -13,7 +13,7 @@ from ....ir.affine import extent
 from ....ir.domain import gather
 from ....ir.match import sum_of_products
 from .kernels import Kernel
-from .types import FLOATS, Range, Scalar, narrowest
+from .types import FLOATS, Range, Scalar, narrowest_type
 
 Steps = tuple[tuple[int, int], ...]  # nested loops, outermost first: each a count and a stride
 
@@ -146,7 +146,7 @@ class Nest:
         """Return the type that holds a reduction's terms and its partial results."""
         if node.type is not Type.INT:
             return FLOATS[node.type]
-        return narrowest(self.ranges[node], self.ranges[node.args[0]], least=4)
+        return narrowest_type(self.ranges[node], self.ranges[node.args[0]], least=4)
 
 
 def loop_axes(steps: Steps, prefix: str) -> tuple[list[Axis], Affine]:

@@ -10,7 +10,7 @@ from ....ir.affine import numbered_axes
 from ....ir.expr import load
 from ....ir.names import Namer
 from ....passes.layout import Layout, Order, channels_last
-from ....passes.renaming import redirected
+from ....passes.renaming import redirect_reads
 
 
 def channels_last_inside(program: Program) -> Layout:
@@ -36,7 +36,7 @@ def channels_last_inside(program: Program) -> Layout:
             continue
         name = namer.derived(source.name, "arranged")
         layer = Layer(source.label or source.name, "input")
-        nodes = [redirected(node, {source.name: name}) for node in nodes]
+        nodes = [redirect_reads(node, {source.name: name}) for node in nodes]
         nodes.insert(0, _copy_stage(name, source.name, source.type, order, layer))
     given = {source.name for source in program.inputs}
     outputs: list[Output] = []
@@ -72,7 +72,7 @@ def separate_states(program: Program, namer: Namer) -> Program:
 
 def _reads_padded(node: Node, name: str) -> bool:
     loads = node.loads if isinstance(node, Stage) else ()
-    return any(read.load.source == name and read.load.overhangs for read in loads)
+    return any(read.load.source == name and read.load.padded_dimensions for read in loads)
 
 
 def _as_transposing_stage(before: Node, after: Node) -> Stage | None:

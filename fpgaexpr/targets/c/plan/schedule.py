@@ -10,7 +10,7 @@ from ....device.cpu import Cpu
 from ....ir import Affine, Axis, Load, Op, Program, Scan, Stage, Type
 from ....ir.check import check_lowered
 from ....ir.expr import walk
-from ....ir.intervals import intervals
+from ....ir.intervals import prove_intervals
 from ....ir.names import Namer
 from ....lowered import Lowered
 from ....mode import Infeasible
@@ -27,7 +27,7 @@ from .nest import Nest
 from .plans import CpuPlan, LoopPlan
 from .port_order import channels_last_inside, separate_states
 from .row_pipelines import RowPipeline, find_row_pipelines
-from .types import BY_DTYPE, FLOATS, Scalar, narrowest
+from .types import BY_DTYPE, FLOATS, Scalar, narrowest_type
 
 _STACK_BYTES_A_PORT = 16  # allowed for passing each input and output
 
@@ -90,7 +90,7 @@ def _candidates(plain: LoopPlan, cpu: Cpu) -> Iterator[CpuPlan]:
 def _plain_plan(lowered: Lowered, layout: Layout) -> LoopPlan:
     """Return a plan with an unpadded buffer for each value, and plain loops for each stage."""
     program = layout.program
-    found = intervals(program)
+    found = prove_intervals(program)
     ranges = {name: (interval.low, interval.high) for name, interval in found.values.items()}
     outputs = tuple(BY_DTYPE[encoding.dtype] for encoding in lowered.outputs)
     buffers: dict[str, Buffer] = {}
@@ -99,7 +99,7 @@ def _plain_plan(lowered: Lowered, layout: Layout) -> LoopPlan:
     def add(part: Program, given_types: Mapping[str, Scalar]) -> None:
         """Add the buffers and nests of a program or a step. Some values have given types."""
         for name, value in part.values.items():
-            scalar = given_types.get(name) or FLOATS.get(value.type) or narrowest(ranges[name])
+            scalar = given_types.get(name) or FLOATS.get(value.type) or narrowest_type(ranges[name])
             buffers[name] = Buffer.plain(name, value.shape, scalar)
         for node in part.nodes:
             if isinstance(node, Scan):
@@ -159,9 +159,11 @@ def _pad_buffers(plan: LoopPlan, program: Program, buffers: dict[str, Buffer]) -
     for stage in stages:
         if stage.name not in copied_flat:
             padded = add_margins(buffers[stage.name], loads[stage.name])
-            if stage.type is Type.INT and any(load.overhangs for load in loads[stage.name]):
+            if stage.type is Type.INT and any(load.padded_dimensions for load in loads[stage.name]):
                 fill = int(padded.fill)
-                padded = replace(padded, scalar=narrowest(plan.ranges[stage.name], (fill, fill)))
+                padded = replace(
+                    padded, scalar=narrowest_type(plan.ranges[stage.name], (fill, fill))
+                )
             buffers[stage.name] = padded
     for scan in scans:
         _pad_buffers(plan, scan.step, buffers)

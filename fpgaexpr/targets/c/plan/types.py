@@ -57,7 +57,7 @@ FLOATS = {
 BY_DTYPE = {scalar.dtype: scalar for scalar in (*INTEGERS, *FLOATS.values())}
 
 
-def narrowest(*ranges: Range, least: int = 1) -> Scalar:
+def narrowest_type(*ranges: Range, least: int = 1) -> Scalar:
     """Return the first integer type of at least `least` bytes that holds all the ranges."""
     for scalar in INTEGERS:
         if scalar.size >= least and scalar.holds(*ranges):
@@ -71,7 +71,7 @@ def narrowest(*ranges: Range, least: int = 1) -> Scalar:
 def table_type(table: Table) -> Scalar:
     """Return the type in which a table is stored. The wide float formats store doubles."""
     if table.type is Type.INT:
-        return narrowest((int(table.data.min()), int(table.data.max())))
+        return narrowest_type((int(table.data.min()), int(table.data.max())))
     return FLOAT32 if table.type is Type.FLOAT32 else FLOAT64
 
 
@@ -97,4 +97,4 @@ def shift_range(shift: Expr, ranges: Mapping[Expr, Range], word_bytes: int) -> R
     value, longest = ranges[shift.args[0]], ranges[shift.args[1]][1]
     if shift.op is Op.SHL:
         return 0, 1 << longest
-    return (-1, 0) if longest >= 8 * narrowest(value, least=word_bytes).size else (0, 0)
+    return (-1, 0) if longest >= 8 * narrowest_type(value, least=word_bytes).size else (0, 0)

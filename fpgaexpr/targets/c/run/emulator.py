@@ -58,7 +58,7 @@ class Emulation:
         return table(header, [list(vars(cost).values()) for cost in (*self.layers, self.total)])
 
 
-def obstacle(cpu: str) -> str | None:
+def missing_tools(cpu: str) -> str | None:
     """Return what to install before this microcontroller can be emulated, or None if nothing."""
     packages = ["elftools"]
     if CPUS[cpu].emulator == "unicorn":
@@ -79,7 +79,7 @@ def run(
 ) -> Emulation:
     """Build a folder with the compiler's `options`, emulate its first rows, and cost the first."""
     cpu = manifest.cpu
-    if missing := obstacle(cpu):
+    if missing := missing_tools(cpu):
         raise Error(f"there is no emulator for {cpu}", help=missing)
     if CPUS[cpu].emulator == "simavr":
         from .simavr import execute

@@ -91,8 +91,8 @@ class Vfp(_Thumb2):
 
     def __init__(self, dot: Dot) -> None:
         super().__init__(dot)
-        reach = range(-1020, 1021)
-        self.x, self.w = Cursor("r0", reach), Cursor("r1", reach)
+        offsets = range(-1020, 1021)
+        self.x, self.w = Cursor("r0", offsets), Cursor("r1", offsets)
         count = dot.pixels * dot.lanes
         self.accumulators = [f"s{n}" for n in range(count)]
         used = 16 if count + dot.pixels <= 6 else 32  # the caller owns those from s16

@@ -19,7 +19,7 @@ class Cursor:
     """A pointer register. `position` is its distance in bytes from where the function began."""
 
     register: str
-    reach: range  # of the offsets that a load can add to it
+    offsets: range  # those that a load can add to it
     position: int = 0
 
 
@@ -105,8 +105,8 @@ class Assembler(ABC):
 
     def offset(self, cursor: Cursor, position: int) -> int:
         """Return the offset by which a load reaches a position. Move the cursor if need be."""
-        if position - cursor.position not in cursor.reach:
-            self.move(cursor, position - cursor.reach.start)
+        if position - cursor.position not in cursor.offsets:
+            self.move(cursor, position - cursor.offsets.start)
         return position - cursor.position
 
     def move(self, cursor: Cursor, position: int) -> None:

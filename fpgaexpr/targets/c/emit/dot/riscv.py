@@ -20,8 +20,8 @@ class Rv32(Batching):
 
     def __init__(self, dot: Dot) -> None:
         super().__init__(dot)
-        reach = range(-2048, 2048)
-        self.x, self.w = Cursor("a0", reach), Cursor("a1", reach)
+        offsets = range(-2048, 2048)
+        self.x, self.w = Cursor("a0", offsets), Cursor("a1", offsets)
         count = dot.pixels * dot.lanes
         used = [*_FREE, *_SAVED][: count + dot.pixels + 1]
         self.accumulators, self.spare = used[:count], used[count:]
@@ -38,7 +38,7 @@ class Rv32(Batching):
         self.emit(f"addi sp, sp, {self.frame}", "ret")
 
     def add(self, register: str, amount: int) -> None:
-        if amount in self.x.reach:
+        if amount in self.x.offsets:
             self.emit(f"addi {register}, {register}, {amount}")
         else:
             self.emit(f"li a2, {amount}", f"add {register}, {register}, a2")
