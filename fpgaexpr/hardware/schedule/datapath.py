@@ -151,12 +151,12 @@ class _DatapathBuilder:
         """Feed the accumulators at the ports `names` to the epilogue's fewer lanes.
 
         Each lane gets a tree of multiplexers, steered by the number of the drain cycle at the port
-        `turn`.
+        `drain_cycle`.
         """
         net, schedule = self.path.net, self.path.plan
         by_cycle = np.array([net.port(name, limits) for name in names], object)
         by_cycle = by_cycle.reshape(-1, schedule.results)
-        cycle = net.port("turn", (0, len(by_cycle) - 1))
+        cycle = net.port("drain_cycle", (0, len(by_cycle) - 1))
         lanes = []
         for choices in by_cycle.T.tolist():
             for bit in range((len(by_cycle) - 1).bit_length()):

@@ -96,7 +96,7 @@ class TaskWriter:
             text.lines(self._dependences())
             for tap in rings:
                 self._declare_ring(tap)
-                text.line(f"const bool {tap.name}_has_room = {self._ready_condition(tap, end)};")
+                text.line(f"const bool {tap.name}_has_space = {self._ready_condition(tap, end)};")
             # Registers are written before they are read, and memories after.
             text.lines(_push(tap) for tap in rings if not tap.ring.distance)
             with conditional_block(text, running):
@@ -306,7 +306,7 @@ class TaskWriter:
 
     def _drain_cycle(self, sums: Mapping[Expr, tuple[str, Element]]) -> None:
         """Print the epilogue of one beat of sums, which runs while the next sums accumulate."""
-        nest = _Nest(self.schedule.epilogue, "turn")
+        nest = _Nest(self.schedule.epilogue, "drain_cycle")
         self._declare_counters(nest)
         with self.text.block("if (turns > 0)"):
             self._epilogue(nest, sums)
@@ -373,4 +373,4 @@ class TaskWriter:
 def _push(tap: Tap) -> str:
     """Return the statement that moves a beat from a channel into its ring, if the ring is ready."""
     name = tap.name
-    return f"if ({name}_has_room) {name}_ring.push({name}_cells, {tap.channel.read()});"
+    return f"if ({name}_has_space) {name}_ring.push({name}_cells, {tap.channel.read()});"

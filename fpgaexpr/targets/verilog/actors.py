@@ -6,7 +6,7 @@ pipeline behind the step never has to stall. A stream `s` has these signals:
 
 - `s_claim`, from the writer: how many elements it reserves in this clock.
 - `s_valid` and `s_data`, from the writer: one beat. `s_short` marks a beat that is not full.
-- `s_fits`, from each reader: another claim would fit. The writer gets their AND as `s_room`.
+- `s_fits`, from each reader: another claim would fit. The writer gets their AND as `s_space`.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ class ActorControl:
                     module.input(f"{stream.name}_{role}", width)
         has_space = {}
         for stream in actor.writes:
-            has_space[stream] = module.input(f"{stream.name}_room")
+            has_space[stream] = module.input(f"{stream.name}_space")
             for role, width in stream_widths(stream).items():
                 module.output(f"{stream.name}_{role}", width)
 
@@ -45,7 +45,7 @@ class ActorControl:
         buffers = {edge: self._add_buffer(edge) for edge in actor.reads}
         self.taps = {edge: ports["taps"] for edge, ports in buffers.items()}
         for stream in sources:
-            fits = (ports["has_room"] for edge, ports in buffers.items() if edge.stream is stream)
+            fits = (ports["has_space"] for edge, ports in buffers.items() if edge.stream is stream)
             module.assign(module[f"{stream.name}_fits"], all_of(fits))
 
         conditions: list[Expression] = [ports["has_data"] for ports in buffers.values()]
@@ -86,7 +86,7 @@ class ActorControl:
         module.section(f"The window on {stream.name}.")
         buffer = buffer_module(module.design, f"{module.role}_{stem}_buffer", edge)
         ports = {f"write_{role}": module[f"{stream.name}_{role}"] for role in stream_widths(stream)}
-        for flag in ("has_room", "has_data"):
+        for flag in ("has_space", "has_data"):
             ports[flag] = module.wire(f"{edge.name}_{flag}")
         ports["taps"] = module.wire(f"{edge.name}_all", buffer["taps"].width)
         module.instance(buffer, f"{stem}_buffer", ports)

@@ -28,7 +28,7 @@ def buffer_module(design: str, role: str, edge: Edge) -> Module:
         f"has its taps {edge.read_latency} clocks after a step.",
     )
     reset = module.clock_and_reset()
-    module.output("has_room")
+    module.output("has_space")
     for signal, width in stream_widths(stream).items():
         module.input(f"write_{signal}", width)
     module.output("has_data")
@@ -60,7 +60,7 @@ def _position_bits(edge: Edge) -> int:
 
 
 def _flow_control(module: Module, edge: Edge, loops: LoopNest, beat: Beat) -> None:
-    """Drive `has_data`, which lets the reader step, and `has_room`, which lets the writer claim.
+    """Drive `has_data`, which lets the reader step, and `has_space`, which lets the writer claim.
 
     Both compare positions in the stream. These count elements from the start of the frame that is
     being read, so the writer's two fall by a frame's size whenever the reader finishes one.
@@ -105,4 +105,4 @@ def _flow_control(module: Module, edge: Edge, loops: LoopNest, beat: Beat) -> No
         has_space &= signed(in_the_way) <= size
     if window.dead.low < 0:
         has_space |= signed(in_the_way) <= 0
-    module.assign(module["has_room"], has_space)
+    module.assign(module["has_space"], has_space)

@@ -66,7 +66,7 @@ def _declare_streams(top: Module, actors: Mapping[str, Actor]) -> dict[str, dict
         readers = [n for n, actor in actors.items() if any(e.stream is stream for e in actor.reads)]
         for reader in readers:
             connections[reader][port] = top.wire(f"{port}_{reader}")
-        top.define(f"{stream.name}_room", all_of(connections[reader][port] for reader in readers))
+        top.define(f"{stream.name}_space", all_of(connections[reader][port] for reader in readers))
         if not readers:
             top.ignore(*wires)
     return connections
@@ -100,7 +100,7 @@ def _receiver(design: str, actor: Actor, packing: Packing) -> Module:
     completing = module.register("completing", reset=0)  # tlast came early
     dropping = module.register("dropping", reset=0)  # tlast is late
     misframed = module.register("misframed", reset=0)
-    has_space = module.define("has_room", control.can_step)
+    has_space = module.define("has_space", control.can_step)
     frame_ends = module.define("frame_ends", control.loops.all_last(actor.loops))
     module.assign(step, has_space & (completing | (tvalid & ~dropping)))
     module.assign(module["s_axis_tready"], ~module["rst"] & (dropping | (has_space & ~completing)))

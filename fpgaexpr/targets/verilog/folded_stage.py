@@ -2,7 +2,7 @@
 
 The epilogue is what follows a stage's sums, such as a bias, a rescaling and an activation. Sums are
 complete only now and then, so it has loops of its own and often fewer lanes. Its signals start with
-`finish_`.
+`epilogue_`.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from .loops import LoopNest
 from .module import Module
 from .signals import Expression, Signal, all_of, concat, mux
 
-_EPILOGUE = "finish_"
+_EPILOGUE = "epilogue_"
 
 
 def folded_stage_module(folded: FoldedStage, modules: StageModules) -> Module:
@@ -99,11 +99,11 @@ def _start_epilogue(
     """Pass the sums to the epilogue in the clock in which they are `done`, and return its loops.
 
     If it has fewer lanes than there are sums, registers hold them while it drains them over several
-    clocks, which the signal `turn` counts.
+    clocks, which the signal `drain_cycle` counts.
     """
     plan, axes = folded.plan, folded.paths[1].plan.loops
     drain_cycles = plan.results // plan.beat
-    module.section(f"The finish takes {plan.beat} of the {plan.results} results a clock.")
+    module.section(f"The epilogue takes {plan.beat} of the {plan.results} results a clock.")
     if drain_cycles == 1:
         for name, value in sums.items():
             module.define(name, value)
@@ -112,7 +112,7 @@ def _start_epilogue(
         module.delay(name, value, enable=done)
     draining = module.register(f"{_EPILOGUE}step", reset=0)
     loops = LoopNest.count(module, axes, draining, _EPILOGUE)
-    cycle = module.register("turn", bit_width(0, drain_cycles - 1), reset=0)
+    cycle = module.register("drain_cycle", bit_width(0, drain_cycles - 1), reset=0)
     ends = cycle == drain_cycles - 1
     if plan.ragged_output:
         ends |= _ends_ragged_axis(folded, loops)
