@@ -39,10 +39,28 @@ def gather(x: Tracer, positions: Tracer, axis: int) -> Tracer:
         return take(x, positions.value, axis)
     axis = x.axis(axis)
     axes = axes_for(splice(x.shape, axis, *positions.shape))
-    k = Axis("k", x.shape[axis])
     wanted = cast(positions, np.int64).at(*axes[axis : axis + positions.ndim])
+    return _choose(x, wanted, axes, axis)
+
+
+def gather_elements(x: Tracer, positions: Tracer, axis: int) -> Tracer:
+    """Return torch's `gather` and ONNX's GatherElements, for constant or computed positions."""
+    axis = x.axis(axis)
+    if positions.is_constant:
+        return subscript(x, element_key(positions.value, axis))
+    pairs = zip(splice(positions.shape, axis), splice(x.shape, axis), strict=True)
+    if any(wanted > size for wanted, size in pairs):
+        raise ValueError(f"positions of shape {positions.shape} do not fit shape {x.shape}")
+    axes = axes_for(positions.shape)
+    return _choose(x, cast(positions, np.int64).at(*axes), axes, axis)
+
+
+def _choose(x: Tracer, wanted: Expr, axes: list[Axis], axis: int) -> Tracer:
+    """Record the stage over `axes` that reads `x` at the computed position `wanted` of one axis."""
+    k = Axis("k", x.shape[axis])
     wanted = select(apply(Op.LT, wanted, 0), wanted + k.size, wanted)
-    candidate = x.at(*axes[:axis], k, *axes[axis + positions.ndim :])
+    later = x.ndim - axis - 1
+    candidate = x.at(*axes[:axis], k, *axes[len(axes) - later :])
     term = select(apply(Op.EQ, wanted, index(k)), candidate, 0)
     return compute(axes, Expr(Op.SUM, term.type, (term,)), [k], dtype=x.dtype)
 

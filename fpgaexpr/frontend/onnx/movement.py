@@ -111,7 +111,7 @@ def _point_key(node: OnnxNode, batch: int = 0) -> tuple[object, ...]:
 
 
 def _element_key(node: OnnxNode) -> tuple[object, ...]:
-    """Return the subscript that GatherElements and ScatterElements stand for."""
+    """Return the subscript that ScatterElements stands for."""
     return indexing.element_key(node[1].value, node[0].axis(node.get("axis", 0)))
 
 
@@ -136,7 +136,7 @@ MOVEMENT: dict[str, Operator] = {
     "EyeLike": _eye,
     "Flatten": _flatten,
     "Gather": lambda n: indexing.gather(n[0], n[1], n.get("axis", 0)),
-    "GatherElements": lambda n: indexing.subscript(n[0], _element_key(n)),
+    "GatherElements": lambda n: indexing.gather_elements(n[0], n[1], n.get("axis", 0)),
     "GatherND": lambda n: indexing.subscript(n[0], _point_key(n, n.get("batch_dims", 0))),
     "NonZero": lambda n: Tracer.constant(np.argwhere(n[0].value).T),
     "OneHot": _one_hot,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...ir import Type
-from ..layers import activations, indexing, norms, pointwise
+from ..layers import activations, indexing, norms, pointwise, ranking
 from ..layers import reductions as red
 from ..layers.activations import SELU_ALPHA, SELU_SCALE
 from ..layers.movement import swapaxes
@@ -94,6 +94,12 @@ def _position(function: Callable[..., Tracer], node: OnnxNode) -> Tracer:
     """Build ArgMax or ArgMin from the layer of that name."""
     keep, last = bool(node.get("keepdims", 1)), bool(node.get("select_last_index"))
     return function(node[0], node.get("axis", 0), keep, last)
+
+
+def _top_k(node: OnnxNode) -> tuple[Tracer, Tracer]:
+    """Build TopK. Its results are always sorted, which `sorted=0` allows too."""
+    (k,) = np.ravel(node.values("k", 1))
+    return ranking.top_k(node[0], k, node.get("axis", -1), bool(node.get("largest", 1)))
 
 
 def _cumulative(function: Callable[..., Tracer], node: OnnxNode) -> Tracer:
@@ -243,6 +249,7 @@ REDUCTIONS: dict[str, Operator] = {
     "ReduceProd": _reducing(red.product),
     "ReduceSum": _reducing(red.total),
     "ReduceSumSquare": _reducing(lambda x, *args: red.total(pointwise.square(x), *args)),
+    "TopK": _top_k,
 }
 
 NORMS: dict[str, Operator] = {
