@@ -18,7 +18,7 @@ from .progress import step
 from .request import Requirements
 from .samples import ReadOptions, read_labels, read_samples
 from .samples.batch import as_steps, input_shapes
-from .samples.calibration import make_calibration, typical_rows, validate_samples
+from .samples.calibration import each_input, make_calibration, typical_rows, validate_samples
 from .verify.trace import TraceCheck, check_trace
 
 
@@ -70,16 +70,20 @@ class Job:
         record("traced", traced.program)
         full = model = simplify(traced.program, exact=True) if wide else simplified
         samples, labels = given.read(full)
-        if requirements.stateful:
+        if requirements.stateful and not full.states:
             model, samples = _stepwise(full, samples)
+        elif full.states and samples is not None:
+            samples = _as_calls(full, samples)
         data = make_calibration(model, requirements, samples, given.input_range, labels)
-        typical = typical_rows(model, data, None if requirements.stateful else traced.example)
+        typical = typical_rows(model, data, traced.example if model is full else None)
         is_guessed = data.samples is None and data.input_range is None
         data = replace(data, guessed_rows=typical if is_guessed else None, epsilon=traced.epsilon)
         if traced.reference is None:
             return Job(model, data, typical)
         rows = typical if model is full else typical_rows(full, Calibration(), traced.example)
         with step("Checking the trace against the source model"):
+            if traced.reset_reference is not None:
+                traced.reset_reference()
             return Job(model, data, typical, check_trace(full, traced.reference, rows))
 
 
@@ -91,6 +95,10 @@ def _stepwise(full: ir.Program, samples: Any) -> tuple[ir.Program, Any]:
         try:
             samples = found.rows(validate_samples(full, samples))
         except Error:
-            given = samples if isinstance(samples, tuple) else [samples]
-            samples = as_steps(found.program.inputs, given, several_sequences=True)
+            samples = _as_calls(found.program, samples)
     return simplify(record("one_step", found.program)), samples
+
+
+def _as_calls(program: ir.Program, samples: Any) -> tuple[object, ...]:
+    """Return the samples of a program with states as rows, with any streams joined end to end."""
+    return as_steps(program.inputs, each_input(program, samples), several_sequences=True)

@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from .. import ir
 from ..errors import Error
 from ..frontend.traced import TracedModel
-from ..ir.evaluate import evaluate
 from ..passes.simplify import simplify
+from ..passes.stateful import run_steps
 from ..progress import step
 from ..samples.batch import Batch, as_array
 
@@ -32,9 +32,10 @@ class Program:
         return simplify(self.traced.program)
 
     def __call__(self, *inputs: object) -> Any:
-        """Evaluate one sample or a batch in float64."""
+        """Evaluate one sample or a batch in float64. If the program has state, the rows of a batch
+        are consecutive calls of the model, from a reset."""
         batch = Batch.for_program(self.ir, inputs)
-        return batch.result(evaluate(self.ir, batch.arrays))
+        return batch.result(run_steps(self.ir, batch.arrays)[0])
 
     def graph(self) -> nx.DiGraph[str]:
         """Return the graph of the stages, with an edge wherever one reads another."""
@@ -51,6 +52,10 @@ class Program:
         outward. Several inputs take tuples, and several outputs give them."""
         from ..floats.bounds import bound_outputs
 
+        if self.ir.states:
+            raise Error(
+                "a model with state has no bounds", help="pass its state in and out instead"
+            )
         count = len(self.ir.inputs)
         ends = [
             end if isinstance(end, tuple) and count > 1 else [end] * count for end in (low, high)

@@ -5,18 +5,19 @@ from __future__ import annotations
 import re
 import traceback
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePath
 
 import numpy as np
-from numpy.typing import DTypeLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from ..errors import Error
-from ..ir import Array, Layer, Program
-from .layers.pointwise import cast, rint
+from ..ir import Array, Input, Layer, Program, Type
+from .layers.pointwise import cast, integer_range, rint
 from .traced import Reference, ReferenceUnavailable
 from .tracer import Tracer
-from .values import Sink, assemble, in_layer
+from .values import Sink, Value, assemble, in_layer
 
 STATE_HELP = "take any state or noise as an input and return the new state, or use a GRU or LSTM"
 
@@ -36,8 +37,31 @@ def typed_input(name: str, shape: Iterable[int], dtype: DTypeLike) -> tuple[Trac
         return given, cast(rint(given) if np.dtype(dtype).kind in "iu" else given, dtype)
 
 
+def state_input(name: str, shape: Iterable[int], dtype: DTypeLike = np.float32) -> Tracer:
+    """Declare a state, and return it as a call finds it. Unlike an input, it may be an integer."""
+    given = Tracer.input(name, shape)
+    value = given.as_value()
+    assert isinstance(value.origin, Input)
+    if np.dtype(dtype).kind != "f":
+        low, high = map(np.array, integer_range(dtype))
+        value.origin = replace(value.origin, type=Type.INT, low=low, high=high)
+    return Tracer(value, given.shape, dtype)
+
+
+@dataclass(frozen=True, eq=False)
+class TracedState:
+    """A value that the model keeps from one call to the next."""
+
+    current: Tracer  # as `state_input` returned it
+    next: Tracer  # what the call leaves for the next one, in the same shape and type
+    initial: ArrayLike = 0  # after a reset; it broadcasts to the shape
+
+
 def build_program(
-    inputs: Sequence[Tracer], outputs: Sequence[Tracer], labels: Sequence[str] = ()
+    inputs: Sequence[Tracer],
+    outputs: Sequence[Tracer],
+    labels: Sequence[str] = (),
+    states: Sequence[TracedState] = (),
 ) -> Program:
     """Return the program from traced inputs to outputs, which by default are labelled y0, y1..."""
     if not outputs:
@@ -49,7 +73,24 @@ def build_program(
             raise Error(f"output {label!r} has no elements: its shape is {output.shape}")
         with in_layer(Layer(label, "Output")):
             sinks.append(Sink(output.as_value(), output.shape, label))
-    return assemble([x.as_value() for x in inputs], sinks)
+    pairs = [(state.current.as_value(), _next_value(state)) for state in states]
+    program = assemble([x.as_value() for x in inputs], sinks, pairs)
+    started = (
+        replace(own, initial=np.full(own.input.shape, state.initial, own.input.type.dtype))
+        for own, state in zip(program.states, states, strict=True)
+    )
+    return replace(program, states=tuple(started))
+
+
+def _next_value(state: TracedState) -> Value:
+    """Return the value that a state takes next, in the state's own shape and type."""
+    current, name = state.current, state.current.as_value().role
+    if state.next.size != current.size:
+        raise Error(
+            f"the state {name!r} has shape {current.shape}, and is given {state.next.shape}"
+        )
+    with in_layer(Layer(name, "State")):
+        return cast(state.next.reshape(current.shape), current.dtype).as_value()
 
 
 def require_repeatable(reference: Reference, example: Sequence[Array]) -> None:

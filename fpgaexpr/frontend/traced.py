@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from ..ir import Array, Program
 
 # Runs the source model on one sample of each input, in the traced shapes, and returns its outputs.
+# If the model has state, the runtime keeps it from one call to the next.
 Reference = Callable[[Sequence[Array]], Sequence[Array]]
 
 
@@ -23,3 +24,4 @@ class TracedModel:
     reference: Reference | None = None  # the user's own model; formulas are their own source
     example: tuple[Array, ...] | None = None  # the inputs that it was traced on, if any
     epsilon: float = 0.0  # the relative rounding error of the source model's own arithmetic
+    reset_reference: Callable[[], object] | None = None  # puts the source's state back to its start

@@ -41,6 +41,7 @@ def overview(program: Program) -> str:
         [
             *(f"input   {i.label or i.name}: {i.shape}" for i in program.inputs),
             *(f"output  {o.label or o.source}: {o.shape}" for o in program.outputs),
+            *(f"state   {s.input.label or s.input.name}: {s.input.shape}" for s in program.states),
             "",
             table(("level", "stage", "layer", "kind", "shape", "MACs", "reads"), rows),
             "",

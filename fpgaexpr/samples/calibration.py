@@ -67,11 +67,15 @@ def _computable(source: Input, rows: Array) -> Array:
     return np.asarray(rows, source.type.dtype)
 
 
+def each_input(program: Program, samples: Any) -> Sequence[object]:
+    """Return the samples as one item for each input. Those of a lone input need no tuple."""
+    several = isinstance(samples, tuple) or (isinstance(samples, list) and len(program.inputs) > 1)
+    return list(samples) if several else [samples]
+
+
 def validate_samples(program: Program, samples: Any) -> tuple[Array, ...]:
     """Return a batch for each input, in the type that it came in, and without a copy."""
-    several = isinstance(samples, tuple) or (isinstance(samples, list) and len(program.inputs) > 1)
-    given = samples if several else [samples]
-    arrays = Batch.validate(program, given, "the sample array for").arrays
+    arrays = Batch.validate(program, each_input(program, samples), "the sample array for").arrays
     for source, rows in zip(program.inputs, arrays, strict=True):
         what, at_once = (
             f"the sample array for {input_label(source)!r}",

@@ -235,7 +235,7 @@ def common_fields(lowered: Lowered, request: Request) -> dict[str, Any]:
         "name": request.name,
         "target": request.target,
         "number": lowered.number,
-        "stateful": request.stateful,
+        "stateful": bool(lowered.program.states),
         "inputs": port_entries(lowered, "inputs"),
         "outputs": port_entries(lowered, "outputs"),
         "accuracy": accuracy and accuracy.as_dict(len(lowered.outputs)),

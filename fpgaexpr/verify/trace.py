@@ -11,11 +11,12 @@ from ..accuracy.metrics import absolute_errors
 from ..errors import VerificationError
 from ..frontend.traced import Reference, ReferenceUnavailable
 from ..ir import Array, Expr, Op, Program, Stage, Type
-from ..ir.evaluate import evaluate
 from ..ir.expr import COMPARISONS, rewrite, walk
+from ..passes.stateful import run_steps
 from ..samples.batch import integer_limits
 
 _ROWS = 8
+_CALLS = 48  # of a model with state, so that what it keeps has time to reach the outputs
 _SEARCH_WORK = 2e9  # multiply-accumulates, to find the rows whose outputs differ the most
 _ROUNDINGS = {Op.FLOOR, Op.ROUND, Op.TO_INT}
 _FLOAT32_NOISE = 2.0**-23
@@ -42,11 +43,13 @@ def check_trace(program: Program, reference: Reference, samples: Sequence[Array]
 
     The source runs in float32, so it is allowed what such rounding does to this very program. Next
     to a threshold, that can be a whole step: a program that has any may differ on a few rows.
+    With states, the samples are consecutive calls, and the source must have been reset.
     """
     searched = int(max(_SEARCH_WORK / max(program.multiply_accumulates, 1), _ROWS))
+    searched = _CALLS if program.states else searched
     inputs = [_representable(program, i, x[:searched]) for i, x in enumerate(samples)]
     traced, is_defined = _outputs(program, inputs)
-    chosen = _varied_rows(traced, is_defined)
+    chosen = np.arange(len(inputs[0])) if program.states else _varied_rows(traced, is_defined)
     inputs, traced = [x[chosen] for x in inputs], tuple(y[chosen] for y in traced)
     rows = len(chosen)
     try:
@@ -90,7 +93,7 @@ def _outputs(program: Program, inputs: Sequence[Array]) -> tuple[tuple[Array, ..
         if name in parts:
             parts[name].append((value == value).reshape(len(value), -1).all(1))
 
-    outputs = evaluate(program, inputs, observe)
+    outputs, _ = run_steps(program, inputs, observe=observe)
     return outputs, np.all([np.concatenate(found) for found in parts.values()], 0)
 
 
@@ -118,7 +121,7 @@ def _rounding_noise(
     """Estimate what float32 may do to an output, by perturbing the inputs and the functions."""
 
     def moved(each: Program, rows: Sequence[Array]) -> float:
-        errors = absolute_errors(evaluate(each, rows)[index], output)
+        errors = absolute_errors(run_steps(each, rows)[0][index], output)
         return float(np.median(errors.reshape(len(output), -1).max(axis=1)))
 
     def raised(node: Expr) -> Expr:

@@ -69,13 +69,20 @@ def cast(x: Tracer, dtype: DTypeLike) -> Tracer:
         return not_equal(x, 0)
     if x.is_constant:
         return Tracer.constant(np.asarray(x.value).astype(dtype))
-    limits = np.iinfo(dtype.name)
-    low, high = max(limits.min, _RUNTIME_INTEGERS.min), min(limits.max, _RUNTIME_INTEGERS.max)
+    low, high = integer_range(dtype)
     if x.type is Type.REAL:
         return elementwise(lambda v: to_int(v, low, high), x, dtype=dtype)
     if dtype.itemsize < 4 and not np.can_cast(x.dtype, dtype):
         x = clip(x, low, high)
     return Tracer(x.source, x.shape, dtype)
+
+
+def integer_range(dtype: DTypeLike) -> tuple[int, int]:
+    """Return the least and the greatest value that is computed in an integer or boolean type."""
+    if np.dtype(dtype).kind == "b":
+        return 0, 1
+    limits = np.iinfo(np.dtype(dtype).name)
+    return max(limits.min, _RUNTIME_INTEGERS.min), min(limits.max, _RUNTIME_INTEGERS.max)
 
 
 def on_reals(function: Scalar) -> Pointwise:
