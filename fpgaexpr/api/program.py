@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import os
 import sys
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .. import ir
 from ..errors import Error
+from ..frontend.formats import load_model
+from ..frontend.options import LoadOptions
+from ..frontend.ports import apply_options
 from ..frontend.traced import TracedModel
 from ..passes.simplify import simplify
 from ..passes.stateful import run_steps
 from ..progress import step
+from ..records import Flag, validate
 from ..samples.batch import Batch, as_array
 
 if TYPE_CHECKING:
@@ -84,8 +89,18 @@ class Program:
         return overview(self.ir)
 
 
-def trace(model: Any, *examples: object) -> Program:
-    """Trace a `torch.nn.Module` or a NumPy function on one example of each input."""
+def trace(
+    model: Any,
+    *examples: object,
+    constants: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
+    states: Mapping[Any, Any] | None = None,
+) -> Program:
+    """Trace a `torch.nn.Module` or a NumPy function on one example of each input.
+
+    The options are those of `load`. `states` may also give its ports by position.
+    """
+    options = LoadOptions.of(None, constants, outputs, states)
     if not callable(model):
         raise Error(
             f"cannot trace a {type(model).__name__}",
@@ -93,29 +108,39 @@ def trace(model: Any, *examples: object) -> Program:
         )
     if not examples:
         raise Error("tracing needs an example of each input", help="call trace(model, example)")
-    torch = sys.modules.get("torch")
     with step("Tracing the model"):
-        if torch is not None and isinstance(model, torch.nn.Module):
-            from ..frontend import torch as from_torch
-
-            return Program(from_torch.trace(model, examples))
-        from ..frontend import numpy as from_numpy
-
-        return Program(from_numpy.trace(model, examples))
+        return Program(apply_options(_trace(model, examples), options))
 
 
-def load(path: str | os.PathLike[str]) -> Program:
-    """Read an ONNX file, a formula file or a paceval folder."""
+def _trace(model: Any, examples: Sequence[object]) -> TracedModel:
+    """Trace a model with the front end for its framework, which the user has imported."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(model, torch.nn.Module):
+        from ..frontend import torch as from_torch
+
+        return from_torch.trace(model, examples)
+    from ..frontend import numpy as from_numpy
+
+    return from_numpy.trace(model, examples)
+
+
+def load(
+    path: str | os.PathLike[str],
+    *,
+    shapes: Mapping[str, Sequence[int]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    outputs: Sequence[str] | None = None,
+    states: Mapping[str, str] | None = None,
+    trust: bool = False,
+) -> Program:
+    """Read a model file, a formula file or a paceval folder.
+
+    `shapes` fixes the open sizes of inputs, and `constants` turns inputs into constants. `outputs`
+    names the values to keep. `states` ties inputs to the outputs that feed them on the next call.
+    `trust` allows the formats that can run code when they are opened.
+    """
     if not isinstance(path, str | os.PathLike):
         raise Error(f"cannot load a {type(path).__name__}", help="give a path, or use `trace`")
-    path = Path(path)
-    if not os.path.exists(path):
-        raise Error(f"{path} does not exist")
+    path, options = Path(path), LoadOptions.of(shapes, constants, outputs, states)
     with step(f"Reading {path.name}"):
-        if path.suffix.lower() == ".onnx":
-            from ..frontend import onnx
-
-            return Program(onnx.load(path))
-        from ..frontend import formula
-
-        return Program(formula.load(path))
+        return Program(load_model(path, options, validate("trust", trust, Flag)))

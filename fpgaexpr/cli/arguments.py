@@ -16,6 +16,13 @@ from ..records import notes
 from ..request import OPTIONS, TYPES
 from ..version import __version__
 
+LOAD_FLAGS = {
+    "shapes": "--shape",
+    "constants": "--constant",
+    "outputs": "--keep-output",
+    "states": "--state",
+}
+
 _MODEL = "an .onnx file, a formula file or folder, FILE.py:FUNCTION, or a .pt2 file"
 _EITHER = f"a folder that `compile` wrote, or {_MODEL}"
 _SAMPLES = ".npy, .npz, CSV or TSV, or a folder of images"
@@ -95,6 +102,15 @@ def _model(command: ArgumentParser, title: str = "MODEL", help: str = _MODEL) ->
     command.add_argument(
         "--trust", action="store_true", help="open a .pt2 file, which can run code"
     )
+    for option, metavar, summary in (
+        ("shapes", "INPUT=N,N,...", "fix an input's open sizes, or replace its batch size"),
+        ("constants", "INPUT=VALUE", "turn an input into a constant: numbers, or an .npy file"),
+        ("outputs", "NAME", "keep only this output or inner value; once for each"),
+        ("states", "INPUT=OUTPUT", "feed an output back to an input, as state that starts at 0"),
+    ):
+        command.add_argument(
+            LOAD_FLAGS[option], dest=option, action="append", metavar=metavar, help=summary
+        )
 
 
 def _inputs(command: ArgumentParser, required: bool, flag: str = "--inputs") -> None:

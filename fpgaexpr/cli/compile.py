@@ -26,7 +26,7 @@ def main(args: Namespace) -> None:
         raise Error("--dump and --output name the same folder", help="give each its own")
     untouched_files(args.output)  # refuses somebody else's folder before the long work
     with _dumping(args.dump) if args.dump else nullcontext():
-        program = open_model(args.model, args.trust)
+        program = open_model(args.model, args)
         design = compile(program, **compile_options(args, program))
     design.write(args.output, force=args.force)
     print(design)

@@ -6,11 +6,11 @@ from argparse import Namespace
 
 from ..api.diff import compare, model_of
 from ..errors import Error, VerificationError
-from .sources import open_batch, open_model_or_design
+from .sources import open_batch, open_models_or_designs
 
 
 def main(args: Namespace) -> None:
-    a, b = (open_model_or_design(name, args.trust) for name in (args.model, args.other))
+    a, b = open_models_or_designs([args.model, args.other], args)
     try:
         batch = open_batch(model_of(a), args)
     except Error:  # a paceval folder has one flat input, so the file may fit only the other side

@@ -8,12 +8,13 @@ from argparse import Namespace
 from ..api.explore import explore, figures
 from ..errors import GoalError
 from ..table import table
+from .arguments import LOAD_FLAGS
 from .compile import compile_options
 from .sources import open_model
 
 
 def main(args: Namespace) -> None:
-    program = open_model(args.model, args.trust)
+    program = open_model(args.model, args)
     options = compile_options(args, program)
     points = explore(program, folder=args.output, command=_command(args), **options)
     shown, report = figures(points, args.target or ""), args.output / "report.html"
@@ -36,6 +37,8 @@ def _command(args: Namespace) -> str:
     words = ["fpgaexpr", "compile", args.model]
     if args.trust:
         words.append("--trust")
+    for option, flag in LOAD_FLAGS.items():
+        words += [word for value in getattr(args, option) or () for word in (flag, value)]
     for key in ("samples", "pixel_range", "labels"):
         if (value := getattr(args, key)) is not None:
             values = value if isinstance(value, list) else [value]

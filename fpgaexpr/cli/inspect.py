@@ -6,11 +6,12 @@ from argparse import Namespace
 
 from ..api.diff import model_of
 from ..report.overview import overview
-from .sources import open_batch, open_model_or_design
+from .sources import open_batch, open_models_or_designs
 
 
 def main(args: Namespace) -> None:
-    program = model_of(open_model_or_design(args.model, args.trust))
+    (subject,) = open_models_or_designs([args.model], args)
+    program = model_of(subject)
     inputs = open_batch(program, args).arrays if args.inputs else None
     print(overview(program))
     if args.precision:

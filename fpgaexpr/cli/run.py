@@ -17,11 +17,11 @@ from ..lowered import Encoding
 from ..passes.stateful import run_steps
 from ..samples.results import check_destination, is_text, write_results
 from ..verify.promise import Saturation
-from .sources import open_batch, open_model_or_design
+from .sources import open_batch, open_models_or_designs
 
 
 def main(args: Namespace) -> None:
-    subject = open_model_or_design(args.model, args.trust)
+    (subject,) = open_models_or_designs([args.model], args)
     if args.port and not isinstance(subject, Design):
         raise Error("--port needs a compiled folder", help="compile the model with --board")
     model = model_of(subject)

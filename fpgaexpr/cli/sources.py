@@ -5,10 +5,11 @@ from __future__ import annotations
 import runpy
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 from traceback import extract_tb
+from typing import Any
 
 from .. import ir
 from ..api.design import Design
@@ -17,28 +18,69 @@ from ..errors import Error
 from ..folder.compiled import STORED
 from ..samples import ReadOptions, read_samples
 from ..samples.batch import Batch, as_steps, input_shapes
+from .arguments import LOAD_FLAGS
 
-_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".h5", ".keras", ".tflite", ".py")
+_FORMS = {
+    "shapes": "--shape x=1,10,3",
+    "constants": "--constant sr=16000, --constant mask=1,1,0 or --constant table=FILE.npy",
+    "states": "--state h_in=h_out",
+}
+_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".py")
 
 
-def open_model(name: str, trust: bool) -> Program:
+def open_model(name: str, args: Namespace) -> Program:
     """Read a model file, or trace what `FILE.py:FUNCTION` returns."""
+    options = _load_options(args)
     script, _, function = name.rpartition(":")
     if script.endswith(".py"):
-        return _from_script(Path(script), function)
-    suffix = Path(name).suffix.lower()
-    if suffix == ".pt2":
-        return _from_exported(Path(name), trust)
-    if suffix in _CHECKPOINTS:
+        if options.pop("shapes", None):
+            raise Error(f"--shape does not apply to {name}", "return examples of that shape")
+        return _from_script(Path(script), function, options)
+    if Path(name).suffix.lower() in _CHECKPOINTS:
         raise Error(
             f"{name} is no model that fpgaexpr reads",
             help="export to ONNX, or name FILE.py:FUNCTION, which returns (module, example_inputs)",
         )
-    return load(name)
+    return load(name, trust=args.trust, **options)
 
 
-def open_model_or_design(name: str, trust: bool) -> Program | Design:
-    return Design.read(name) if Path(name, STORED).exists() else open_model(name, trust)
+def open_models_or_designs(names: Sequence[str], args: Namespace) -> list[Program | Design]:
+    """Open each name. The flags that say how to load a model apply to all that are models."""
+    compiled = [name for name in names if Path(name, STORED).exists()]
+    if len(compiled) == len(names) and (options := _load_options(args)):
+        raise Error(
+            f"{LOAD_FLAGS[next(iter(options))]} does not apply to a compiled folder",
+            help="give it when compiling",
+        )
+    return [Design.read(name) if name in compiled else open_model(name, args) for name in names]
+
+
+def _load_options(args: Namespace) -> dict[str, Any]:
+    """Return the keyword arguments of `load` for the flags that were given."""
+    options: dict[str, Any] = {"outputs": args.outputs} if args.outputs else {}
+    for option, parse in (("shapes", _sizes), ("constants", _value), ("states", str)):
+        for text in getattr(args, option) or ():
+            flag, (name, _, value) = LOAD_FLAGS[option], text.rpartition("=")
+            if name in options.setdefault(option, {}):
+                raise Error(f"{flag} names {name!r} twice")
+            try:
+                if not name:
+                    raise ValueError(text)
+                options[option][name] = parse(value)
+            except ValueError:
+                raise Error(f"cannot read {flag} {text}", f"write {_FORMS[option]}") from None
+    return options
+
+
+def _sizes(text: str) -> list[int]:
+    return [int(size) for size in text.split(",")]
+
+
+def _value(text: str) -> object:
+    """Parse a number, numbers with commas between them, or the name of an .npy file."""
+    if text.lower().endswith(".npy"):
+        return read_samples(text, {"constant": ()})[0]
+    return [int(n) if n.strip().lstrip("+-").isdigit() else float(n) for n in text.split(",")]
 
 
 def reading_of(args: Namespace) -> ReadOptions:
@@ -58,7 +100,7 @@ def open_batch(program: ir.Program, args: Namespace) -> Batch:
     )
 
 
-def _from_script(script: Path, function: str) -> Program:
+def _from_script(script: Path, function: str, options: dict[str, Any]) -> Program:
     """Run a function of the user's script, and trace the model and examples that it returns."""
     if not script.is_file():
         raise Error(f"{script} does not exist")
@@ -71,23 +113,15 @@ def _from_script(script: Path, function: str) -> Program:
     if not isinstance(result, tuple | list) or len(result) != 2:
         raise Error(f"{script}:{function} must return (module, example_inputs)")
     model, examples = result
-    return trace(model, *(examples if isinstance(examples, tuple | list) else [examples]))
+    if ties := options.get("states"):  # a traced model's ports may be given by position
+        options["states"] = {_port(source): _port(sink) for source, sink in ties.items()}
+    return trace(
+        model, *(examples if isinstance(examples, tuple | list) else [examples]), **options
+    )
 
 
-def _from_exported(path: Path, trust: bool) -> Program:
-    """Read a `.pt2` file. That can run code, so the user must have said `--trust`."""
-    if not trust:
-        raise Error(
-            f"{path} can run any code when it is opened",
-            help="add --trust if you know where it comes from, or use ONNX",
-        )
-    with _users_code(path):
-        import torch
-
-        from ..frontend.torch import from_exported
-
-        exported = torch.export.load(path)
-    return Program(from_exported(exported))
+def _port(text: str) -> str | int:
+    return int(text) if text.isdecimal() else text
 
 
 @contextmanager

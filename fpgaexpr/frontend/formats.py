@@ -1,0 +1,79 @@
+"""The table of model file formats, each with the front end that reads it."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from ..errors import Error
+from .options import LoadOptions
+from .ports import apply_options
+from .traced import TracedModel
+
+
+@dataclass(frozen=True)
+class ModelFormat:
+    """A kind of model file, and how to read it."""
+
+    name: str
+    suffixes: tuple[str, ...]
+    load: Callable[[Path, LoadOptions], TracedModel]
+    applies: tuple[str, ...] = ()  # the options that `load` applies; `ports` applies the others
+    extra: str = ""  # the optional dependency that it needs, which is also the module's name
+    runs_code: bool = False  # whether opening a file can run any code, so that it needs `trust`
+
+
+# Each front end is imported on first use, since its framework may be slow to start, or missing.
+
+
+def _load_formulas(path: Path, options: LoadOptions) -> TracedModel:
+    from . import formula
+
+    return formula.load(path)
+
+
+def _load_onnx(path: Path, options: LoadOptions) -> TracedModel:
+    from . import onnx
+
+    return onnx.load(path)
+
+
+def _load_exported(path: Path, options: LoadOptions) -> TracedModel:
+    import torch
+
+    from .torch import from_exported
+
+    try:
+        exported = torch.export.load(path)
+    except Exception as error:  # unpickling can raise anything
+        raise Error(f"{path}: {type(error).__name__}: {error}") from None
+    return from_exported(exported)
+
+
+FORMULAS = ModelFormat("formula", (".fx",), _load_formulas)
+FORMATS = (
+    FORMULAS,
+    ModelFormat("ONNX", (".onnx",), _load_onnx),
+    ModelFormat("torch.export", (".pt2",), _load_exported, extra="torch", runs_code=True),
+)
+
+
+def load_model(path: Path, options: LoadOptions, trust: bool) -> TracedModel:
+    """Read a model with the front end that its suffix calls for, and apply the options."""
+    format = next((f for f in FORMATS if path.suffix.lower() in f.suffixes), FORMULAS)
+    if format.runs_code and not trust:
+        raise Error(
+            f"{path} is a {format.name} file, which can run any code when it is opened",
+            help="add --trust, or trust=True, if you know where it comes from; or use ONNX",
+        )
+    if not os.path.exists(path):
+        raise Error(f"{path} does not exist")
+    if format.extra and find_spec(format.extra) is None:
+        raise Error(
+            f"{path} is a {format.name} file, and {format.extra} is not installed",
+            help=f"pip install 'fpgaexpr[{format.extra}]'",
+        )
+    return apply_options(format.load(path, options), options.without(format.applies))
