@@ -67,7 +67,6 @@ class Job:
     ) -> Job:
         """Read and validate the data, and hold the trace to its source model."""
         wide = requirements.number in ("float80", "float128")  # folding would round constants
-        record("traced", traced.program)
         full = model = simplify(traced.program, exact=True) if wide else simplified
         samples, labels = given.read(full)
         if requirements.stateful:

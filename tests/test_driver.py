@@ -51,7 +51,9 @@ def test_a_dump_has_the_program_after_each_phase(workspace):
     dumps = sorted(Path("phases").glob("*.txt"))
     phases = [path.stem.split("_", 1)[1] for path in dumps]
     assert phases[0] == "traced"
-    assert "real" in dumps[phases.index("traced")].read_text()
+    assert phases.index("fuse") < phases.index("quantised") < phases.index("channels_last")
+    assert ": real[" in dumps[0].read_text()
+    assert ": real[" not in dumps[-1].read_text()
 
 
 def test_a_dump_is_written_when_the_compile_fails_and_never_over_other_files(workspace):

@@ -10,6 +10,7 @@ from ..device.capacity import CapacityError
 from ..driver import compile_job
 from ..errors import Error, GoalError, Notice
 from ..job import Data, Job
+from ..passes.pipeline import record
 from ..progress import step
 from ..request import Request
 from .design import Design
@@ -49,6 +50,7 @@ def prepare_job(program: Program, request: Request, data: Data) -> Job:
             f"cannot compile a {type(program).__name__}",
             help="pass it through fpgaexpr.trace or fpgaexpr.load first",
         )
+    record("traced", program.traced.program)
     return Job.of(program.traced, program.ir, request, data)
 
 

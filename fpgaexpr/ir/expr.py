@@ -151,12 +151,6 @@ class Expr:
         return self.detail
 
     @property
-    def cell_name(self) -> str:
-        """Return the name of a CELL."""
-        assert isinstance(self.detail, str)
-        return self.detail
-
-    @property
     def reads_value(self) -> bool:
         """Return whether this node loads an input or a stage's value, as opposed to a table."""
         return isinstance(self.detail, Load) and isinstance(self.detail.source, str)

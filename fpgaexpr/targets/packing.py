@@ -57,17 +57,8 @@ class Packing:
             bits = tuple(bit_width(*limits) for limits in ranges)
             *offsets, used = itertools.accumulate(bits, initial=used)
             beats, signed = math.prod(order.shape) // len(ranges), tuple(r[0] < 0 for r in ranges)
-            found.append(
-                Fields(
-                    order.shape,
-                    order.axes,
-                    beats,
-                    tuple(offsets),
-                    bits,
-                    signed,
-                    type is not Type.INT,
-                )
-            )
+            ieee = type is not Type.INT
+            found.append(Fields(order.shape, order.axes, beats, tuple(offsets), bits, signed, ieee))
         return Packing(-(-used // 8) * 8, max(fields.beats for fields in found), tuple(found))
 
     @property
@@ -87,10 +78,7 @@ class Packing:
                 batch = np.where(np.isnan(batch) & one_nan, np.nan, batch)
                 batch = to_encodings(batch, Type(f"float{fields.bits[0]}"))
             lanes = fields.order.apply(batch).reshape(-1, len(fields.bits)).astype(np.int64).T
-            held = [
-                lane.clip(-(signed << bits - 1), min((1 << bits - signed), 1 << 63) - 1)
-                for lane, bits, signed in zip(lanes, fields.bits, fields.signed, strict=True)
-            ]
+            held = list(map(_saturate, lanes, fields.bits, fields.signed))
             beats = packed_bits(held, fields.bits).reshape(rows, fields.beats, sum(fields.bits))
             frames[:, : fields.beats, fields.offsets[0] :][..., : beats.shape[2]] = beats
         return hex_lines(frames.reshape(-1, self.bits))
@@ -113,6 +101,13 @@ class Packing:
             batch = fields.order.undo(np.stack(lanes, axis=-1))
             batches.append(from_encodings(batch, fields.bits[0]) if fields.ieee else batch)
         return tuple(batches)
+
+
+def _saturate(values: Array, bits: int, is_signed: bool) -> Array:
+    """Clamp int64 values to what a field holds."""
+    if is_signed:
+        return values.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
+    return values.clip(0, min(2**bits - 1, np.iinfo(np.int64).max))
 
 
 def packed_bits(columns: Sequence[Array], widths: Sequence[int]) -> Array:

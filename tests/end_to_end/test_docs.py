@@ -59,6 +59,18 @@ def test_the_examples_run(page, workspace, need):
     run_examples(page, need)
 
 
+def test_the_architecture_page_quotes_real_dumps(workspace):
+    text = (ROOT / "docs/internals/architecture.md").read_text()
+    program, command = re.findall(r"(?ms)^```(?:python|sh)\n(.*?)^```", text)[:2]
+    exec(program, {})
+    run_commands(command)
+    dumped = "".join(path.read_text() for path in Path("phases").glob("*.txt"))
+    quoted = re.findall(r"(?ms)^```dump\n(.*?)^```", text)
+    assert len(quoted) >= 4
+    for block in quoted:
+        assert " ".join(block.split()) in " ".join(dumped.split())
+
+
 @pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=page_id)
 def test_links_lead_somewhere(page):
     prose = re.sub(r"(?s)```.*?```|`[^`\n]*`", "", page.read_text())

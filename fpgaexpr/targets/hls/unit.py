@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...device.cpu import HOST
 from ...hardware.netlist.graph import full_range
 from ...ir import Array, Program, Type
 from ...ir.names import identifier
@@ -63,7 +64,7 @@ class HlsUnit(TranslationUnit):
     """The C++ file that is being printed, with the typedefs and debug taps that it has so far."""
 
     def __init__(self, settings: UnitSettings, program: Program) -> None:
-        super().__init__(settings.name, "hls", program)
+        super().__init__(settings.name, HOST, program)  # HLS computes in the host's types
         self.settings = settings
         self.widths: dict[str, tuple[str, str]] = {}  # each typedef's exact and plain types
         self.probes: list[ArrayProbe] = []

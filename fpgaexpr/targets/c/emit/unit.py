@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ....device.cpu import HOST, Cpu
+from ....device.cpu import Cpu
 from ....ir import Array, Program, Table
 from ....ir.names import Namer, identifier, table_names
 from ..plan.nest import Dot
@@ -24,9 +24,8 @@ _LOWEST_INTEGERS = {-(1 << 31): "INT32_MIN", -(1 << 63): "INT64_MIN"}
 class TranslationUnit:
     """One source file as it is being printed. `name` is the prefix of every symbol."""
 
-    def __init__(self, name: str, cpu: Cpu | str, program: Program) -> None:
-        self.name = name
-        self.cpu = HOST if isinstance(cpu, str) else cpu  # HLS computes in the host's types
+    def __init__(self, name: str, cpu: Cpu, program: Program) -> None:
+        self.name, self.cpu = name, cpu
         self.table_names = table_names(program)
         self.dots: dict[Dot, str] = {}  # the symbol of each dot product printed so far
         self.helpers: dict[str, str] = {}  # text by symbol, each after those that it uses
