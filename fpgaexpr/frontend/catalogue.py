@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 
 from .numpy.functions import FUNCTIONS, VIEWS
+from .numpy.scipy_functions import UNDISPATCHED
 from .onnx import operators as onnx
 from .onnx.graph import OLDEST_OPSET
 from .onnx.quantised import QONNX
@@ -38,6 +39,10 @@ Python's operators, subscripts and assignment to subscripts, and these functions
 of the same names. `erf`, `erfc` and `expit` are SciPy's.
 
 {numpy}
+
+These are traced too.
+
+{scipy}
 """
 
 
@@ -62,6 +67,7 @@ def page() -> str:
         onnx=_format_table([*onnx.FAMILIES.items(), ("QONNX", QONNX)]),
         torch=_format_table(torch.FAMILIES.items()),
         numpy=_format_names([*FUNCTIONS, *VIEWS]),
+        scipy=_format_table((f"`{module}`", names) for module, names in UNDISPATCHED.items()),
     )
 
 

@@ -261,6 +261,19 @@ def select(condition: Expr, chosen: Operand, otherwise: Operand) -> Expr:
     return Expr(Op.SELECT, type, (condition, *args))
 
 
+def select_by_position(axis: Axis, ends: Sequence[int], parts: Sequence[Expr]) -> Expr:
+    """Return the first of `parts` whose end lies beyond the position along `axis`.
+
+    It is a binary search, so the selects are log2(parts) deep.
+    """
+    if len(parts) == 1:
+        return parts[0]
+    half = (len(parts) + 1) // 2
+    early = select_by_position(axis, ends[:half], parts[:half])
+    late = select_by_position(axis, ends[half:], parts[half:])
+    return select(apply(Op.LT, index(axis), ends[half - 1]), early, late)
+
+
 def clamp(value: Expr, low: Operand, high: Operand) -> Expr:
     return apply(Op.MIN, apply(Op.MAX, value, low), high)
 

@@ -147,7 +147,7 @@ class Smoother(nn.Module):
         (Net(lambda _, x: x[x > 0]), "depends on the data|known only when the model runs"),
         (Net(lambda _, x: x * x.max().item()), "not supported"),
         (Net(lambda _, x: nn.functional.dropout(x)), "at random"),
-        (Net(lambda _, x: torch.fft.rfft(x).abs()), "fft"),
+        (Net(lambda _, x: torch.fft.rfft(x).log().real), "log of complex values"),
         (Net(lambda _, x: x.view(torch.int32)), "view"),
         (Net(lambda _, x: None), "returns no tensor"),
     ],

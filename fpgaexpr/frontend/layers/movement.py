@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...ir import Affine, Array, Axis, Expr, Indirect, Op, Table, Type
-from ...ir.expr import apply, index, select
+from ...ir import Affine, Array, Axis, Indirect, Op, Table, Type
+from ...ir.expr import apply, index, select, select_by_position
 from ..tracer import Tracer, TracerLike, as_tracer, axes_for, check_shape, compute
 from ..values import Unsupported, current_layer
 from .pointwise import promote, where
@@ -118,24 +118,16 @@ def unstack(x: Tracer) -> list[Tracer]:
 
 
 def _join_runs(runs: Sequence[tuple[Tracer, int, int, int]], axis: int) -> Tracer:
-    """Lay runs of `(tensor, start, step, length)` end to end along an axis, in one stage.
-
-    Each element finds its run by a binary search on its index, so the selects are log2(runs) deep.
-    """
+    """Lay runs of `(tensor, start, step, length)` end to end along an axis, in one stage."""
     ends = list(itertools.accumulate(length for *_, length in runs))
     axes = axes_for(splice(runs[0][0].shape, axis, ends[-1]))
 
-    def choose(first: int, last: int) -> Expr:
-        if first < last:
-            middle = (first + last) // 2
-            early = apply(Op.LT, index(axes[axis]), ends[middle])
-            return select(early, choose(first, middle), choose(middle + 1, last))
-        tensor, start, step, length = runs[first]
-        position = (Affine.of(axes[axis]) - (ends[first] - length)) * step + start
-        return tensor.at(*splice(axes, axis, position))
-
+    parts = []
+    for (tensor, start, step, length), end in zip(runs, ends, strict=True):
+        position = (Affine.of(axes[axis]) - (end - length)) * step + start
+        parts.append(tensor.at(*splice(axes, axis, position)))
     dtype = np.result_type(*(tensor.dtype for tensor, *_ in runs))
-    return compute(axes, choose(0, len(runs) - 1), dtype=dtype)
+    return compute(axes, select_by_position(axes[axis], ends, parts), dtype=dtype)
 
 
 def take(x: Tracer, positions: ArrayLike, axis: int) -> Tracer:

@@ -6,7 +6,7 @@ Each private function here gives a layer the signature of the NumPy function of 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -17,8 +17,7 @@ from ..layers import pointwise as pw
 from ..layers import reductions as red
 from ..tracer import Tracer, as_tracer
 from ..values import Unsupported
-
-Function = Callable[..., Any]
+from .signals import SIGNALS, Function
 
 
 def _as_list(axis: int | Sequence[int] | None) -> list[int] | None:
@@ -203,6 +202,7 @@ FUNCTIONS: dict[str, Function] = {
     **dict.fromkeys(("max", "amax"), _reducing(red.largest)),
     **dict.fromkeys(("min", "amin"), _reducing(red.smallest)),
     **dict.fromkeys(("zeros_like", "empty_like"), partial(_full_like, fill_value=0)),
+    **SIGNALS,
     "add.reduce": _reducing(red.total, 0),
     "all": _reducing(red.all_true),
     "any": _reducing(red.any_true),

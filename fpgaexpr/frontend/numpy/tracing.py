@@ -11,10 +11,12 @@ import numpy as np
 from ...errors import Error
 from ...ir import Array
 from .. import boundary
+from ..layers.complex import COMPLEX_OUTPUT_HELP
 from ..traced import ReferenceUnavailable, TracedModel
 from ..tracer import as_tracer
 from ..values import Unsupported
-from .tensor import Tensor
+from .interception import intercepting_scipy
+from .tensor import ComplexTensor, Tensor
 
 
 def trace(function: Callable[..., Any], examples: Sequence[Any]) -> TracedModel:
@@ -30,13 +32,18 @@ def trace(function: Callable[..., Any], examples: Sequence[Any]) -> TracedModel:
         copies = [np.array(x, like.dtype) for x, like in zip(inputs, arrays, strict=True)]
         try:
             with np.errstate(all="ignore"):
-                return [np.asarray(y, np.float64) for y in _flatten_results(function(*copies))]
+                return [
+                    np.asarray(np.real(y), np.float64) for y in _flatten_results(function(*copies))
+                ]
         except Exception as error:  # such as an index that is out of range
             raise ReferenceUnavailable(f"the function fails on these inputs: {error}") from None
 
     boundary.require_repeatable(reference, arrays)
     try:
-        results = _flatten_results(function(*(Tensor.copy_of(typed) for _, typed in pairs)))
+        with intercepting_scipy(function):
+            results = _flatten_results(function(*(Tensor.copy_of(typed) for _, typed in pairs)))
+        if any(isinstance(result, ComplexTensor) for result in results):
+            raise Unsupported("returns complex values", COMPLEX_OUTPUT_HELP)
         outputs = [as_tracer(result) for result in results]
     except Exception as error:  # this runs the user's own code, which can raise anything
         place = boundary.with_failing_line("the function", error)

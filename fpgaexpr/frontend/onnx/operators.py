@@ -20,6 +20,7 @@ from .movement import MOVEMENT
 from .node import OnnxNode, Operator, dtype_of, plain
 from .quantised import QDQ
 from .sequences import SEQUENCES
+from .signals import SIGNALS
 from .spatial import SPATIAL
 
 
@@ -277,6 +278,7 @@ FAMILIES = {
     "Normalisation": NORMS,
     "Shapes and movement": MOVEMENT,
     "Recurrence and attention": SEQUENCES,
+    "Signals": SIGNALS,
     "Quantisation": QDQ,
 }
 OPERATORS = {name: operator for family in FAMILIES.values() for name, operator in family.items()}

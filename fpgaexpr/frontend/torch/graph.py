@@ -16,12 +16,14 @@ from torch.utils import _pytree as pytree
 from ...errors import Error
 from ...ir import Array, Layer, Program
 from ..boundary import STATE_HELP, build_program, source_line, typed_input
+from ..layers.complex import COMPLEX_OUTPUT_HELP, Complex
 from ..layers.pointwise import cast
 from ..refusals import Refusals
 from ..tracer import Tracer
 from ..values import Unsupported, current_layer
 from .call import Call, Operator
 from .operators import OPERATORS
+from .signals import complex_entry
 
 _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")  # by name, since torch 2.8 has only one
 _FAILED = object()  # in place of a value with a refusal upstream
@@ -34,7 +36,7 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 def array_of(tensor: torch.Tensor) -> Array:
     """Return a dense real tensor as an array. bfloat16, which NumPy lacks, becomes float32."""
-    tensor = tensor.detach().cpu()
+    tensor = tensor.detach().cpu().resolve_neg()
     if tensor.is_complex() or tensor.is_quantized or tensor.layout != torch.strided:
         raise Unsupported(f"holds a {tensor.dtype} tensor that is not a plain array of reals")
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
@@ -43,6 +45,15 @@ def array_of(tensor: torch.Tensor) -> Array:
 def dtype_of(tensor: torch.Tensor) -> np.dtype[Any]:
     """Return the NumPy type that `array_of` would give a tensor, without reading its data."""
     return array_of(torch.empty(0, dtype=tensor.dtype)).dtype
+
+
+def _constant(tensor: torch.Tensor, name: str = "") -> Tracer | Complex:
+    """Return a real or a complex tensor as a table of constants."""
+    if tensor.is_complex():
+        return Complex.from_pairs(
+            Tracer.constant(array_of(torch.view_as_real(tensor.resolve_conj())), name)
+        )
+    return Tracer.constant(array_of(tensor), name)
 
 
 def entry_for(overload: Any) -> Operator | None:
@@ -93,7 +104,7 @@ def translate_graph(exported: ExportedProgram, examples: Sequence[torch.Tensor])
         elif spec and node in used:
             name = spec.target or node.name
             with refusals.building(Layer(name.rpartition(".")[0] or name), "its weights"):
-                values[node] = Tracer.constant(array_of(stored[name]), name)
+                values[node] = _constant(stored[name], name)
         elif node.op == "call_function" and node in used:
             with refusals.building(_layer_of(node), _operator_name(node)):
                 values[node] = _apply(node, values, refusals)
@@ -104,6 +115,8 @@ def translate_graph(exported: ExportedProgram, examples: Sequence[torch.Tensor])
             refusals.add(Layer(str(output.target)), "changes from one call to the next", STATE_HELP)
         elif output.kind is OutputKind.USER_OUTPUT and isinstance(result, Node):
             outputs.append(values[result])
+            if isinstance(values[result], Complex):
+                refusals.add(_layer_of(result), "returns complex values", COMPLEX_OUTPUT_HELP)
     refusals.raise_if_any()
     if not inputs:
         raise Error("the example holds no tensor", "pass a tensor or an array for each input")
@@ -127,6 +140,9 @@ def _apply(node: Node, values: dict[Node, Any], refusals: Refusals) -> Any:
     target: Any = node.target
     reads = [values[read] for read in node.all_input_nodes]
     entry, failed = entry_for(target), any(read is _FAILED for read in reads)
+    involved = tensors_in([n.meta.get("val") for n in (node, *node.all_input_nodes)])
+    if is_complex := any(tensor.is_complex() for tensor in involved):
+        entry = complex_entry(_operator_name(node), entry)
     args: Any
     args, keywords = map_arg((node.args, node.kwargs), values.__getitem__)
     if isinstance(size := node.meta.get("val"), torch.SymInt) and size.node.hint is not None:
@@ -142,7 +158,8 @@ def _apply(node: Node, values: dict[Node, Any], refusals: Refusals) -> Any:
             return _fold_constants(node, values)
         # Arithmetic on sizes, and the like, is only a consequence of the refusal before it.
         if not failed or tensors_in(node.meta.get("val")):
-            refusals.add_operator(current_layer(), _operator_name(node))
+            on_complex = " of complex values" if is_complex else ""
+            refusals.add_operator(current_layer(), _operator_name(node) + on_complex)
         return _FAILED
     if failed:
         return _FAILED
@@ -150,6 +167,8 @@ def _apply(node: Node, values: dict[Node, Any], refusals: Refusals) -> Any:
     arguments = {a.name: a.default_value for a in target._schema.arguments}
     arguments.update(zip(list(arguments), args, strict=False), **keywords)
     expected = tensors_in(node.meta["val"])
+    if is_complex:
+        return entry(Call(arguments, _shape(expected[0]), dtype_of(expected[0].real)))
     result = entry(Call(arguments, _shape(expected[0]), dtype_of(expected[0])))
     results = [result] if isinstance(result, Tracer) else result
     for got, wanted in zip(results, expected, strict=False):
@@ -177,7 +196,7 @@ def _fold_constants(node: Node, values: dict[Node, Any]) -> Any:
         return torch.tensor(np.array(values[read].value)).to(read.meta["val"].dtype)
 
     def taken(result: Any) -> Any:
-        return Tracer.constant(array_of(result)) if isinstance(result, torch.Tensor) else result
+        return _constant(result) if isinstance(result, torch.Tensor) else result
 
     args, keywords = map_arg((node.args, node.kwargs), given)
     return map_aggregate(node.target(*args, **keywords), taken)  # type: ignore[operator]

@@ -22,6 +22,7 @@ from ..values import Unsupported
 from .call import Call, Operator, each, plain
 from .movement import MOVEMENT
 from .sequences import SEQUENCES
+from .signals import SIGNALS
 from .spatial import SPATIAL
 
 
@@ -208,5 +209,6 @@ FAMILIES = {
     "Normalisation": NORMS,
     "Shapes and movement": MOVEMENT,
     "Recurrence and attention": SEQUENCES,
+    "Signals": SIGNALS,
 }
 OPERATORS = {name: operator for family in FAMILIES.values() for name, operator in family.items()}
