@@ -15,10 +15,20 @@ from .renaming import rename_values
 
 def inline_free(stage: Stage, producers: Mapping[str, Stage]) -> Stage:
     """Inline every producer that costs nothing to repeat: views, constants and dequantisations."""
+
+    def free_producer(name: str) -> Stage | None:
+        producer = producers.get(name)
+        return producer if producer and _is_free(producer) else None
+
+    return inline_producers(stage, free_producer)
+
+
+def inline_producers(stage: Stage, find: Callable[[str], Stage | None]) -> Stage:
+    """Replace the loads of each value for which `find` gives a stage, where that is possible."""
     refused: set[Expr] = set()
     while node := next((n for n in stage.loads if n not in refused), None):
-        producer = producers.get(str(node.load.source))
-        inlined = _inline_load(stage, node, producer) if producer and _is_free(producer) else None
+        producer = find(str(node.load.source))
+        inlined = _inline_load(stage, node, producer) if producer else None
         if inlined is None:
             refused.add(node)
         stage = inlined or stage

@@ -18,10 +18,12 @@ from ..ir.evaluate import evaluate_stage
 from ..ir.expr import is_reduction, load, rewrite
 from ..ir.names import Namer, identifier
 from . import codes
+from .bands import skip_zero_bands
 from .fold import fold_constants, fold_scales, may_round, rounding_operands, table_name
 from .fuse import fuse, inline_free
 from .pipeline import Pass, run_passes
 from .renaming import redirect_reads, rename_values
+from .spectra import simplify_spectra
 from .views import align_load, is_plain_copy, squeeze
 
 
@@ -43,6 +45,8 @@ def _passes(exact: bool) -> list[Pass]:
     return [
         ("remove_dead_code", remove_dead_code),
         *inline_and_fuse,
+        ("simplify_spectra", simplify_spectra),
+        ("skip_zero_bands", skip_zero_bands),
         *inline_and_fuse,  # fusion can leave a view behind, such as a pool that is all quantiser
         ("read_final_states", lambda program: remove_dead_code(_read_final_states(program))),
         ("restore_shapes", _restore_shapes),

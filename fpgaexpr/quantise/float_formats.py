@@ -17,6 +17,7 @@ from ..accuracy.streams import run_streams
 from ..floats.lower import lower_floats
 from ..ir import Array, Layer, Program, Type
 from ..lowered import Lowered
+from ..passes.butterflies import use_butterflies
 from ..passes.interleave import split_sums
 from ..passes.pipeline import record
 from ..progress import step
@@ -39,9 +40,9 @@ def quantise_to_float(
     The formats that are wider than float64 are evaluated in float64. They are at least as accurate,
     and emulating them takes thousands of times as long.
     """
-    arranged = program
+    arranged = record("use_butterflies", use_butterflies(program))
     if interval is not None and interval > 1:
-        arranged = record("split_sums", split_sums(program, interval))
+        arranged = record("split_sums", split_sums(arranged, interval))
     lowered = lower_floats(arranged, requirements.number)
     is_wide = Type(requirements.number).is_wide
     judged = lower_floats(arranged, "float64") if is_wide else lowered

@@ -13,8 +13,10 @@ from ....lowered import Lowered
 from ....request import Request
 from ...manifest import CManifest, CStageEntry, common_fields
 from ...target import Emitted, Vectors
+from ..plan.nest import Nest
 from ..plan.plans import CpuPlan, LoopPlan
 from ..plan.types import BY_DTYPE, UINT32
+from .branches import BranchWriter
 from .entry import EntryWriter
 from .port_macros import varying_run
 from .ports import Port, ports, vector_files
@@ -46,8 +48,7 @@ def emit(plan: CpuPlan, lowered: Lowered, request: Request, vectors: Vectors) ->
     name, cpu, loops = request.name, plan.cpu, plan.loops
     unit = TranslationUnit(name, cpu, loops.program)
     functions = {
-        stage: (TileWriter if nest.contractions else StageWriter)(unit, loops, nest).write()
-        for stage, nest in loops.nests.items()
+        stage: _choose_writer(unit, loops, nest).write() for stage, nest in loops.nests.items()
     }
     inputs, outputs = ports(lowered, loops.program)
     entry = EntryWriter(unit, plan, functions)
@@ -130,3 +131,10 @@ def _by_element(
     if len(table) == 1:
         return [], unit.literal(table.item(), scalar)
     return unit.rows(table, scalar), f"i / {stride} % {table.size}"
+
+
+def _choose_writer(unit: TranslationUnit, plan: LoopPlan, nest: Nest) -> StageWriter:
+    """Return the printer that suits a stage's loops."""
+    if nest.contractions:
+        return TileWriter(unit, plan, nest)
+    return (BranchWriter if nest.branches else StageWriter)(unit, plan, nest)

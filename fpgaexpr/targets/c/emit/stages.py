@@ -7,7 +7,7 @@ import re
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -185,7 +185,7 @@ class StageWriter:
             found = Code(*self.unit.read(load.source, self._address(load)))
         else:
             scalar = self.plan.buffers[load.source].scalar
-            found = Code(f"{load.source}[{self._address(load)}]", scalar)
+            found = Code(self._element(load), scalar)
         if node.type is not Type.INT:
             found = self.printer.cast(found, FLOATS[node.type])
         if not load.padded_dimensions:
@@ -207,6 +207,17 @@ class StageWriter:
         if isinstance(index, Affine):
             return self.affine(index)
         return f"(int){self.unit.read(index.table, self.affine(index.position))[0]}"
+
+    def _element(self, load: Load) -> str:
+        """Return the element of a value that a load reads.
+
+        In a gather, the affine part moves the pointer, so that GCC scales each position only once.
+        """
+        if load.is_affine or load.padded_dimensions or load.address == Affine():
+            return f"{load.source}[{self._address(load)}]"
+        looked_up = tuple(i if isinstance(i, Indirect) else Affine() for i in load.index)
+        pointer = plus(str(load.source), self.affine(load.address))
+        return f"({pointer})[{self._address(replace(load, index=looked_up))}]"
 
     def _address(self, load: Load) -> str:
         """Return the flat position of a load's element: its affine part, plus looked-up indices."""

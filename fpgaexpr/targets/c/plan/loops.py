@@ -11,6 +11,7 @@ from ....ir import Stage, Table, Type
 from ....ir.affine import extent
 from ....ir.domain import gather
 from ....ir.expr import element, walk
+from .branches import Branches
 from .buffers import Buffer
 from .dots import use_dot_products
 from .nest import Nest
@@ -28,6 +29,8 @@ def tune_loops(nest: Nest, cpu: Cpu, buffers: Mapping[str, Buffer], most_scratch
     Otherwise choose the order of the loops, their lanes and how much of the reduction to unroll.
     """
     stage = nest.stage
+    if branches := Branches.find(stage, nest.loops):
+        return replace(nest, branches=branches)
     width = _most_lanes(stage, cpu)
     tiled = use_dot_products(nest, cpu, buffers)
     if tiled and tiled.scratch_bytes <= most_scratch:
@@ -57,6 +60,8 @@ def _most_lanes(stage: Stage, cpu: Cpu) -> int:
 
 def reorder_tables(nest: Nest, cpu: Cpu) -> Nest:
     """Store each table in the order that the loops visit it, unless that would repeat elements."""
+    if nest.branches:  # they read neighbouring elements of a table, through one pointer
+        return nest
     pixel = [nest.pixel] if nest.pixel else []
     order = [*nest.outer, *pixel, *nest.columns, *nest.inner]
     if nest.loops and not nest.contractions and (cpu.vectorises or nest.lanes > 1):

@@ -12,6 +12,7 @@ from ....ir import Affine, Array, Axis, Expr, Load, Stage, Table, Type
 from ....ir.affine import extent
 from ....ir.domain import gather
 from ....ir.match import sum_of_products
+from .branches import Branches
 from .kernels import Kernel
 from .types import FLOATS, Range, Scalar, narrowest_type
 
@@ -113,6 +114,7 @@ class Nest:
     contractions: tuple[Contraction, ...] = ()
     pixel: Axis | None = None
     columns: tuple[Axis, ...] = ()
+    branches: Branches | None = None  # their axes are written out inside the other loops
 
     @property
     def outer(self) -> tuple[Axis, ...]:
