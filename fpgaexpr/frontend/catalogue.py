@@ -8,8 +8,7 @@ from collections.abc import Iterable
 from .numpy.functions import FUNCTIONS, VIEWS
 from .numpy.scipy_functions import UNDISPATCHED
 from .onnx import operators as onnx
-from .onnx.graph import OLDEST_OPSET
-from .onnx.quantised import QONNX
+from .onnx.domains import OTHER_FAMILIES
 from .torch import operators as torch
 
 _PAGE = """\
@@ -20,8 +19,7 @@ This page is generated: `python -m fpgaexpr.frontend.catalogue > docs/operators.
 
 ## ONNX
 
-Opset {oldest} and later. Local functions are inlined, and `If` is taken where its condition is
-constant.
+Every opset is read, and local functions are inlined.
 
 {onnx}
 
@@ -63,8 +61,7 @@ def _format_table(families: Iterable[tuple[str, Iterable[str]]]) -> str:
 def page() -> str:
     """Return the text of docs/operators.md."""
     return _PAGE.format(
-        oldest=OLDEST_OPSET,
-        onnx=_format_table([*onnx.FAMILIES.items(), ("QONNX", QONNX)]),
+        onnx=_format_table([*onnx.FAMILIES.items(), *OTHER_FAMILIES.items()]),
         torch=_format_table(torch.FAMILIES.items()),
         numpy=_format_names([*FUNCTIONS, *VIEWS]),
         scipy=_format_table((f"`{module}`", names) for module, names in UNDISPATCHED.items()),

@@ -38,7 +38,7 @@ def _load_formulas(path: Path, options: LoadOptions) -> TracedModel:
 def _load_onnx(path: Path, options: LoadOptions) -> TracedModel:
     from . import onnx
 
-    return onnx.load(path)
+    return onnx.load(path, options)
 
 
 def _load_exported(path: Path, options: LoadOptions) -> TracedModel:
@@ -56,7 +56,7 @@ def _load_exported(path: Path, options: LoadOptions) -> TracedModel:
 FORMULAS = ModelFormat("formula", (".fx",), _load_formulas)
 FORMATS = (
     FORMULAS,
-    ModelFormat("ONNX", (".onnx",), _load_onnx),
+    ModelFormat("ONNX", (".onnx",), _load_onnx, ("shapes", "constants", "outputs")),
     ModelFormat("torch.export", (".pt2",), _load_exported, extra="torch", runs_code=True),
 )
 

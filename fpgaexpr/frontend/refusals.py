@@ -18,12 +18,13 @@ _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeErro
 class Refusals:
     """The parts of a model that cannot be compiled, each with advice for the user."""
 
-    def __init__(self) -> None:
+    def __init__(self, usual_help: str = _USUAL_HELP) -> None:
+        self._usual_help = usual_help
         self._found: dict[str, str] = {}
 
     def add(self, layer: Layer, fault: str, help: str | None = None) -> None:
         """Record a fault, worded as a predicate that follows the layer's name."""
-        self._found[f"{layer} {fault}"] = help or _USUAL_HELP
+        self._found[f"{layer} {fault}"] = help or self._usual_help
 
     def add_operator(self, layer: Layer, operator: str) -> None:
         """Record that a layer uses an operator which no table lists."""
@@ -44,10 +45,11 @@ class Refusals:
             help = "check that the model runs in its own framework, and export it again"
             self.add(layer, f"is malformed, in {operator}: {error}", help)
 
-    def raise_if_any(self) -> None:
+    def raise_if_any(self, last_help: str = "") -> None:
         """Raise one error that lists every recorded fault, if there is any."""
         faults = list(self._found)
         if len(faults) > 1:
             faults.insert(0, f"{len(faults)} parts of the model cannot be compiled:")
         if faults:
-            raise Error("\n  ".join(faults), "\n       ".join(dict.fromkeys(self._found.values())))
+            helps = filter(None, dict.fromkeys([*self._found.values(), last_help]))
+            raise Error("\n  ".join(faults), "\n       ".join(helps))

@@ -12,7 +12,16 @@ from numpy.typing import ArrayLike, DTypeLike
 from ..ir import Affine, Array, Axis, Expr, Indirect, Load, Shape, Table, Type
 from ..ir.expr import load
 from ..ir.program import Input, Program, Stage
-from .values import Sink, Unsupported, Value, ancestors, assemble, current_layer, evaluate_now
+from .values import (
+    RunTimeValue,
+    Sink,
+    Unsupported,
+    Value,
+    ancestors,
+    assemble,
+    current_layer,
+    evaluate_now,
+)
 
 MOST_ELEMENTS = 1 << 28  # in one tensor: thirty times a full-HD colour image, and more
 
@@ -157,7 +166,7 @@ class Tracer:
     def _as_scalar(self, use: str, help: str) -> Any:
         """Return a constant as a Python number. Refuse anything else, saying how it is used."""
         if not self.is_constant:  # even for a recording number: its formula would lose the link
-            raise Unsupported(use, help)
+            raise RunTimeValue(use, help)
         return self.value.item()
 
     def __bool__(self) -> bool:

@@ -27,6 +27,10 @@ class Unsupported(Error):
     """
 
 
+class RunTimeValue(Unsupported):
+    """A use of a value that depends on an input, where only a constant will do."""
+
+
 @contextmanager
 def in_layer(layer: Layer) -> Iterator[None]:
     """Label every stage that is built in the body of a `with` block as part of a layer."""
@@ -113,7 +117,7 @@ def evaluate_now(root: Value) -> Array:
     """Evaluate and cache a value that depends only on constants and recording numbers."""
     for value in ancestors([root], skip_known=True):
         if not isinstance(value.origin, Stage):
-            raise Unsupported(
+            raise RunTimeValue(
                 "needs a number that is known only when the model runs",
                 "shapes, indices and branches must not depend on the input; choose with `where`",
             )

@@ -77,7 +77,10 @@ def test_onnx_node_cases_are_right_or_refused_by_name():
         for program in programs:
             for got, wanted in zip(evaluate(program, [x[None]]), expected, strict=True):
                 assert got.shape[1:] == np.shape(wanted), case.name
-                np.testing.assert_allclose(got[0], wanted, case.rtol, 1e-5, err_msg=case.name)
+                # That case has an exact tie, which only the rounding of a float32 scale breaks.
+                has_tie = case.name == "test_dynamicquantizelinear" and got.ndim > 1
+                allowed = 1 if has_tie else 1e-5
+                np.testing.assert_allclose(got[0], wanted, case.rtol, allowed, err_msg=case.name)
         tally["right"] += 1
     print(dict(tally))
     assert tally["right"] >= max(0.9 * tally.total(), 400)
@@ -162,8 +165,8 @@ def test_qonnx_without_its_opset_import(bits, settings, expected):
             "(float[4] x) => (float[4] y) { a = Det(x) b = Relu(a) y = my.Thing(b) }",
             "'a' uses Det.*\n.*'y' uses my.Thing",
         ),
-        ("(float[N, T, 3] x) => (float y) { y = Relu(x) }", r"dynamic size \(T\) on axis 1"),
-        ("(float[steps, 1, 3] x) => (float y) { y = Relu(x) }", r"dynamic size \(steps\)"),
+        ("(float[N, T, 3] x) => (float y) { y = Relu(x) }", "dynamic size on axis 1.*\n.*x=1,N,3"),
+        ("(float[steps, 1, 3] x) => (float y) { y = Relu(x) }", "dynamic size on axis 0"),
         ("(float[4] x) => (float y) { y = Add(x, nan) }", r"NaN in nan at \[1\]"),
         ("(float[4] x) => (float y) { y = MatMul(x, w) }", "cannot multiply shapes"),
         ("(float[4] x) => (float y) { y = Add(x, missing) }", "nothing computes 'missing'"),

@@ -37,7 +37,7 @@ def batch_norm(
     return scale_channels(y, None, bias)
 
 
-def _inverse_rms(x: Tracer, dimensions: Sequence[int], eps: float) -> Tracer:
+def inverse_rms(x: Tracer, dimensions: Sequence[int], eps: float) -> Tracer:
     """Return 1 / sqrt(mean(x^2) + eps) over the dimensions, which keep a length of 1."""
     squares = mean(pw.square(x), dimensions, True, "inverse_size")
     return pw.rsqrt(pw.add(squares, eps))
@@ -49,13 +49,13 @@ def layer_norm(
     """Normalise over the dimensions. Return the result, the mean and 1 / standard deviation."""
     centre = mean(x, dimensions, True, "mean")
     centred = pw.elementwise(lambda v, m: v - m, pw.as_real(x), centre, role="centred")
-    inverse = _inverse_rms(centred, dimensions, eps)
+    inverse = inverse_rms(centred, dimensions, eps)
     return _affine(pw.multiply(centred, inverse), weight, bias), centre, inverse
 
 
 def rms_norm(x: Tracer, dimensions: Sequence[int], eps: float, weight: Tracer | None) -> Tracer:
     """Divide by the root mean square over the dimensions, and apply an optional weight."""
-    return _affine(pw.multiply(x, _inverse_rms(x, dimensions, eps)), weight, None)
+    return _affine(pw.multiply(x, inverse_rms(x, dimensions, eps)), weight, None)
 
 
 def group_norm(

@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from ...ir import Input
 from ..tracer import Tracer
 from ..values import Loop, Sink, Value, current_layer
 from .activations import sigmoid
@@ -134,21 +135,69 @@ def scan(
     leaving = cell(x, entering)
     if [state.shape for state in leaving] != [state.shape for state in initial]:
         raise ValueError(f"a state of shape {initial[0].shape} does not fit the weights")
-    sequences = [as_real(sequence).as_value()]
-    starts = [elementwise(real, state, role="first state").as_value() for state in initial]
-    writes = [Value(role) for role in ("", "last h", "last c")[: 1 + len(initial)]]
-    loop = Loop(
-        inputs=[x.as_value()],
-        outputs=[Sink(leaving[0].as_value(), leaving[0].shape)],
-        states=[(a.as_value(), b.as_value()) for a, b in zip(entering, leaving, strict=True)],
-        length=len(sequence),
-        reverse=reverse,
-        sequences=sequences,
-        initial=starts,
-        writes=writes,
-        layer=layer,
+    carried = list(map(Carried, initial, entering, leaving))
+    (steps,), finals = record_scan(
+        len(sequence), [(sequence, x)], carried, leaving[:1], reverse, ("last h", "last c")
     )
-    for value in writes:
+    return steps, finals
+
+
+@dataclass(frozen=True, eq=False)
+class Carried:
+    """A state of a scan."""
+
+    initial: Tracer  # outside the scan
+    entering: Tracer  # a placeholder input of the step
+    leaving: Tracer
+
+
+def record_scan(
+    length: int,
+    sequences: Sequence[tuple[Tracer, Tracer]],
+    states: Sequence[Carried],
+    outputs: Sequence[Tracer],
+    reverse: bool = False,
+    final_roles: Sequence[str] = (),
+) -> tuple[list[Tracer], list[Tracer]]:
+    """Record a scan whose step is traced already. Return its outputs, stacked, and its last states.
+
+    Each of `sequences` pairs a tensor with the placeholder input that stands for one of its rows.
+    The step may read nothing but its placeholders and constants.
+    """
+    if any(state.leaving.shape != state.initial.shape for state in states):
+        raise ValueError("a state changes its shape")
+
+    def written(x: Tracer, taken: Sequence[Value]) -> Value:
+        """Return a value of the step's own for `x`: no placeholder, and none that is taken."""
+        value = x.as_value()
+        if isinstance(value.origin, Input) or value in taken:
+            return elementwise(lambda element: element, x).as_value()
+        return value
+
+    nexts: list[Value] = []
+    for state in states:
+        nexts.append(written(as_real(state.leaving), nexts))
+    emitted: list[Value] = []
+    for output in outputs:
+        emitted.append(written(output, emitted))
+    given = [as_real(sequence).as_value() for sequence, _ in sequences]
+    starts = [elementwise(real, state.initial, role="first state").as_value() for state in states]
+    roles = [*final_roles, *["last state"] * len(states)][: len(states)]
+    results, finals = [Value() for _ in outputs], [Value(role) for role in roles]
+    loop = Loop(
+        inputs=[row.as_value() for _, row in sequences],
+        outputs=[Sink(value, y.shape) for value, y in zip(emitted, outputs, strict=True)],
+        states=[(s.entering.as_value(), value) for s, value in zip(states, nexts, strict=True)],
+        length=length,
+        reverse=reverse,
+        sequences=given,
+        initial=starts,
+        writes=results + finals,
+        layer=current_layer(),
+    )
+    for value in loop.writes:
         value.origin = loop
-    steps = Tracer(writes[0], (len(sequence), *leaving[0].shape), float)
-    return steps, [Tracer(v, s.shape, float) for v, s in zip(writes[1:], initial, strict=True)]
+    return (
+        [Tracer(v, (length, *y.shape), y.dtype) for v, y in zip(results, outputs, strict=True)],
+        [Tracer(v, s.initial.shape, float) for v, s in zip(finals, states, strict=True)],
+    )

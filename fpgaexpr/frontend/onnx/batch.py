@@ -11,6 +11,8 @@ import onnx
 from ...errors import Error
 from ...ir import Array, Program
 from ..traced import Reference
+from .node import declared_shape, text_of
+from .order import all_nodes
 
 _BATCH = re.compile("batch", re.IGNORECASE)
 _ROWS = 3  # in the trial batch
@@ -22,7 +24,7 @@ def _axis_names(info: onnx.ValueInfoProto) -> list[str]:
     return [str(size.dim_param) for size in info.type.tensor_type.shape.dim]
 
 
-def batch_axis(info: onnx.ValueInfoProto) -> int | None:
+def _batch_axis(info: onnx.ValueInfoProto) -> int | None:
     """Return the axis that is named like a batch, or else the first, unless named like time."""
     names = _axis_names(info)
     for axis, name in enumerate(names):
@@ -31,29 +33,44 @@ def batch_axis(info: onnx.ValueInfoProto) -> int | None:
     return 0 if names and not re.search("seq|time|len|step|^t$", names[0], re.IGNORECASE) else None
 
 
-def _dynamic_batch_axis(info: onnx.ValueInfoProto) -> int | None:
-    """Return an input's batch axis if it has no fixed size, and else None."""
-    if (axis := batch_axis(info)) is None:
-        return None
-    size = info.type.tensor_type.shape.dim[axis]
-    return None if size.HasField("dim_value") and size.dim_value >= 0 else axis
+def open_batch_axes(inputs: Sequence[onnx.ValueInfoProto]) -> list[int | None]:
+    """Return each input's batch axis if it has no fixed size, and else None.
+
+    Beside an input with such an axis, the lone and unnamed open axis of another is the batch too,
+    as in a recurrent state of `(2, ?, 128)`.
+    """
+    axes: list[int | None] = []
+    lone: list[int | None] = []
+    for info in inputs:
+        open_axes = [d for d, size in enumerate(declared_shape(info) or ()) if size is None]
+        axes.append(_batch_axis(info) if _batch_axis(info) in open_axes else None)
+        is_lone = len(open_axes) == 1 and not _axis_names(info)[open_axes[0]]
+        lone.append(open_axes[0] if is_lone else None)
+    if all(axis is None for axis in axes):
+        return axes
+    return [other if axis is None else axis for axis, other in zip(axes, lone, strict=True)]
 
 
 def require_batch_axis(
-    graph: onnx.GraphProto, infos: Sequence[onnx.ValueInfoProto], program: Program, run: Reference
+    graph: onnx.GraphProto,
+    infos: Sequence[onnx.ValueInfoProto],
+    axes: Sequence[int | None],
+    program: Program,
+    run: Reference,
 ) -> None:
     """Refuse an open axis that was taken for the batch, if its rows turn out to affect each other.
 
     Exporters give a time axis automatic names too, such as `unk__12`, so only a run can tell.
     """
-    axes = list(map(_dynamic_batch_axis, infos))
     doubtful = [
-        (info.name, axis)
+        (text_of(info.name), axis)
         for info, axis in zip(infos, axes, strict=True)
         if axis is not None and not _BATCH.search(_axis_names(info)[axis])
     ]
     # A dynamic quantiser takes its scale from the whole batch, which is a batch all the same.
-    if not doubtful or any(node.op_type == "DynamicQuantizeLinear" for node in graph.node):
+    if not doubtful or any(
+        text_of(n.op_type).startswith("DynamicQuantize") for n in all_nodes(graph)
+    ):
         return
     rng = np.random.default_rng(0)
     rows = [rng.random((_ROWS, *source.shape)) for source in program.inputs]
@@ -69,8 +86,8 @@ def require_batch_axis(
         raise Error(
             f"axis {axis} of input {name!r} has no fixed size, and is no batch: its rows affect "
             "each other, as the steps of a sequence do",
-            help="export the model with a fixed length on that axis; for a recurrent model, "
-            "`stateful` then runs it on sequences of any length",
+            help=f"give its length with shapes={{{name!r}: (...)}}, or --shape {name}=...; for a "
+            "recurrent model, `stateful` then runs it on sequences of any length",
         )
 
 

@@ -17,8 +17,10 @@ from ...errors import Error
 from ...ir import Array
 from ..boundary import cast_input
 from ..traced import ReferenceUnavailable
+from .order import all_nodes
 
 STANDARD_DOMAINS = ("", "ai.onnx")
+OLDEST_RUNNABLE_OPSET = 7  # onnxruntime lacks the kernels of older ones
 EXPORT_AGAIN = "export the model again, and check that the whole file was copied"
 
 # What onnxruntime says of a sound file that is too new or too old for it, that needs a kernel which
@@ -28,6 +30,7 @@ _BEYOND_THE_RUNTIME = re.compile(
     "|is under development|out of (data )?(bounds|range)|corresponding Numpy type",
     re.IGNORECASE,
 )
+_RUNNABLE_DOMAINS = (*STANDARD_DOMAINS, "ai.onnx.ml", "com.microsoft")
 _BOILERPLATE = re.compile(r"^\[ONNXRuntimeError\] : \d+ : \w+ : |\S*/\S+\.(cc|h):\d+ (\S+ )?")
 
 
@@ -45,6 +48,12 @@ def read(path: Path) -> onnx.ModelProto:
         if external_data_helper.uses_external_data(tensor):
             _load_external_data(tensor, path)
     return model
+
+
+def standard_opset(model: onnx.ModelProto) -> int:
+    """Return the version of ONNX's own operators, or the latest if the model imports none."""
+    versions = [entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS]
+    return max(versions, default=onnx.defs.onnx_opset_version())
 
 
 def _stored_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
@@ -90,6 +99,7 @@ class Runtime:
         self, model: onnx.ModelProto, inputs: Sequence[onnx.ValueInfoProto], name: str
     ) -> None:
         self._model, self._inputs, self._name = model, inputs, name
+        self._is_old = standard_opset(model) < OLDEST_RUNNABLE_OPSET
 
     @cached_property
     def _session(self) -> Any:
@@ -102,14 +112,22 @@ class Runtime:
         # Its fused integer kernels round differently from the graph that the file describes.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
         return onnxruntime.InferenceSession(
-            self._model.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            self._runnable_model().SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
+
+    def _runnable_model(self) -> onnx.ModelProto:
+        """Return the model, brought up to the oldest opset that onnxruntime runs."""
+        if not self._is_old:
+            return self._model
+        return onnx.version_converter.convert_version(self._model, OLDEST_RUNNABLE_OPSET)
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
         """Run the model on one array for each input, and return its outputs."""
-        standard = (*STANDARD_DOMAINS, *(function.domain for function in self._model.functions))
-        if any(node.domain not in standard for node in self._model.graph.node):
-            raise ReferenceUnavailable("onnxruntime has no QONNX operators")
+        for node in all_nodes(self._model.graph):
+            if node.domain not in _RUNNABLE_DOMAINS:
+                raise ReferenceUnavailable("onnxruntime has no QONNX operators")
+            if node.op_type == "ConstantFill":
+                raise ReferenceUnavailable("onnxruntime has no ConstantFill")
         feed = {}
         for info, x in zip(self._inputs, inputs, strict=True):
             dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
@@ -118,7 +136,7 @@ class Runtime:
             return [np.asarray(y) for y in self._session.run(None, feed)]
         except Exception as error:  # onnxruntime's own exceptions share no other base
             reason = _BOILERPLATE.sub("", str(error).strip().splitlines()[0]).strip(" .")
-            if _BEYOND_THE_RUNTIME.search(str(error)):
+            if self._is_old or _BEYOND_THE_RUNTIME.search(str(error)):
                 raise ReferenceUnavailable(f"onnxruntime cannot run it ({reason})") from None
             raise Error(
                 f"{self._name} is not a valid model, as onnxruntime finds: {reason}",

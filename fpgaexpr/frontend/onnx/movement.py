@@ -54,13 +54,42 @@ def _flatten(node: OnnxNode) -> Tracer:
     return node[0].reshape(math.prod(shape[:axis]), math.prod(shape[axis:]))
 
 
-def _slice(node: OnnxNode) -> Tracer:
-    """Build Slice. A start before the axis is clamped to it, even for a negative step."""
+def slice_ranges(node: OnnxNode) -> list[range]:
+    """Return the positions that Slice keeps on each axis of its input.
+
+    A start before the axis is clamped to it, even for a negative step.
+    """
     x, starts, ends = node[0], node.values("starts", 1), node.values("ends", 2)
     axes, steps = node.values("axes", 3, range(len(starts))), node.values("", 4, [1] * len(starts))
+    kept = [range(size) for size in x.shape]
     for axis, start, end, step in zip(axes, starts, ends, steps, strict=True):
-        x = move.take_slice(x, axis, slice(max(start, -x.shape[axis]), end, step))
+        kept[axis] = kept[axis][max(start, -x.shape[axis]) : end : step]
+    return kept
+
+
+def _slice(node: OnnxNode) -> Tracer:
+    x = node[0]
+    for axis, positions in enumerate(slice_ranges(node)):
+        x = move.take_range(x, axis, positions)
     return x
+
+
+def _reverse_sequence(node: OnnxNode) -> Tracer:
+    """Build ReverseSequence, which reverses as many leading steps of each row as it is told."""
+    x, time, batch = node[0], node.get("time_axis", 0), node.get("batch_axis", 1)
+    lengths, steps = node[1].value[:, None], np.arange(x.shape[time])
+    orders = np.where(steps < lengths, lengths - 1 - steps, steps)
+    if np.all(orders == orders[0]):
+        return move.take(x, orders[0], time)
+    rows = move.split(x, [1] * len(orders), batch)
+    pairs = zip(rows, orders, strict=True)
+    return move.concatenate([move.take(row, order, time) for row, order in pairs], batch)
+
+
+def _compress(node: OnnxNode) -> Tracer:
+    """Build Compress, whose condition must be constant, since it decides the result's shape."""
+    x, axis, kept = node[0], node.get("axis"), np.flatnonzero(node[1].value)
+    return move.take(x.reshape(-1), kept, 0) if axis is None else move.take(x, kept, axis)
 
 
 def _split(node: OnnxNode) -> list[Tracer]:
@@ -80,7 +109,7 @@ def _split_to_sequence(node: OnnxNode) -> Items:
         sizes = [min(sizes[0], left) for left in range(x.shape[axis], 0, -sizes[0])]
     parts = move.split(x, sizes, axis)
     drops = given is None and not node.get("keepdims", 1)
-    return Items([move.squeeze(part, [axis]) for part in parts] if drops else parts)
+    return Items([]).extended(move.moveaxis(x, axis, 0)) if drops else Items(parts)
 
 
 def _sequence_insert(node: OnnxNode) -> Items:
@@ -89,9 +118,10 @@ def _sequence_insert(node: OnnxNode) -> Items:
     return Items(items)
 
 
-def _concat_from_sequence(node: OnnxNode) -> Tracer:
-    join = move.stack if node.get("new_axis") else move.concatenate
-    return join(node.items, node.need("axis"))
+def _sequence_erase(node: OnnxNode) -> Items:
+    items = node.items
+    del items[node.values("", 1, [-1])[0]]
+    return Items(items)
 
 
 def _pad(node: OnnxNode) -> Tracer:
@@ -127,8 +157,9 @@ def _channels_first(node: OnnxNode) -> bool:
 
 
 MOVEMENT: dict[str, Operator] = {
+    "Compress": _compress,
     "Concat": lambda n: move.concatenate(n.tensors, n.need("axis")),
-    "ConcatFromSequence": _concat_from_sequence,
+    "ConcatFromSequence": lambda n: n.sequence.join(n.need("axis"), bool(n.get("new_axis"))),
     "Constant": _constant,
     "ConstantOfShape": lambda n: move.full(n.values("", 0), n.get("value", 0.0)),
     "DepthToSpace": lambda n: move.depth_to_space(n[0], n.need("blocksize"), _channels_first(n)),
@@ -143,13 +174,16 @@ MOVEMENT: dict[str, Operator] = {
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
+    "ReverseSequence": _reverse_sequence,
     "Scatter": lambda n: _scatter(n, _element_key(n)),
     "ScatterElements": lambda n: _scatter(n, _element_key(n)),
     "ScatterND": lambda n: _scatter(n, _point_key(n)),
     "SequenceAt": lambda n: n.items[int(n[1])],
     "SequenceConstruct": lambda n: Items(n.tensors),
     "SequenceEmpty": lambda n: Items([]),
+    "SequenceErase": _sequence_erase,
     "SequenceInsert": _sequence_insert,
+    "SequenceLength": lambda n: Tracer.constant(len(n.items)),
     "Shape": lambda n: Tracer.constant(np.array(n[0].shape[n.get("start") : n.get("end")], int)),
     "Size": lambda n: Tracer.constant(n[0].size),
     "Slice": _slice,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +11,9 @@ import onnx
 from onnx import TensorProto
 
 from ...ir import Array
+from ..layers.movement import concatenate, moveaxis, splice, stack, unstack
 from ..layers.quantise import code_limits
+from ..options import OpenShape
 from ..tracer import Tracer, check_shape
 from ..values import Unsupported
 
@@ -24,13 +26,31 @@ class Items:
     """An ONNX sequence, whose length is known."""
 
     tensors: Sequence[Tracer]
+    stacked: Tracer | None = None  # all of them as one tensor, if that is how they came
+
+    def extended(self, rows: Tracer) -> Items:
+        """Return the sequence with each row of a tensor appended."""
+        return Items([*self.tensors, *unstack(rows)], None if self.tensors else rows)
+
+    def join(self, axis: int, new_axis: bool) -> Tracer:
+        """Return the tensors stacked along a new axis, or concatenated along one of their own."""
+        if self.stacked is None:
+            return (stack if new_axis else concatenate)(self.tensors, axis)
+        if new_axis:
+            return moveaxis(self.stacked, 0, axis)
+        first = self.tensors[0]
+        axis = first.axis(axis)
+        return moveaxis(self.stacked, 0, axis).reshape(splice(first.shape, axis, -1))
+
+
+Operand = Tracer | Items
 
 
 @dataclass(frozen=True)
 class OnnxNode:
     """A node's traced inputs and decoded attributes. `node[i]` is an input that must be there."""
 
-    inputs: Sequence[Tracer | Items | None]
+    inputs: Sequence[Operand | None]
     attributes: dict[str, Any]
     opset: int
     outputs: int  # how many the graph asks for
@@ -48,12 +68,21 @@ class OnnxNode:
             raise Unsupported("takes a sequence of tensors")
         return given
 
+    def with_inputs(self, *inputs: Operand | None) -> OnnxNode:
+        """Return the node with other inputs, to hand it to another operator."""
+        return replace(self, inputs=inputs)
+
+    @property
+    def sequence(self) -> Items:
+        """Return the first input, which must be a sequence."""
+        if not isinstance(self.inputs[0], Items):
+            raise ValueError("the first input is not a sequence")
+        return self.inputs[0]
+
     @property
     def items(self) -> list[Tracer]:
         """Return the tensors of the sequence that is the first input."""
-        if not isinstance(self.inputs[0], Items):
-            raise ValueError("the first input is not a sequence")
-        return list(self.inputs[0].tensors)
+        return list(self.sequence.tensors)
 
     @property
     def tensors(self) -> list[Tracer]:
@@ -87,12 +116,35 @@ class OnnxNode:
         return known[text]
 
 
-Operator = Callable[[OnnxNode], Tracer | Items | Sequence[Tracer]]
+Outputs = Operand | Sequence[Tracer]
+Operator = Callable[[OnnxNode], Outputs]
+
+
+def apply_operator(operator: Operator, node: OnnxNode) -> Tracer:
+    """Return the first result of an operator that gives tensors."""
+    result = operator(node)
+    assert not isinstance(result, Items)
+    return result if isinstance(result, Tracer) else result[0]
 
 
 def plain(function: Callable[..., Tracer]) -> Operator:
     """Return the operator that calls a layer on the node's inputs, and reads no attribute."""
     return lambda node: function(*node.tensors)
+
+
+def text_of(field: str | bytes) -> str:
+    """Return a name as text. Protobuf hands back bytes for one that is not valid UTF-8."""
+    return field if isinstance(field, str) else field.decode(errors="replace")
+
+
+def declared_shape(info: onnx.ValueInfoProto) -> OpenShape | None:
+    """Return a tensor's shape, with None for each open size, if the file gives it one."""
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    sizes = info.type.tensor_type.shape.dim
+    return tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in sizes
+    )
 
 
 def dtype_of(element_type: int) -> np.dtype[Any]:

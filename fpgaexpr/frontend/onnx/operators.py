@@ -17,7 +17,7 @@ from ..layers.softmax import log_softmax, logsumexp, softmax
 from ..tracer import Tracer
 from ..values import Unsupported
 from .movement import MOVEMENT
-from .node import OnnxNode, Operator, dtype_of, plain
+from .node import Items, OnnxNode, Operator, dtype_of, plain
 from .quantised import QDQ
 from .sequences import SEQUENCES
 from .signals import SIGNALS
@@ -180,6 +180,9 @@ ELEMENTWISE: dict[str, Operator] = {
     **{name: plain(getattr(pointwise, name.lower())) for name in _SAME_NAME.split()},
     "Abs": plain(pointwise.absolute),
     "And": plain(pointwise.logical_and),
+    "BitwiseAnd": plain(pointwise.bitwise_and),
+    "BitwiseOr": plain(pointwise.bitwise_or),
+    "BitwiseXor": plain(pointwise.bitwise_xor),
     "Cast": lambda n: _cast(n[0], dtype_of(n.need("to"))),
     "Ceil": lambda n: pointwise.ceil(_round_to_float32(n[0])),
     "CastLike": lambda n: _cast(n[0], n[1].dtype),
@@ -188,7 +191,7 @@ ELEMENTWISE: dict[str, Operator] = {
     "Dropout": _dropout,
     "Floor": lambda n: pointwise.floor(_round_to_float32(n[0])),
     "GreaterOrEqual": plain(pointwise.greater_equal),
-    "Identity": lambda n: n[0],
+    "Identity": lambda n: n.sequence if isinstance(n.inputs[0], Items) else n[0],
     "IsInf": _is_infinite,
     "LessOrEqual": plain(pointwise.less_equal),
     "Max": _variadic(pointwise.maximum),

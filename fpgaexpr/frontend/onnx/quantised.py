@@ -1,19 +1,21 @@
-"""The quantisers of ONNX's QDQ form, and those of QONNX."""
+"""ONNX's own quantisers, and its operators on their codes."""
 
 from __future__ import annotations
 
 import numpy as np
 
+from ...ir import Expr, Op
+from ...ir.expr import apply, to_int
 from ..layers import pointwise
 from ..layers.movement import align, take
-from ..layers.quantise import ROUNDINGS, bipolar, code_limits, dequantise, quantise
-from ..layers.reductions import matmul
+from ..layers.quantise import code_limits, dequantise, quantise
+from ..layers.reductions import largest, matmul, smallest
 from ..tracer import Tracer
 from ..values import Unsupported
 from .node import OnnxNode, Operator, dtype_of
 from .spatial import convolve
 
-QONNX_DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
+_LARGEST_BYTE = 255
 
 
 def _broadcast(node: OnnxNode, parameter: Tracer | None) -> Tracer:
@@ -29,7 +31,7 @@ def _broadcast(node: OnnxNode, parameter: Tracer | None) -> Tracer:
     return align(parameter, axis, max(x.ndim, 1))
 
 
-def _codes(x: Tracer, scale: Tracer, zero: Tracer, dtype: np.dtype[np.generic]) -> Tracer:
+def to_codes(x: Tracer, scale: Tracer, zero: Tracer, dtype: np.dtype[np.generic]) -> Tracer:
     """Quantise `x` to the full range of an integer type."""
     if dtype.kind not in "iu":
         raise Unsupported(f"quantises to {dtype}", "quantise to integers")
@@ -43,7 +45,7 @@ def _quantise(node: OnnxNode) -> Tracer:
     zero, wanted = node.optional(2), node.get("output_dtype")
     default = np.dtype(np.uint8) if zero is None else zero.dtype
     dtype = dtype_of(wanted) if wanted else default
-    return _codes(node[0], _broadcast(node, node[1]), _broadcast(node, zero), dtype)
+    return to_codes(node[0], _broadcast(node, node[1]), _broadcast(node, zero), dtype)
 
 
 def _dequantise(node: OnnxNode) -> Tracer:
@@ -57,7 +59,7 @@ def _qlinear_conv(node: OnnxNode) -> Tracer:
     bias = node.optional(8)
     if bias is not None:
         bias = pointwise.multiply(bias, pointwise.multiply(node[1], node[4]))
-    return _codes(convolve(node, x, weight, bias), node[6], node[7], node[7].dtype)
+    return to_codes(convolve(node, x, weight, bias), node[6], node[7], node[7].dtype)
 
 
 def _qlinear_matmul(node: OnnxNode) -> Tracer:
@@ -65,37 +67,50 @@ def _qlinear_matmul(node: OnnxNode) -> Tracer:
     if node[1].ndim == 1 and node[1].size > 1:
         raise Unsupported("has a scale for each row")
     a, b = (dequantise(node[i], node[i + 1], node[i + 2]) for i in (0, 3))
-    return _codes(matmul(a, b), node[6], node[7], node[7].dtype)
+    return to_codes(matmul(a, b), node[6], node[7], node[7].dtype)
 
 
-def _qonnx_quant(node: OnnxNode) -> Tracer:
-    """Build QONNX's Quant, which quantises to any width and returns the dequantised reals."""
-    x, scale, zero = node[0], node[1], node[2]
-    widths = np.unique(node[3].value)
-    if len(widths) > 1 or widths[0] != int(widths[0]) or not 1 <= widths[0] <= 32:
-        raise Unsupported(f"has a width of {widths.tolist()} bits", "use one whole width up to 32")
-    bits, signed = int(widths[0]), bool(node.get("signed", 1))
-    rounding = node.get("rounding_mode", "ROUND").upper()
-    if rounding not in ROUNDINGS:
-        raise Unsupported(f"rounds in mode {rounding!r}")
-    # Unlike ONNX, QONNX adds the zero point before it rounds.
-    if np.any(zero.value):
-        x = pointwise.add(x, pointwise.multiply(zero, scale))
-    if bits == 1 and signed:
-        return dequantise(bipolar(x), scale, zero)
-    low, high = code_limits(bits, signed, bool(node.get("narrow", 0)))
-    return dequantise(quantise(x, scale, Tracer.constant(0), low, high, rounding), scale, zero)
+def quantise_dynamically(x: Tracer) -> tuple[Tracer, Tracer, Tracer]:
+    """Return uint8 codes that span zero and the values of `x`, their scale and their zero point."""
+    low, high = pointwise.minimum(smallest(x), 0.0), pointwise.maximum(largest(x), 0.0)
+    span = pointwise.subtract(high, low)
+    is_spread = pointwise.less(0.0, span)  # it is not if all are zero
+    scale = pointwise.where(is_spread, pointwise.divide(span, _LARGEST_BYTE), 1.0)
+
+    def code(value: Expr, step: Expr, offset: Expr) -> Expr:
+        return to_int(apply(Op.ROUND, value / step) + pointwise.real(offset), 0, _LARGEST_BYTE)
+
+    zero_point = pointwise.elementwise(code, pointwise.negative(low), scale, 0, dtype=np.uint8)
+    codes = pointwise.elementwise(code, x, scale, zero_point, dtype=np.uint8, role="codes")
+    return codes, scale, zero_point
+
+
+def _centre(codes: Tracer, zero_point: Tracer | None, axis: int) -> Tracer:
+    """Subtract any zero point from codes. A vector of them runs along `axis`."""
+    if zero_point is None:
+        return codes
+    is_vector = zero_point.ndim == 1
+    return pointwise.subtract(
+        codes, align(zero_point, axis, codes.ndim) if is_vector else zero_point
+    )
+
+
+def integer_matmul(a: Tracer, b: Tracer, a_zero: Tracer | None, b_zero: Tracer | None) -> Tracer:
+    """Multiply two matrices of codes, whose zero points may vary by row and by column."""
+    return matmul(_centre(a, a_zero, -2), _centre(b, b_zero, -1))
+
+
+def _conv_integer(node: OnnxNode) -> Tracer:
+    x, weight = _centre(node[0], node.optional(2), 1), _centre(node[1], node.optional(3), 0)
+    return convolve(node, x, weight, None)
 
 
 QDQ: dict[str, Operator] = {
+    "ConvInteger": _conv_integer,
     "DequantizeLinear": _dequantise,
+    "DynamicQuantizeLinear": lambda n: quantise_dynamically(n[0]),
+    "MatMulInteger": lambda n: integer_matmul(n[0], n[1], n.optional(2), n.optional(3)),
     "QLinearConv": _qlinear_conv,
     "QLinearMatMul": _qlinear_matmul,
     "QuantizeLinear": _quantise,
-}
-
-QONNX: dict[str, Operator] = {
-    "BipolarQuant": lambda n: dequantise(bipolar(n[0]), n[1], Tracer.constant(0)),
-    "IntQuant": _qonnx_quant,
-    "Quant": _qonnx_quant,
 }

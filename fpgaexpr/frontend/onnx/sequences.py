@@ -95,7 +95,9 @@ def _gru(node: OnnxNode, d: int, gates: dict[str, Gate], functions: Sequence[Act
     return recurrent.gru_cell(gates, functions, bool(node.get("linear_before_reset")))
 
 
-def _lstm(node: OnnxNode, d: int, gates: dict[str, Gate], functions: Sequence[Activation]) -> Cell:
+def lstm_direction(
+    node: OnnxNode, d: int, gates: dict[str, Gate], functions: Sequence[Activation]
+) -> Cell:
     """Return the LSTM cell for direction `d`, with that direction's peepholes if there are any."""
     peepholes = None
     if node.optional(7) is not None:
@@ -146,11 +148,11 @@ def _attention(node: OnnxNode) -> list[Tracer]:
     return [y, key, value, shown]
 
 
+build_lstm = partial(_recurrent, ("input", "output", "forget", "cell"), ("sigmoid", "tanh", "tanh"))
+
 SEQUENCES: dict[str, Operator] = {
     "Attention": _attention,
     "GRU": partial(_recurrent, ("update", "reset", "new"), ("sigmoid", "tanh"), _gru),
-    "LSTM": partial(
-        _recurrent, ("input", "output", "forget", "cell"), ("sigmoid", "tanh", "tanh"), _lstm
-    ),
+    "LSTM": partial(build_lstm, lstm_direction),
     "RNN": partial(_recurrent, ("gate",), ("tanh",), _rnn),
 }

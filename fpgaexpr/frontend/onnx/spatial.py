@@ -11,11 +11,22 @@ import numpy as np
 from ...ir import Array
 from ...ir.types import strides
 from ..layers import pointwise, reductions, resize, windows
-from ..layers.movement import align, splice
+from ..layers.movement import align, moveaxis, splice
 from ..layers.windows import Slide
 from ..tracer import Tracer, check_shape
 from ..values import Unsupported
-from .node import OnnxNode, Operator
+from .node import OnnxNode, Operator, apply_operator
+
+
+def channels_last(operator: Operator, images: int = 1) -> Operator:
+    """Return the operator whose result and first `images` inputs have their channels last."""
+
+    def moved(node: OnnxNode) -> Tracer:
+        first = [moveaxis(node[i], -1, 1) for i in range(images)]
+        y = apply_operator(operator, node.with_inputs(*first, *node.inputs[images:]))
+        return moveaxis(y, 1, -1)
+
+    return moved
 
 
 def _explicit_slides(node: OnnxNode, sizes: Sequence[int]) -> list[Slide]:
