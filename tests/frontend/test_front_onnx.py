@@ -10,6 +10,7 @@ import pytest
 import torch
 from onnx import numpy_helper
 from onnx.backend.test.loader import load_model_tests
+from onnx_files import parsed
 from onnxruntime import quantization
 from oracle import assert_matches, forms
 
@@ -33,13 +34,6 @@ def export(name, folder, **options):
     path = folder / f"{name}.onnx"
     torch.onnx.export(model, examples, path, **{"dynamo": False, **options})
     return path, [x.numpy() for x in examples]
-
-
-def parsed(text, opset=17, **weights):
-    model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : {opset}]>\n{text}')
-    for name, data in weights.items():
-        model.graph.initializer.append(numpy_helper.from_array(np.float32(data), name))
-    return model
 
 
 def node_cases():

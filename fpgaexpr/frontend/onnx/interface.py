@@ -49,6 +49,10 @@ def settle_interface(model: onnx.ModelProto, options: LoadOptions, name: str) ->
         if not info.type.HasField("tensor_type"):
             raise Error(f"input {text_of(info.name)!r} is not a tensor", "export it as one")
     batch_axes = dict(zip((info.name for info in inputs), open_batch_axes(inputs), strict=True))
+    for info in inputs:
+        value = options.constants.get(info.name)
+        if value is not None and value.ndim == len(declared_shape(info) or ()):
+            batch_axes[info.name] = None  # the value gives every open size
     shapes = _input_shapes(inputs, batch_axes, options)
     for info in inputs:
         if info.name in options.constants:

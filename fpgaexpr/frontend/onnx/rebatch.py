@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import onnx
@@ -22,7 +22,7 @@ from ..layers.movement import splice, take
 from ..traced import Reference
 from ..tracer import Tracer
 from .interface import Interface
-from .node import OnnxNode, Operand, declared_shape, text_of
+from .node import OnnxNode, declared_shape, text_of
 from .walker import WEIGHTED, Results
 
 _TARGET_POSITIONS = {"Expand": 1, "Reshape": 1, "Resize": 3}  # of the input that holds a shape
@@ -84,39 +84,49 @@ class Rebatch:
     ) -> Results:
         """Build a node at the new size, with the old size replaced in its constants."""
         before, result = self._seen.get(tuple(node.output), (call, None))
-        inputs = list(call.inputs)
-        batched = [
-            (old, new, axes[0])
-            for old, new in zip(before.inputs, inputs, strict=True)
-            if isinstance(old, Tracer) and isinstance(new, Tracer) and not new.is_constant
+        pairs = list(zip(before.inputs, call.inputs, strict=True))
+        changed = {
+            i: (old, axes[0])
+            for i, (old, new) in enumerate(pairs)
+            if isinstance(old, Tracer) and isinstance(new, Tracer)
             if (axes := _changed_axes(old.shape, new.shape))
-        ]
+        }
+        # Those of the constants that may still have the old size.
+        stale = {
+            i: x
+            for i, x in enumerate(call.inputs)
+            if isinstance(x, Tracer) and x.is_constant and i not in changed
+            if i not in _WEIGHT_POSITIONS.get(node.op_type, ())
+        }
+        fresh: dict[int, Tracer] = {}
         if node.op_type in ("Loop", "Scan"):  # whose body may be all that reads the batch
-            inputs = [self._resize(x, -x.ndim) if isinstance(x, Tracer) else x for x in inputs]
-        elif batched and node.op_type in _TARGET_POSITIONS and isinstance(result, Tracer):
-            position, (old, _, axis) = _TARGET_POSITIONS[node.op_type], batched[0]
-            target = call.values("shape", position)
-            if target and target == before.values("shape", position):
+            fresh = {i: self._resize(x, -x.ndim) for i, x in stale.items() if x.ndim > 1}
+        elif node.op_type in _TARGET_POSITIONS and isinstance(result, Tracer):
+            position = _TARGET_POSITIONS[node.op_type]
+            target, old_target = (each.values("shape", position) for each in (call, before))
+            if 0 in changed and target and target == old_target:
+                old, axis = changed[0]
                 d = axis - old.ndim + result.ndim
                 if node.op_type == "Reshape":
                     d = self._reshaped_axis(old.shape, axis, result.shape, target)
                 sizes = splice(result.shape, d, result.shape[d] // self.old * self.new)
-                inputs = splice(inputs, position, Tracer.constant(sizes))
-        elif batched:
-            weights, (old, _, axis) = _WEIGHT_POSITIONS.get(node.op_type, ()), batched[0]
-            inputs = [
-                self._resize(x, axis - old.ndim, old.ndim) if i not in weights else x
-                for i, x in enumerate(inputs)
-            ]
-        return build(replace(call, inputs=inputs))
+                fresh[position] = Tracer.constant(sizes)
+            elif 0 in stale and node.op_type == "Expand":  # to a shape that follows the batch
+                for d in _changed_axes(old_target, target):
+                    fresh[0] = self._resize(stale[0], d - len(target))
+        elif changed:
+            old, axis = next(iter(changed.values()))
+            # Beside a matrix, a vector is a bias or a list of settings, and has no batch axis.
+            ranked = {i: x for i, x in stale.items() if x.ndim >= min(old.ndim, 2)}
+            fresh = {i: self._resize(x, axis - old.ndim) for i, x in ranked.items()}
+        return build(call.with_inputs(*(fresh.get(i, x) for i, x in enumerate(call.inputs))))
 
-    def _resize(self, x: Operand | None, axis: int, rank: int = 2) -> Operand | None:
+    def _resize(self, x: Tracer, axis: int) -> Tracer:
         """Return a constant with the new batch size on an axis, if all its old rows are equal.
 
-        `axis` counts from the end. A vector is left alone unless the batched operand, whose rank is
-        `rank`, is one too: it is more likely a list of settings.
+        `axis` counts from the end.
         """
-        if not isinstance(x, Tracer) or not x.is_constant or x.ndim < max(-axis, min(rank, 2)):
+        if x.ndim < -axis:
             return x
         if x.shape[axis] % self.old or np.any(x.value != np.take(x.value, [0], axis)):
             return x
@@ -153,7 +163,7 @@ class Rebatch:
                 if not fits or not np.allclose(
                     _crop(y, part.shape, at_end), part, 0, allowed, True
                 ):
-                    raise self.refusal("its rows affect each other")
+                    raise self.refusal("the results change, as they do if rows affect each other")
 
     def refusal(self, why: str) -> Error:
         """Return the error for an axis that turned out to be no batch."""
