@@ -95,7 +95,7 @@ class Tensor(Tracer, NDArrayOperatorsMixin):
         return _call(function, args, options)
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Any:
-        if np.dtype(dtype).kind == "c":
+        if np.issubdtype(dtype, np.complexfloating):
             return call_layer("astype", as_complex, [self], {})
         return _call(np.astype, (self, dtype), {})
 
@@ -167,7 +167,9 @@ class ComplexTensor(NDArrayOperatorsMixin):
         return ComplexTensor(self._real.transpose(*order), self._imag.transpose(*order))
 
     def astype(self, dtype: DTypeLike, copy: bool = True) -> Any:
-        return np.copy(self) if np.dtype(dtype).kind == "c" else self._real.astype(dtype)
+        return (
+            np.copy(self) if np.issubdtype(dtype, np.complexfloating) else self._real.astype(dtype)
+        )
 
     __array_ufunc__, __array_function__ = Tensor.__array_ufunc__, Tensor.__array_function__
     conj, conjugate, copy, dot = Tensor.conj, Tensor.conj, Tensor.copy, Tensor.dot
@@ -242,7 +244,9 @@ def _holds_complex(value: Any) -> bool:
     if isinstance(value, list | tuple):
         return any(map(_holds_complex, value))
     is_array = isinstance(value, np.ndarray | np.generic | ComplexTensor)
-    return value.dtype.kind == "c" if is_array else isinstance(value, complex)
+    return (
+        np.issubdtype(value.dtype, np.complexfloating) if is_array else isinstance(value, complex)
+    )
 
 
 def call_layer(name: str, layer: Function, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
