@@ -101,6 +101,13 @@ def trace(
     The options are those of `load`. `states` may also give its ports by position.
     """
     options = LoadOptions.of(None, constants, outputs, states)
+    if isinstance(model, Mapping):
+        raise Error(
+            "cannot trace a dict of weights, such as a state_dict, without its model",
+            help="build the model, call its load_state_dict, and trace that",
+        )
+    if isinstance(model, type):
+        raise Error(f"cannot trace the class {model.__name__}", help="give an instance of it")
     if not callable(model):
         raise Error(
             f"cannot trace a {type(model).__name__}",
@@ -109,16 +116,19 @@ def trace(
     if not examples:
         raise Error("tracing needs an example of each input", help="call trace(model, example)")
     with step("Tracing the model"):
-        return Program(apply_options(_trace(model, examples), options))
+        return Program(apply_options(_trace(model, examples, options), options))
 
 
-def _trace(model: Any, examples: Sequence[object]) -> TracedModel:
+def _trace(model: Any, examples: Sequence[object], options: LoadOptions) -> TracedModel:
     """Trace a model with the front end for its framework, which the user has imported."""
     torch = sys.modules.get("torch")
-    if torch is not None and isinstance(model, torch.nn.Module):
+    if torch is not None and isinstance(model, torch.nn.Module | torch.jit.ScriptFunction):
         from ..frontend import torch as from_torch
 
-        return from_torch.trace(model, examples)
+        is_module = isinstance(model, torch.nn.Module)
+        return (from_torch.trace if is_module else from_torch.trace_function)(
+            model, examples, options
+        )
     from ..frontend import numpy as from_numpy
 
     return from_numpy.trace(model, examples)

@@ -23,7 +23,7 @@ LOAD_FLAGS = {
     "states": "--state",
 }
 
-_MODEL = "an .onnx file, a formula file or folder, FILE.py:FUNCTION, or a .pt2 file"
+_MODEL = "an .onnx file, a formula file or folder, FILE.py:FUNCTION, or a torch file"
 _EITHER = f"a folder that `compile` wrote, or {_MODEL}"
 _SAMPLES = ".npy, .npz, CSV or TSV, or a folder of images"
 
@@ -100,7 +100,7 @@ def parser() -> ArgumentParser:
 def _model(command: ArgumentParser, title: str = "MODEL", help: str = _MODEL) -> None:
     command.add_argument("model", metavar=title, help=help)
     command.add_argument(
-        "--trust", action="store_true", help="open a .pt2 file, which can run code"
+        "--trust", action="store_true", help="open a .pt or .pt2 file, which can run code"
     )
     for option, metavar, summary in (
         ("shapes", "INPUT=N,N,...", "fix an input's open sizes, or replace its batch size"),

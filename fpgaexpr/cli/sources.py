@@ -25,7 +25,7 @@ _FORMS = {
     "constants": "--constant sr=16000, --constant mask=1,1,0 or --constant table=FILE.npy",
     "states": "--state h_in=h_out",
 }
-_CHECKPOINTS = (".pt", ".pth", ".ckpt", ".pkl", ".safetensors", ".py")
+_CHECKPOINTS = (".ckpt", ".pkl", ".safetensors", ".py")
 
 
 def open_model(name: str, args: Namespace) -> Program:

@@ -42,15 +42,15 @@ def _load_onnx(path: Path, options: LoadOptions) -> TracedModel:
 
 
 def _load_exported(path: Path, options: LoadOptions) -> TracedModel:
-    import torch
+    from . import torch
 
-    from .torch import from_exported
+    return torch.load_exported(path, options)
 
-    try:
-        exported = torch.export.load(path)
-    except Exception as error:  # unpickling can raise anything
-        raise Error(f"{path}: {type(error).__name__}: {error}") from None
-    return from_exported(exported)
+
+def _load_saved_by_torch(path: Path, options: LoadOptions) -> TracedModel:
+    from . import torch
+
+    return torch.load_saved(path, options)
 
 
 FORMULAS = ModelFormat("formula", (".fx",), _load_formulas)
@@ -58,6 +58,13 @@ FORMATS = (
     FORMULAS,
     ModelFormat("ONNX", (".onnx",), _load_onnx, ("shapes", "constants", "outputs")),
     ModelFormat("torch.export", (".pt2",), _load_exported, extra="torch", runs_code=True),
+    ModelFormat(
+        "TorchScript or torch.save",
+        (".pt", ".pth", ".ts", ".jit", ".torchscript"),
+        _load_saved_by_torch,
+        extra="torch",
+        runs_code=True,
+    ),
 )
 
 
@@ -67,7 +74,8 @@ def load_model(path: Path, options: LoadOptions, trust: bool) -> TracedModel:
     if format.runs_code and not trust:
         raise Error(
             f"{path} is a {format.name} file, which can run any code when it is opened",
-            help="add --trust, or trust=True, if you know where it comes from; or use ONNX",
+            help="add --trust, or trust=True, if you know where it comes from; "
+            "or use ONNX, or FILE.py:FUNCTION",
         )
     if not os.path.exists(path):
         raise Error(f"{path} does not exist")

@@ -86,24 +86,24 @@ def test_a_large_bias_before_a_softmax_is_no_mask():
     assert_matches(trace(model, [torch.tensor([20002.0, -2, 1])]))
 
 
-class Sorter(nn.Module):
+class Digamma(nn.Module):
     def forward(self, x):
-        return x.sort()[0]
+        return x.digamma()
 
 
 def test_one_error_lists_every_unsupported_operator():
     def forward(net, x):
-        y = net.head(x).topk(3)[0]
+        y = net.head(x).erfinv()[:, :3]
         return torch.lgamma(y) + torch.rand(3)
 
-    model = Net(forward, head=nn.Sequential(nn.Linear(4, 4), Sorter())).eval()
+    model = Net(forward, head=nn.Sequential(nn.Linear(4, 4), Digamma())).eval()
     with pytest.raises(fx.Error) as caught:
         fx.trace(model, X)
     found = re.findall(r"layer '(.*)' \(test_front_torch.py:(\d+)\)", caught.value.message)
     first = forward.__code__.co_firstlineno
     assert [(name, int(line)) for name, line in found] == [
-        ("head.1.sort", Sorter.forward.__code__.co_firstlineno + 1),
-        ("topk", first + 1),
+        ("head.1.digamma", Digamma.forward.__code__.co_firstlineno + 1),
+        ("erfinv", first + 1),
         ("lgamma", first + 2),
         ("rand", first + 2),
     ]
@@ -142,10 +142,23 @@ class Smoother(nn.Module):
         (with_weight(np.inf), "infinity in 0.weight"),
         (Counter(), "'total' changes from one call to the next"),
         (Smoother(), "changes from one call to the next"),
-        (nn.Linear(5, 2), "cannot be traced"),
+        (
+            nn.Sequential(nn.Linear(5, 2)),
+            r"layer '0' does not run on the example: mat1(.|\n)*\(1, 4\)",
+        ),
+        (nn.Embedding(3, 2), "the example is float32"),
+        (nn.Bilinear(4, 4, 2), "missing 1 required positional argument: 'input2'"),
+        (nn.LazyLinear(2), "weights with no values"),
+        (Net(lambda _, x: torch.from_numpy(x.numpy())), r"py:\d+\) takes a traced value out"),
+        (Net(lambda _, x: torch.tensor([x[0, 0]])), r"py:\d+\) takes a traced value out"),
+        (Net(lambda _, x: x * len(x.nonzero())), r"py:\d+\) has a size that depends"),
+        (Net(lambda _, x: torch.distributions.Normal(x, 1, False)), "object that is no tensor"),
         (Net(lambda _, x: x if x.sum() > 0 else -x), r"py:\d+\) branches on a traced value"),
         (Net(lambda _, x: x[x > 0]), "depends on the data|known only when the model runs"),
-        (Net(lambda _, x: x * x.max().item()), "not supported"),
+        (
+            Net(lambda _, x: x * x.max().item()),
+            r"py:\d+\) turns a traced value into a Python number",
+        ),
         (Net(lambda _, x: nn.functional.dropout(x)), "at random"),
         (Net(lambda _, x: torch.fft.rfft(x).log().real), "log of complex values"),
         (Net(lambda _, x: x.view(torch.int32)), "view"),
@@ -156,3 +169,18 @@ def test_a_refusal_gives_its_cause(model, words, capfd):
     with pytest.raises(fx.Error, match=words):
         fx.trace(model.eval(), X)
     assert capfd.readouterr() == ("", "")
+
+
+def test_weights_or_a_class_in_place_of_a_model_are_refused():
+    with pytest.raises(fx.Error, match="load_state_dict"):
+        fx.trace(nn.Linear(4, 2).state_dict(), X)
+    with pytest.raises(fx.Error, match="give an instance"):
+        fx.trace(nn.Linear, X)
+
+
+def test_a_model_may_read_its_own_weights_as_numbers():
+    def forward(net, x):
+        net.fc.weight.data.clamp_(-0.2, 0.2)
+        return net.fc(x) * net.fc.bias.max().item() if net.fc.bias.abs().sum() > 0 else x
+
+    assert_matches(trace(Net(forward, fc=nn.Linear(4, 3)).eval(), [X]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -37,6 +37,15 @@ class Call:
 
 
 Operator = Callable[[Call], Tracer | Sequence[Tracer]]
+
+
+def bind_arguments(
+    overload: Any, args: Sequence[Any], keywords: Mapping[str, Any]
+) -> dict[str, Any]:
+    """Return every argument of a call by its name, in the order of the operator's schema."""
+    arguments = {argument.name: argument.default_value for argument in overload._schema.arguments}
+    arguments.update(zip(list(arguments), args, strict=False), **keywords)
+    return arguments
 
 
 def plain(function: Callable[..., Tracer], count: int = 1) -> Operator:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import copy
 import gc
-import logging
+import inspect
+import re
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, redirect_stderr
-from io import StringIO
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -18,45 +18,138 @@ from torch.utils import _pytree as pytree
 
 from ...errors import Error, Notice
 from ...ir import Array
-from ..boundary import cast_input, require_repeatable, with_failing_line
+from ..boundary import cast_input, require_repeatable
+from ..options import NO_OPTIONS, LoadOptions
 from ..traced import Reference, ReferenceUnavailable, TracedModel
+from .failures import cause_of, explaining, quietly
 from .graph import array_of, dtype_of, entry_for, tensors_in, translate_graph
 from .inference import as_in_inference
+from .recording import record
+from .snapshot import is_observing, is_training, take_snapshot
+
+_EXPORT_FAILURE = "cannot be traced", "rewrite that line with plain torch operators, or use ONNX"
+# An export that fails in these ways, or gives these operators, may only lack real values.
+_FAILS_WITHOUT_VALUES = re.compile("DataDependent|numpy|tolist|not allocated|[Qq]uantiz|QU?Int8")
+_NEEDS_VALUES = re.compile(r"fake_quant|_fq_|aten\.(item|_local_scalar_dense|(de)?quantize)")
 
 
-def trace(module: torch.nn.Module, examples: Sequence[Any]) -> TracedModel:
+def trace(
+    module: torch.nn.Module, examples: Sequence[Any], options: LoadOptions = NO_OPTIONS
+) -> TracedModel:
     """Trace a module on example inputs, through `torch.export`.
 
-    The module is left as it is: a copy in eval mode is traced, and kept to compare with.
+    The module is left as it is: a copy in eval mode is traced, and kept to compare with. The inputs
+    that `options` makes constant stay in the program, unused, for `apply_options` to remove.
     """
-    if isinstance(module, torch.jit.ScriptModule):
-        raise Error(
-            "a TorchScript module cannot be traced", "pass the original nn.Module, or an ONNX file"
-        )
-    if any(part.training for part in module.modules()):
+    with explaining("cannot be copied", "drop the attribute that copy.deepcopy refuses"):
+        model = take_snapshot(module)
+    if is_training(module):
         notice = "the model is in training mode; it was traced as in eval mode, and is unchanged"
-        warnings.warn(notice, Notice, stacklevel=3)
-    model = _snapshot(module)
-    arguments = tuple(_convert_example(model, example) for example in examples)
-    with _quietly(), _explaining_errors(), _without_gc():
-        exported = torch.export.export(
-            as_in_inference(model, arguments), copy.deepcopy(arguments), strict=False
-        )
-        with torch.no_grad():  # export lets through some examples of the wrong type
-            model(*copy.deepcopy(arguments))
-    return _translate(exported, model, arguments)
+        warnings.warn(notice, Notice, stacklevel=4)
+    elif is_observing(module):
+        notice = "the model's observers are on; it was traced with its present scales, as if off"
+        warnings.warn(notice, Notice, stacklevel=4)
+    with explaining("cannot take the example", "give dense tensors, or arrays of numbers"):
+        arguments = tuple(_convert_example(model, example) for example in examples)
+    require_runs(model, arguments)
+    with explaining(*_EXPORT_FAILURE), _without_gc():
+        exported = _export(model, arguments)
+    return _translate(exported, model, arguments, options)
 
 
-def from_exported(exported: ExportedProgram) -> TracedModel:
+def trace_function(
+    function: Callable[..., Any], examples: Sequence[Any], options: LoadOptions = NO_OPTIONS
+) -> TracedModel:
+    """Trace a TorchScript function, which has no module around it."""
+    module = torch.nn.Module().eval()
+    module.forward = _Scripted(function)
+    return trace(module, examples, options)
+
+
+class _Scripted:
+    """Holds a TorchScript function, which has no state and cannot be copied."""
+
+    def __init__(self, function: Any) -> None:
+        self.function, self.schema = function, function.schema
+
+    def __call__(self, *arguments: Any) -> Any:
+        return self.function(*arguments)
+
+    def __deepcopy__(self, _: Any) -> _Scripted:
+        return self
+
+
+def from_exported(exported: ExportedProgram, options: LoadOptions = NO_OPTIONS) -> TracedModel:
     """Trace a program that the user has already exported, on its own example inputs."""
     arguments, keywords = exported.example_inputs or ((), {})
     if keywords or not arguments:
         raise Error("the exported program has no positional example inputs", "export it with some")
-    with _quietly():
-        return _translate(exported, exported.module(), arguments)
+    with explaining(*_EXPORT_FAILURE):
+        model = exported.module()
+    if _needs_values(exported):
+        return trace(model, arguments, options)
+    return _translate(exported, model, arguments, options)
 
 
-def _translate(exported: ExportedProgram, model: Callable[..., Any], arguments: Any) -> TracedModel:
+def require_runs(model: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
+    """Refuse an example that the model itself cannot run, in the words of torch's real kernels."""
+    given = ", ".join(
+        f"{str(x.dtype).removeprefix('torch.')} {tuple(x.shape)}" for x in tensors_in(arguments)
+    )
+    help = f"the example is {given or 'no tensor'}; give what `forward` takes, with its batch axis"
+    with explaining("does not run on the example", help), torch.no_grad():
+        copy.deepcopy(model)(*copy.deepcopy(arguments))
+
+
+def positional_parameters(model: torch.nn.Module) -> dict[str, bool]:
+    """Return the positional parameters of `forward` by name, and whether each must be given."""
+    if schema := getattr(model.forward, "schema", None):  # TorchScript's, with suffixes as "x.1"
+        given = [a for a in schema.arguments if not isinstance(a.type, torch.ClassType)]
+        return {a.name.partition(".")[0]: not a.has_default_value() for a in given}
+    parameters = inspect.signature(model.forward).parameters.values()
+    return {p.name: p.default is p.empty for p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD}
+
+
+def _export(model: torch.nn.Module, arguments: tuple[Any, ...]) -> ExportedProgram:
+    """Export a model directly if that can be done, and else by way of a recording of one call."""
+    model = as_in_inference(model, arguments)
+    if not any(map(_is_opaque, model.modules())):
+        try:
+            exported = torch.export.export(model, copy.deepcopy(arguments), strict=False)
+            if not _needs_values(exported):
+                return exported
+        except Exception as error:
+            if not _FAILS_WITHOUT_VALUES.search(repr(error)):
+                raise
+    recording = record(model, arguments, _input_names(model, arguments))
+    return torch.export.export(recording, tuple(copy.deepcopy(tensors_in(arguments))), strict=False)
+
+
+def _is_opaque(part: torch.nn.Module) -> bool:
+    """Return whether a module is TorchScript, or comes from torch's quantisation."""
+    homes = [base.__module__ for base in type(part).__mro__]
+    is_quantisation = any(home.startswith(("torch.ao.", "torchao.")) for home in homes)
+    return is_quantisation or hasattr(getattr(part, "forward", None), "schema")
+
+
+def _needs_values(exported: ExportedProgram) -> bool:
+    return any(_NEEDS_VALUES.search(str(node.target)) for node in exported.graph.nodes)
+
+
+def _input_names(model: torch.nn.Module, arguments: tuple[Any, ...]) -> list[str]:
+    """Return a name for each tensor among the arguments, much as torch.export would choose it."""
+    known, names = list(positional_parameters(model)), []
+    for position, argument in enumerate(arguments):
+        stem = known[position] if position < len(known) else f"inputs_{position - len(known)}"
+        for path, leaf in pytree.tree_leaves_with_path(argument):
+            if isinstance(leaf, torch.Tensor):
+                names.append("_".join([stem, *re.findall(r"\w+", pytree.keystr(path))]))
+    return names
+
+
+def _translate(
+    exported: ExportedProgram, model: Callable[..., Any], arguments: Any, options: LoadOptions
+) -> TracedModel:
     """Translate an exported program, and check that `model` gives the same result on every call.
 
     torch first decomposes every operator that the table lacks, and those that alias or mutate.
@@ -67,24 +160,15 @@ def _translate(exported: ExportedProgram, model: Callable[..., Any], arguments: 
         aliases = any(a.alias_info for a in (*schema.arguments, *schema.returns))
         if entry_for(overload) and not aliases:
             table.pop(overload)
-    with _quietly(), _explaining_errors():
+    with explaining(*_EXPORT_FAILURE):
         exported = exported.run_decompositions(table)
     tensors = tensors_in(arguments)
-    program = translate_graph(exported, tensors)
+    program = translate_graph(exported, tensors, options)
     reference, example = _reference(model, arguments), tuple(map(array_of, tensors))
     require_repeatable(reference, example)
     is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
     epsilon = torch.finfo(torch.float64 if is_double else torch.float32).eps
     return TracedModel(program, reference, example, epsilon)
-
-
-def _snapshot(module: torch.nn.Module) -> torch.nn.Module:
-    """Return a deep copy of a module, on the CPU and in eval mode."""
-    # Tensors that a past forward pass left behind, as weight_norm does, refuse a deep copy.
-    attributes = pytree.tree_leaves([vars(part) for part in module.modules()])
-    copies = {id(t): t.detach().clone() for t in tensors_in(attributes) if not t.is_leaf}
-    with _quietly(), _explaining_errors():
-        return copy.deepcopy(module, copies).cpu().eval()
 
 
 def _convert_example(model: torch.nn.Module, example: Any) -> Any:
@@ -96,22 +180,15 @@ def _convert_example(model: torch.nn.Module, example: Any) -> Any:
         if not isinstance(leaf, np.ndarray | torch.Tensor):
             return leaf
         tensor = torch.as_tensor(leaf.copy() if isinstance(leaf, np.ndarray) else leaf).detach()
+        if tensor.is_quantized:
+            raise Error(
+                "the example is a quantised tensor",
+                "give real numbers, to a model that starts with a QuantStub",
+            )
         dtype = dtypes[0] if dtypes and tensor.is_floating_point() else tensor.dtype
         return tensor.to("cpu", dtype, copy=True, memory_format=torch.contiguous_format)
 
     return pytree.tree_map(converted, example)
-
-
-@contextmanager
-def _quietly() -> Iterator[None]:
-    """Silence torch.export, which remarks on its own internals and prints the graph if it fails."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        with warnings.catch_warnings(action="ignore"), redirect_stderr(StringIO()):
-            yield
-    finally:
-        logging.disable(level)
 
 
 @contextmanager
@@ -126,23 +203,6 @@ def _without_gc() -> Iterator[None]:
             gc.enable()
 
 
-@contextmanager
-def _explaining_errors() -> Iterator[None]:
-    """Turn any exception in the body into an `Error` that names the user's line."""
-    try:
-        yield
-    except Exception as error:  # this runs the user's own code, which can raise anything
-        place = with_failing_line("the model", error)
-        if "DataDependent" in type(error).__name__:
-            raise Error(
-                f"{place} branches on a traced value, or takes a size from one",
-                "compute both sides and choose with torch.where",
-            ) from None
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        help = "check that the model runs on the example, and that torch.export accepts it"
-        raise Error(f"{place} cannot be traced: {cause}", help) from error
-
-
 def _reference(model: Callable[..., Any], arguments: Any) -> Reference:
     """Return a function that runs the model on arrays, in place of the tensors in `arguments`."""
     leaves, structure = pytree.tree_flatten(arguments)
@@ -154,10 +214,11 @@ def _reference(model: Callable[..., Any], arguments: Any) -> Reference:
         given = iter(inputs)
         filled = [like(x, next(given)) if isinstance(x, torch.Tensor) else x for x in leaves]
         try:
-            with torch.no_grad(), _quietly():
+            with torch.no_grad(), quietly():
                 results = model(*pytree.tree_unflatten(filled, structure))
-        except (IndexError, RuntimeError) as error:  # such as a token that is out of range
-            raise ReferenceUnavailable(f"torch cannot run it on these inputs: {error}") from None
+        except Exception as error:  # the user's code can raise anything, as for a bad token
+            cause = cause_of(error)
+            raise ReferenceUnavailable(f"torch cannot run it on these inputs: {cause}") from None
         return [array_of(y) for y in tensors_in(results)]
 
     return run

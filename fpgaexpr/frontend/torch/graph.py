@@ -18,14 +18,16 @@ from ...ir import Array, Layer, Program
 from ..boundary import STATE_HELP, build_program, source_line, typed_input
 from ..layers.complex import COMPLEX_OUTPUT_HELP, Complex
 from ..layers.pointwise import cast
+from ..options import LoadOptions
 from ..refusals import Refusals
 from ..tracer import Tracer
 from ..values import Unsupported, current_layer
-from .call import Call, Operator
+from .call import Call, Operator, bind_arguments
 from .operators import OPERATORS
 from .signals import complex_entry
 
 _MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")  # by name, since torch 2.8 has only one
+DATA_DEPENDENT_SIZE = "has a size that depends on the data", "mask with torch.where instead"
 _FAILED = object()  # in place of a value with a refusal upstream
 
 
@@ -36,8 +38,8 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 def array_of(tensor: torch.Tensor) -> Array:
     """Return a dense real tensor as an array. bfloat16, which NumPy lacks, becomes float32."""
-    tensor = tensor.detach().cpu().resolve_neg()
-    if tensor.is_complex() or tensor.is_quantized or tensor.layout != torch.strided:
+    tensor = (tensor.dequantize() if tensor.is_quantized else tensor).detach().cpu().resolve_neg()
+    if tensor.is_complex() or tensor.layout != torch.strided:
         raise Unsupported(f"holds a {tensor.dtype} tensor that is not a plain array of reals")
     return (tensor.float() if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
@@ -57,10 +59,10 @@ def _constant(tensor: torch.Tensor, name: str = "") -> Tracer | Complex:
 
 
 def entry_for(overload: Any) -> Operator | None:
-    """Return the table's entry for an ATen overload, or else for its operator, or else None."""
-    if getattr(overload, "namespace", "") != "aten":
+    """Return the table's entry for an overload, or else for its operator, or else None."""
+    if not hasattr(overload, "_schema"):
         return None
-    name = overload.__name__
+    name = f"{overload.namespace}::{overload.__name__}".removeprefix("aten::")
     return OPERATORS.get(name) or OPERATORS.get(name.partition(".")[0])
 
 
@@ -69,8 +71,9 @@ def _layer_of(node: Node) -> Layer:
 
     One of torch's own layers goes by its path, and a function by its place in the module.
     """
-    path, kind = next(reversed(node.meta.get("nn_module_stack", {}).values()), ("", ""))
-    line = source_line(node.meta.get("stack_trace") or "")
+    origin = node.meta | node.meta.get("custom", {})  # a recording keeps the model's own there
+    path, kind = next(reversed(origin.get("nn_module_stack", {}).values()), ("", ""))
+    line = source_line(origin.get("stack_trace") or "")
     if path and kind.startswith("torch.") and "Transformer" not in kind:
         return Layer(path, kind.rpartition(".")[2], line)
     return Layer(f"{path}.{node.name}".lstrip("."), _operator_name(node), line)
@@ -81,7 +84,9 @@ def _operator_name(node: Node) -> str:
     return str(getattr(node.target, "__name__", node.target)).partition(".")[0]
 
 
-def translate_graph(exported: ExportedProgram, examples: Sequence[torch.Tensor]) -> Program:
+def translate_graph(
+    exported: ExportedProgram, examples: Sequence[torch.Tensor], options: LoadOptions
+) -> Program:
     """Build the program for an exported graph, or raise one error that lists all its refusals."""
     signature, refusals = exported.graph_signature, Refusals()
     stored = {**exported.state_dict, **exported.constants}
@@ -101,6 +106,9 @@ def translate_graph(exported: ExportedProgram, examples: Sequence[torch.Tensor])
                 with refusals.building(Layer(node.name), "the input"):
                     given, values[node] = typed_input(node.name, example.shape, dtype_of(example))
                     inputs.append(given)
+                    if node.name in options.constants:  # so that an index costs no comparisons
+                        fixed = options.constant_for(node.name, given.shape, dtype_of(example))
+                        values[node] = Tracer.constant(fixed, node.name)
         elif spec and node in used:
             name = spec.target or node.name
             with refusals.building(Layer(name.rpartition(".")[0] or name), "its weights"):
@@ -164,8 +172,7 @@ def _apply(node: Node, values: dict[Node, Any], refusals: Refusals) -> Any:
     if failed:
         return _FAILED
 
-    arguments = {a.name: a.default_value for a in target._schema.arguments}
-    arguments.update(zip(list(arguments), args, strict=False), **keywords)
+    arguments = bind_arguments(target, args, keywords)
     expected = tensors_in(node.meta["val"])
     if is_complex:
         return entry(Call(arguments, _shape(expected[0]), dtype_of(expected[0].real)))
@@ -185,7 +192,7 @@ def _shape(tensor: torch.Tensor) -> tuple[int, ...]:
     """
     sizes = [size if isinstance(size, int) else size.node.hint for size in tensor.shape]
     if None in sizes:
-        raise Unsupported("has a size that depends on the data", "mask with torch.where instead")
+        raise Unsupported(*DATA_DEPENDENT_SIZE)
     return tuple(sizes)
 
 

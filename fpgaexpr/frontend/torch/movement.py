@@ -6,9 +6,9 @@ from collections.abc import Sequence
 
 from ..layers import indexing
 from ..layers import movement as move
-from ..tracer import Tracer, as_tracer
-from ..values import Unsupported
+from ..tracer import Tracer
 from .call import Call, Operator, each, for_ranks
+from .scatters import subscript_of
 
 _PADDING = {"constant": "constant", "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
@@ -23,29 +23,6 @@ def _axis_key(call: Call, part: object) -> tuple[object, ...]:
     return (*[slice(None)] * call.x.axis(call.dim), part)
 
 
-def _indices(call: Call) -> tuple[object, ...]:
-    """Return the subscript for the call's `indices`, in which None stands for a full slice."""
-    return tuple(slice(None) if part is None else part for part in call.indices)
-
-
-def _index_put(call: Call) -> Tracer:
-    if call.accumulate:
-        raise Unsupported("accumulates at indices")
-    return indexing.scatter(call.x, _indices(call), call.values)
-
-
-def _element_key(call: Call) -> tuple[object, ...]:
-    """Return the subscript that `gather` and `scatter` stand for."""
-    return indexing.element_key(call.index.value, call.x.axis(call.dim))
-
-
-def _scatter(call: Call) -> Tracer:
-    """Build `scatter`, whose source is a number, or a tensor cut to the shape of the index."""
-    source = as_tracer(call.get("src", call.get("value")))
-    used = indexing.subscript(source, tuple(map(slice, call.index.shape[: source.ndim])))
-    return indexing.scatter(call.x, _element_key(call), used)
-
-
 def _pad(x: Tracer, amounts: Sequence[int], mode: str, fill: float = 0) -> Tracer:
     """Pad by torch's amounts, which are pairs of before and after, from the last axis backwards."""
     pairs = zip(amounts[::2], amounts[1::2], strict=True)
@@ -56,7 +33,6 @@ MOVEMENT: dict[str, Operator] = {
     **each("view.default _unsafe_view squeeze unsqueeze", lambda c: c.x.reshape(c.shape)),
     **each("empty empty_like empty_permuted empty_strided", lambda c: move.full(c.shape, 0)),
     **each("full full_like", lambda c: move.full(c.shape, c.fill_value)),
-    **each("scatter.src scatter.value", _scatter),
     **each(for_ranks("reflection_pad{}d"), lambda c: _pad(c.x, c.padding, "reflect")),
     **each(for_ranks("replication_pad{}d"), lambda c: _pad(c.x, c.padding, "replicate")),
     "cat": lambda c: move.concatenate(c.tensors, c.dim),
@@ -65,9 +41,8 @@ MOVEMENT: dict[str, Operator] = {
     "embedding": lambda c: indexing.gather(c.weight, c.indices, 0),
     "expand": lambda c: move.broadcast_to(c.x, c.shape),
     "flip": lambda c: move.flip(c.x, c.dims),
-    "gather": lambda c: indexing.subscript(c.x, _element_key(c)),
-    "index.Tensor": lambda c: indexing.subscript(c.x, _indices(c)),
-    "index_put": _index_put,
+    "gather": lambda c: indexing.gather_elements(c.x, c.index, c.dim),
+    "index.Tensor": lambda c: indexing.subscript(c.x, subscript_of(c)),
     "index_select": lambda c: indexing.gather(c.x, c.index.reshape(-1), c.dim),
     "pad": lambda c: _pad(c.x, c.pad, c.mode, c.get("value", 0)),
     "permute": lambda c: c.x.transpose(c.dims),

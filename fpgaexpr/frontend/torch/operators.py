@@ -1,7 +1,7 @@
 """ATen's operators, as a table onto the layers.
 
 A key is an operator's name, or `name.overload` for just that overload. What is listed here stays
-intact, and torch decomposes the rest into it.
+intact, and torch decomposes the rest into it. An operator from outside ATen has its namespace.
 """
 
 from __future__ import annotations
@@ -15,12 +15,14 @@ from ...ir import Op
 from ..layers import activations, norms
 from ..layers import pointwise as pw
 from ..layers import reductions as red
-from ..layers.movement import align, broadcast_to
+from ..layers.movement import align, broadcast_to, unsqueeze
 from ..layers.softmax import log_softmax, logsumexp, softmax
 from ..tracer import Tracer
 from ..values import Unsupported
 from .call import Call, Operator, each, plain
 from .movement import MOVEMENT
+from .quantised import QUANTISERS, REFUSED
+from .scatters import RANKING, SCATTERS
 from .sequences import SEQUENCES
 from .signals import SIGNALS
 from .spatial import SPATIAL
@@ -78,6 +80,12 @@ def _addmm(call: Call) -> Tracer:
 def _bilinear(call: Call) -> Tracer:
     y = red.einsum("oij,...j,...i->...o", [call.weight, call.input2, call.input1])
     return pw.add_bias(y, call.bias)
+
+
+def _distances(call: Call) -> Tracer:
+    """Build `cdist` from the differences, since expanding the square would cancel digits."""
+    differences = pw.subtract(unsqueeze(call.x1, [-2]), unsqueeze(call.x2, [-3]))
+    return red.norm(differences, -1, order=call.p)
 
 
 def _batch_norm(call: Call) -> Tracer:
@@ -168,7 +176,8 @@ REDUCTIONS: dict[str, Operator] = {
     **each("amax max.default", _reducing(red.largest)),
     **each("amin min.default", _reducing(red.smallest)),
     **each("bmm dot matmul mm mv", plain(red.matmul, 2)),
-    "addmm": _addmm,
+    **each("addmm _sparse_addmm", _addmm),
+    **each("cdist _cdist_forward", _distances),
     "all": _reducing(red.all_true),
     "any": _reducing(red.any_true),
     "argmax": _reducing(red.argmax),
@@ -208,7 +217,11 @@ FAMILIES = {
     "Convolution, pooling and resizing": SPATIAL,
     "Normalisation": NORMS,
     "Shapes and movement": MOVEMENT,
+    "Writes at indices": SCATTERS,
+    "Sorting": RANKING,
+    "Quantisers": QUANTISERS,
     "Recurrence and attention": SEQUENCES,
     "Signals": SIGNALS,
 }
 OPERATORS = {name: operator for family in FAMILIES.values() for name, operator in family.items()}
+OPERATORS |= REFUSED

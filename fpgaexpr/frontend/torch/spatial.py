@@ -98,7 +98,7 @@ def _resize(kernel: resize.Kernel | None, call: Call, centred: bool = True) -> T
 
 
 SPATIAL: dict[str, Operator] = {
-    "convolution": _convolution,
+    **each("convolution _convolution", _convolution),
     **each(for_ranks("conv{}d.padding"), _same_or_valid),
     **{f"max_pool{n}d_with_indices": partial(_max_pool, n) for n in (1, 2, 3)},
     **{f"max_pool{n}d": partial(_max_pool, n) for n in (1, 2, 3)},
