@@ -55,7 +55,8 @@ def test_an_experimental_operator(body):
 
 
 def test_a_matlab_controller_is_checked_against_onnxruntime():
-    text = """g (float[1, 3] x, float[3] mean, float[5, 3] w, float[5] b) => (float[1, 5] y) {
+    text = """g (float[BatchSize, 3] x, float[3] mean, float[5, 3] w, float[5] b) =>
+        (float[BatchSize, 5] y) {
         s = Sub<broadcast = 1>(x, mean)  a = Gemm<transB = 1, broadcast = 1>(s, w, b)
         y = Relu(a) }"""
     model = parsed(text, 6, mean=V, w=normal(5, 3), b=normal(5))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import re
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper
 
 from ...errors import Error
-from ...ir import Array
+from ...ir import Array, Shape
 from ..boundary import cast_input
 from ..traced import ReferenceUnavailable
 from .order import all_nodes
@@ -100,9 +101,9 @@ class Runtime:
     ) -> None:
         self._model, self._inputs, self._name = model, inputs, name
         self._is_old = standard_opset(model) < OLDEST_RUNNABLE_OPSET
+        self._session = cache(self._start)
 
-    @cached_property
-    def _session(self) -> Any:
+    def _start(self, shapes: Sequence[Shape]) -> Any:
         """Start an onnxruntime session that is silent, single-threaded and unoptimised."""
         import onnxruntime
 
@@ -111,15 +112,22 @@ class Runtime:
         options.intra_op_num_threads = 1
         # Its fused integer kernels round differently from the graph that the file describes.
         options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+        model = self._upgrade(shapes) if self._is_old else self._model
         return onnxruntime.InferenceSession(
-            self._runnable_model().SerializeToString(), options, providers=["CPUExecutionProvider"]
+            model.SerializeToString(), options, providers=["CPUExecutionProvider"]
         )
 
-    def _runnable_model(self) -> onnx.ModelProto:
-        """Return the model, brought up to the oldest opset that onnxruntime runs."""
-        if not self._is_old:
-            return self._model
-        return onnx.version_converter.convert_version(self._model, OLDEST_RUNNABLE_OPSET)
+    def _upgrade(self, shapes: Sequence[Shape]) -> onnx.ModelProto:
+        """Return the model in the oldest opset that onnxruntime runs, which needs fixed shapes."""
+        model = copy.deepcopy(self._model)
+        by_name = dict(zip((info.name for info in self._inputs), shapes, strict=True))
+        for info in model.graph.input:
+            if info.name in by_name:
+                element_type = info.type.tensor_type.elem_type
+                info.type.CopyFrom(
+                    onnx.helper.make_tensor_type_proto(element_type, by_name[info.name])
+                )
+        return onnx.version_converter.convert_version(model, OLDEST_RUNNABLE_OPSET)
 
     def __call__(self, inputs: Sequence[Array]) -> Sequence[Array]:
         """Run the model on one array for each input, and return its outputs."""
@@ -133,7 +141,8 @@ class Runtime:
             dtype = onnx.helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
             feed[info.name] = cast_input(x, dtype)
         try:
-            return [np.asarray(y) for y in self._session.run(None, feed)]
+            session = self._session(tuple(x.shape for x in inputs) if self._is_old else ())
+            return [np.asarray(y) for y in session.run(None, feed)]
         except Exception as error:  # onnxruntime's own exceptions share no other base
             reason = _BOILERPLATE.sub("", str(error).strip().splitlines()[0]).strip(" .")
             if self._is_old or _BEYOND_THE_RUNTIME.search(str(error)):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -111,7 +112,7 @@ def _input_shapes(
     A size that is given for one input also holds for the axes of the same name in the others. Open
     batch axes share one size, which is 1 unless it is given.
     """
-    named: dict[str, int] = {}
+    named: dict[str, set[int]] = defaultdict(set)
     batch = 1
     for info in inputs:
         given, declared = options.shapes.get(info.name), declared_shape(info)
@@ -122,10 +123,11 @@ def _input_shapes(
                 f"shapes gives {info.name!r} {len(given)} axes, and it has {len(declared)}",
                 help="give every size, the batch axis too",
             )
-        sizes = zip(info.type.tensor_type.shape.dim, given, strict=True)
-        named |= {d.dim_param: size for d, size in sizes if d.dim_param not in _ANONYMOUS}
+        for size, number in zip(info.type.tensor_type.shape.dim, given, strict=True):
+            named[size.dim_param].add(number)
         if (axis := batch_axes[info.name]) is not None:
             batch = given[axis]
+    agreed = {name: min(n) for name, n in named.items() if len(n) == 1 and name not in _ANONYMOUS}
 
     def shape_of(info: onnx.ValueInfoProto) -> OpenShape:
         if info.name in options.shapes:
@@ -136,7 +138,7 @@ def _input_shapes(
             name = text_of(info.name)
             help = f"give it with shapes={{{name!r}: (1, ...)}}, or --shape {name}=1,..."
             raise Error(f"input {name!r} has no shape", help)
-        found = [named.get(size.dim_param) for size in info.type.tensor_type.shape.dim]
+        found = [agreed.get(size.dim_param) for size in info.type.tensor_type.shape.dim]
         if (axis := batch_axes[info.name]) is not None:
             found[axis] = found[axis] or batch
         return tuple(a if a is not None else b for a, b in zip(declared, found, strict=True))

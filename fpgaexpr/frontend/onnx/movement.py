@@ -134,23 +134,6 @@ def _pad(node: OnnxNode) -> Tracer:
     return move.pad(x, margins, node.get("mode", "constant"), fill)
 
 
-def _point_key(node: OnnxNode, batch: int = 0) -> tuple[object, ...]:
-    """Return the subscript that GatherND and ScatterND stand for, after `batch` shared axes."""
-    points = node[1].value
-    return (*np.indices(points.shape[:-1], sparse=True)[:batch], *np.moveaxis(points, -1, 0))
-
-
-def _element_key(node: OnnxNode) -> tuple[object, ...]:
-    """Return the subscript that ScatterElements stands for."""
-    return indexing.element_key(node[1].value, node[0].axis(node.get("axis", 0)))
-
-
-def _scatter(node: OnnxNode, key: tuple[object, ...]) -> Tracer:
-    """Write the node's updates at a subscript. A scatter that accumulates is refused."""
-    node.choice("reduction", "none", {"none": None})
-    return indexing.scatter(node[0], key, node[2])
-
-
 def _channels_first(node: OnnxNode) -> bool:
     """Return whether DepthToSpace or SpaceToDepth is in mode CRD."""
     return bool(node.choice("mode", "DCR", {"DCR": False, "CRD": True}))
@@ -166,18 +149,12 @@ MOVEMENT: dict[str, Operator] = {
     "Expand": lambda n: move.broadcast_to(n[0], np.broadcast_shapes(n[0].shape, n.values("", 1))),
     "EyeLike": _eye,
     "Flatten": _flatten,
-    "Gather": lambda n: indexing.gather(n[0], n[1], n.get("axis", 0)),
-    "GatherElements": lambda n: indexing.gather_elements(n[0], n[1], n.get("axis", 0)),
-    "GatherND": lambda n: indexing.subscript(n[0], _point_key(n, n.get("batch_dims", 0))),
     "NonZero": lambda n: Tracer.constant(np.argwhere(n[0].value).T),
     "OneHot": _one_hot,
     "Pad": _pad,
     "Range": _range,
     "Reshape": _reshape,
     "ReverseSequence": _reverse_sequence,
-    "Scatter": lambda n: _scatter(n, _element_key(n)),
-    "ScatterElements": lambda n: _scatter(n, _element_key(n)),
-    "ScatterND": lambda n: _scatter(n, _point_key(n)),
     "SequenceAt": lambda n: n.items[int(n[1])],
     "SequenceConstruct": lambda n: Items(n.tensors),
     "SequenceEmpty": lambda n: Items([]),

@@ -16,6 +16,7 @@ from ..layers.movement import swapaxes
 from ..layers.softmax import log_softmax, logsumexp, softmax
 from ..tracer import Tracer
 from ..values import Unsupported
+from .indices import INDICES
 from .movement import MOVEMENT
 from .node import Items, OnnxNode, Operator, dtype_of, plain
 from .quantised import QDQ
@@ -280,6 +281,7 @@ FAMILIES = {
     "Convolution, pooling and resizing": SPATIAL,
     "Normalisation": NORMS,
     "Shapes and movement": MOVEMENT,
+    "Gathers and scatters": INDICES,
     "Recurrence and attention": SEQUENCES,
     "Signals": SIGNALS,
     "Quantisation": QDQ,

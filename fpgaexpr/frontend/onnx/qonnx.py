@@ -17,7 +17,7 @@ from .node import OnnxNode, Operator, Outputs
 from .operators import OPERATORS
 from .spatial import channels_last
 
-QONNX_DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas")
+QONNX_DOMAINS = ("qonnx.custom_op.general", "finn.custom_op.general", "onnx.brevitas", "finn")
 
 _MOST_BITS = 32
 _LARGEST_WEIGHT = 1 << 16  # a larger whole number is no code, but a real that lost its fraction
@@ -115,9 +115,11 @@ def _quant_average_pool(node: OnnxNode) -> Tracer:
 
 def _im2col(node: OnnxNode) -> Tracer:
     """Build Im2Col, which lays each window of an NHWC image along the last axis."""
-    x, pads = node[0], node.get("pad_amount", [0] * 4)
-    x = pad(x, {1: pads[0::2], 2: pads[1::2]}, fill=node.get("pad_value", 0))
-    settings = node.need("kernel_size"), node.need("stride"), node.get("dilations", [1, 1])
+    # Early versions of FINN gave one number for all the sides and axes.
+    pads = np.broadcast_to(node.get("pad_amount", 0), 4).tolist()
+    x = pad(node[0], {1: pads[0::2], 2: pads[1::2]}, fill=node.get("pad_value", 0))
+    given = node.need("kernel_size"), node.need("stride"), node.get("dilations", 1)
+    settings = [np.broadcast_to(setting, 2).tolist() for setting in given]
     slides = [Slide(*column) for column in zip(*settings, strict=True)]
     for axis in (2, 1):
         slide = slides[axis - 1]
