@@ -4,6 +4,7 @@ import shutil
 # Each test process has one core. These must be set before NumPy is imported.
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["KERAS_BACKEND"] = "torch"
 
 import pytest
 

@@ -116,6 +116,11 @@ def trace(
     if not examples:
         raise Error("tracing needs an example of each input", help="call trace(model, example)")
     with step("Tracing the model"):
+        # On its torch backend, a Keras layer is a torch module too.
+        if isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
+            from ..frontend.keras.model import trace as from_keras
+
+            return Program(from_keras(model, examples, options))
         return Program(apply_options(_trace(model, examples, options), options))
 
 

@@ -23,7 +23,7 @@ STATE_HELP = "take any state or noise as an input and return the new state, or u
 
 # The paths of stack frames that are not the user's own code.
 _LIBRARIES = re.compile(
-    r"-packages/(torch|torchao|numpy|scipy)/|/fpgaexpr/(frontend|ir)/"
+    r"-packages/(torch|torchao|keras|numpy|scipy)/|/fpgaexpr/(frontend|ir)/"
     r"|/(contextlib|copy|inspect).py$|^<(eval|string)|^code/__torch__"
 )
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable
 
+from .keras import operators as keras
+from .keras.operations import OPERATIONS
 from .numpy.functions import FUNCTIONS, VIEWS
 from .numpy.scipy_functions import UNDISPATCHED
 from .onnx import operators as onnx
@@ -30,6 +32,13 @@ them the encoder layer, multi-head attention, recurrent cells and in-place write
 all may be applied to constants.
 
 {torch}
+
+## Keras
+
+These are the names of the layers' classes. Any other layer, a Lambda and a subclassed model are
+traced through the operations of `keras.ops` that they call. So are HGQ's layers.
+
+{keras}
 
 ## NumPy
 
@@ -63,6 +72,7 @@ def page() -> str:
     return _PAGE.format(
         onnx=_format_table([*onnx.FAMILIES.items(), *OTHER_FAMILIES.items()]),
         torch=_format_table(torch.FAMILIES.items()),
+        keras=_format_table([*keras.FAMILIES.items(), ("`keras.ops`", OPERATIONS)]),
         numpy=_format_names([*FUNCTIONS, *VIEWS]),
         scipy=_format_table((f"`{module}`", names) for module, names in UNDISPATCHED.items()),
     )

@@ -41,6 +41,12 @@ def _load_onnx(path: Path, options: LoadOptions) -> TracedModel:
     return onnx.load(path, options)
 
 
+def _load_keras(path: Path, options: LoadOptions) -> TracedModel:
+    from .keras.file import load
+
+    return load(path, options)
+
+
 def _load_exported(path: Path, options: LoadOptions) -> TracedModel:
     from . import torch
 
@@ -57,6 +63,7 @@ FORMULAS = ModelFormat("formula", (".fx",), _load_formulas)
 FORMATS = (
     FORMULAS,
     ModelFormat("ONNX", (".onnx",), _load_onnx, ("shapes", "constants", "outputs")),
+    ModelFormat("Keras", (".keras", ".h5", ".hdf5"), _load_keras, ("shapes", "outputs"), "keras"),
     ModelFormat("torch.export", (".pt2",), _load_exported, extra="torch", runs_code=True),
     ModelFormat(
         "TorchScript or torch.save",
