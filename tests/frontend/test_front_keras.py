@@ -94,7 +94,7 @@ SIDE_BY_SIDE = {
             L.SeparableConv2D(3, 3, padding="same"),
             L.Conv2DTranspose(2, (4, 3), 2, "same"),
             L.MaxPooling2D(3, 2, "same"),
-            L.AveragePooling2D(3, 2, "same"),
+            L.AveragePooling2D((2, 3), 2, "same"),
             L.GlobalAveragePooling2D(keepdims=True),
             L.UpSampling2D((2, 3), interpolation="bilinear"),
             L.Resizing(4, 9),

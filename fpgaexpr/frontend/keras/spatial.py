@@ -110,6 +110,25 @@ def _pool(pool: Callable[[Tracer, Sequence[Slide]], Tracer]) -> Builder:
     return _channels_first(lambda call, x: pool(x, _slides(call.layer, x, call.layer.pool_size)))
 
 
+def _average_pool(call: LayerCall) -> Any:
+    """Build an average pool, in which padding does not count.
+
+    Before version 3.16, Keras's torch backend repeats the edge where the padding is uneven. A model
+    may have been trained either way, so it is refused where the running Keras would differ.
+    """
+    build = _pool(partial(windows.average_pool, count_padding=False))
+    if call.layer.padding == "same":
+        shape = [size if axis in _space(call) else 1 for axis, size in enumerate(call.x.shape)]
+        trial = np.random.default_rng(0).random(shape, np.float32)
+        ours = build(replace(call, arguments={"inputs": Tracer.constant(trial)})).value
+        if not np.allclose(ours, call.interpreter.array(call.layer.call(trial)), atol=1e-5):
+            raise Unsupported(
+                "averages over uneven padding, which this Keras does unlike its other backends",
+                "use Keras 3.16 or later, or padding='valid'",
+            )
+    return build(call)
+
+
 def _pool_adaptively(call: LayerCall, x: Tracer, average: bool) -> Tracer:
     sizes = np.broadcast_to(call.layer.output_size, x.ndim - 2).tolist()
     return windows.adaptive_pool(x, sizes, average)
@@ -160,7 +179,6 @@ def _resize(call: LayerCall) -> Tracer:
 
 
 _MAX_POOL = _pool(windows.max_pool)
-_AVERAGE_POOL = _pool(partial(windows.average_pool, count_padding=False))
 
 SPATIAL: dict[str, Builder] = {
     **each_rank("Conv{}", _activated(_channels_first(_convolve))),
@@ -168,7 +186,7 @@ SPATIAL: dict[str, Builder] = {
     **each_of("DepthwiseConv1D DepthwiseConv2D", _activated(_channels_first(_convolve_depthwise))),
     **each_of("SeparableConv1D SeparableConv2D", _activated(_channels_first(_convolve_separable))),
     **each_rank("MaxPooling{}", _MAX_POOL),
-    **each_rank("AveragePooling{}", _AVERAGE_POOL),
+    **each_rank("AveragePooling{}", _average_pool),
     **each_rank("AdaptiveMaxPooling{}", _channels_first(partial(_pool_adaptively, average=False))),
     **each_rank(
         "AdaptiveAveragePooling{}", _channels_first(partial(_pool_adaptively, average=True))
@@ -184,7 +202,7 @@ SPATIAL: dict[str, Builder] = {
 }
 
 SPATIAL_OPERATIONS: dict[str, Builder] = {
-    "AveragePool": _AVERAGE_POOL,
+    "AveragePool": _average_pool,
     "Conv": _channels_first(_convolve_operation),
     "MaxPool": _MAX_POOL,
 }
