@@ -60,6 +60,7 @@ _CONSTRUCTORS = {"tensor", "as_tensor", "new_tensor"}  # these read the tensors 
 _KEEPS_GRID = re.compile(r"relu_?|max_pool\dd")
 # TorchScript fills what these return without the dispatcher, so it is taken as a constant.
 _ALLOCATORS = {"empty", "lift_fresh"}
+_NUDGE = 1e-3
 
 
 def record(model: nn.Module, arguments: tuple[Any, ...], names: Sequence[str]) -> fx.GraphModule:
@@ -77,13 +78,17 @@ def record(model: nn.Module, arguments: tuple[Any, ...], names: Sequence[str]) -
     if first.states:  # what is computed from a buffer that changes is no constant after all
         first = run(arguments, first.states)
     # Compiled code can read a tensor unseen. What it read then shows as a constant that differs.
-    moved = pytree.tree_map_only(Tensor, lambda x: x + 1 if x.is_floating_point() else x, arguments)
-    second = run(moved, first.states)
+    second = run(pytree.tree_map_only(Tensor, _nudge, arguments), first.states)
     pairs = zip(first.constants.values(), second.constants.values(), strict=True)
     same = partial(torch.allclose, atol=0, equal_nan=True)
     if str(first.graph) != str(second.graph) or not all(same(*pair) for pair in pairs):
         raise Unsupported(f"{_ARRAY[0]}, or draws random numbers outside it", _ARRAY[1])
     return fx.GraphModule(first.constants, first.graph)
+
+
+def _nudge(x: Tensor) -> Tensor:
+    """Move reals a little: well beyond rounding, but not so far that a cast gives another index."""
+    return x + (1 + x.abs()) * _NUDGE if x.is_floating_point() else x
 
 
 def _memory(tensor: Tensor) -> int:
