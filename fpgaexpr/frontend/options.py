@@ -88,15 +88,17 @@ NO_OPTIONS = LoadOptions()
 class OpenSizeError(Error):
     """Some sizes of a model's inputs are open, and `shapes` does not fix them.
 
-    `inputs` has every input that the program would have, in order. A batch axis counts as 1.
+    `inputs` has every input that the program would have, in order. A batch axis counts as 1. A
+    shape is None if even its rank is open, as in TorchScript: then it is a batch of one sample.
     """
 
-    def __init__(self, inputs: Mapping[str, OpenShape]) -> None:
+    def __init__(self, inputs: Mapping[str, OpenShape | None]) -> None:
         self.inputs = dict(inputs)
-        name, shape = next(item for item in inputs.items() if None in item[1])
-        sizes = ["N" if size is None else str(size) for size in shape]
+        name, shape = next((n, s) for n, s in inputs.items() if s is None or None in s)
+        sizes = ["N" if size is None else str(size) for size in shape or (1, None)]
+        fault = f"a dynamic size on axis {shape.index(None)}" if shape else "no shape in the file"
         super().__init__(
-            f"input {name!r} has a dynamic size on axis {shape.index(None)}",
+            f"input {name!r} has {fault}",
             f"give samples, or fix it with shapes={{{name!r}: ({', '.join(sizes)})}}, "
             f"or --shape {name}={','.join(sizes)}",
         )

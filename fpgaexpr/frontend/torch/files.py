@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from ...errors import Error
-from ..options import LoadOptions
+from ..options import LoadOptions, OpenSizeError
 from ..traced import TracedModel
 from ..tracer import check_shape
 from ..values import Unsupported
@@ -39,7 +39,7 @@ def load_saved(path: Path, options: LoadOptions) -> TracedModel:
         raise Error(f"{path} holds {held}, and not the model that uses them", _SCRIPT_HELP)
     if not hasattr(model, "forward"):
         raise Error(f"{path} has no `forward` method", "script or trace `forward` before saving")
-    return trace(model, _examples(path, model, options), options)
+    return trace(model, _examples(model, options), options)
 
 
 def _open(path: Path, load: Callable[[str], Any], help: str) -> Any:
@@ -50,7 +50,7 @@ def _open(path: Path, load: Callable[[str], Any], help: str) -> Any:
         raise Error(f"torch cannot read {path}: {cause_of(error)}", help) from None
 
 
-def _examples(path: Path, model: torch.nn.Module, options: LoadOptions) -> tuple[Any, ...]:
+def _examples(model: torch.nn.Module, options: LoadOptions) -> tuple[Any, ...]:
     """Return an example of each input, in the shapes that the options give.
 
     The file does not say which inputs are integers or masks, so the types are the first that run.
@@ -64,11 +64,9 @@ def _examples(path: Path, model: torch.nn.Module, options: LoadOptions) -> tuple
         (n for n, name in enumerate(names, 1) if required[name] or name in shapes), default=1
     )
     given = names[:count]
-    if name := next((name for name in given if name not in shapes), None):
-        raise Error(
-            f"{path} does not record the shape of its input {name!r}",
-            f"give samples, or the shape with its batch axis, as in shapes={{{name!r}: (1, 10)}} "
-            f"or --shape {name}=1,10",
+    if any(name not in shapes for name in given):
+        raise OpenSizeError(
+            {name: shapes.get(name) for name in given if name not in options.constants}
         )
     with explaining("cannot be copied", _SCRIPT_HELP):
         ready, failures = take_snapshot(model), []
