@@ -59,7 +59,11 @@ class Requirements:
     number: Annotated[
         str,
         one_of(NUMBERS),
-        Option("default: fixed for hardware, float32 for c, float64 for formula", sweeps=True),
+        Option(
+            "default: fixed for hardware, float32 for c, float64 for formula; "
+            "a quantised file stays in integers",
+            sweeps=True,
+        ),
     ]
     agreement: Annotated[
         Annotated[float, Meta(gt=0, le=1)] | None,

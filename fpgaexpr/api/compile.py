@@ -31,7 +31,7 @@ def compile(program: Program, target: str | None = None, **options: Any) -> Desi
     formulas `syntax` and `closed`.
     """
     data, options = split_data(options)
-    request = make_request(target, options)
+    request = make_request(target, options, _require_program(program).traced)
     job = prepare_job(program, request, data)
     try:
         return compile_design(job, request)
@@ -45,13 +45,17 @@ def compile(program: Program, target: str | None = None, **options: Any) -> Desi
 
 def prepare_job(program: Program, request: Request, data: Data) -> Job:
     """Read and check the data, and hold the trace to its source model."""
+    record("traced", _require_program(program).traced.program)
+    return Job.of(program.traced, program.ir, request, data)
+
+
+def _require_program(program: object) -> Program:
     if not isinstance(program, Program):
         raise Error(
             f"cannot compile a {type(program).__name__}",
             help="pass it through fpgaexpr.trace or fpgaexpr.load first",
         )
-    record("traced", program.traced.program)
-    return Job.of(program.traced, program.ir, request, data)
+    return program
 
 
 def compile_design(job: Job, request: Request) -> Design:

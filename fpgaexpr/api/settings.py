@@ -11,6 +11,7 @@ import numpy as np
 
 from ..device.board import Board, find_board
 from ..errors import Error
+from ..frontend.traced import TracedModel
 from ..job import Data
 from ..records import validate
 from ..request import OPTIONS, TARGETS, TYPES, Request, Requirements
@@ -25,8 +26,13 @@ def split_data(options: Mapping[str, Any]) -> tuple[Data, dict[str, Any]]:
     return data, {key: value for key, value in options.items() if key not in DATA}
 
 
-def make_request(target: object, options: Mapping[str, object]) -> Request:
-    """Validate the options, and fill in the defaults. An option that is None was not given."""
+def make_request(
+    target: object, options: Mapping[str, object], model: TracedModel | None = None
+) -> Request:
+    """Validate the options, and fill in the defaults. An option that is None was not given.
+
+    The default number format depends on the `model`, if it is quantised already.
+    """
     given = {key: value for key, value in options.items() if value is not None}
     board = find_board(given["board"]) if "board" in given else None
     if target is None and board is None:
@@ -34,7 +40,7 @@ def make_request(target: object, options: Mapping[str, object]) -> Request:
     if target is None and board is not None:
         target = board.targets[0]
     name: str = validate("target", target, TYPES["target"])
-    values: dict[str, Any] = {"target": name, "number": TARGETS[name].default_number}
+    values: dict[str, Any] = {"target": name, "number": _default_number(name, model)}
     for key, value in given.items():
         _require_option(key, name)
         values[key] = board if key == "board" else validate(key, _plain(value), TYPES[key])
@@ -46,6 +52,15 @@ def make_request(target: object, options: Mapping[str, object]) -> Request:
     if board is not None:
         request = apply_board(request, board, values)
     return replace(request, dsp=(max(request.dsp), min(request.dsp)))
+
+
+def _default_number(target: str, model: TracedModel | None) -> str:
+    """Return the target's usual format, or an integer one for a model that came with its own."""
+    usual = TARGETS[target].default_number
+    if model is None or not usual.startswith("float") or not model.is_quantised:
+        return usual
+    ports = [source.format.dtype for source in model.program.inputs if source.format]
+    return "int16" if any("16" in dtype for dtype in ports) else "int8"
 
 
 def _require_option(key: str, target: str) -> None:

@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from ..errors import Error
-from ..ir import Array, Input, Layer, Program, Type
+from ..ir import Array, Input, Layer, PortFormat, Program, Type
 from .layers.pointwise import cast, integer_range, rint
 from .traced import Reference, ReferenceUnavailable
 from .tracer import Tracer
@@ -36,6 +36,12 @@ def typed_input(name: str, shape: Iterable[int], dtype: DTypeLike) -> tuple[Trac
     given = Tracer.input(name, shape)
     with in_layer(Layer(name, "Input")):
         return given, cast(rint(given) if np.dtype(dtype).kind in "iu" else given, dtype)
+
+
+def short_integer_format(dtype: DTypeLike) -> PortFormat | None:
+    """Return the format that keeps a port's type, if that is an integer of at most 16 bits."""
+    type = np.dtype(dtype)
+    return PortFormat(type.name) if type.kind in "iu" and type.itemsize <= 2 else None
 
 
 def state_input(name: str, shape: Iterable[int], dtype: DTypeLike = np.float32) -> Tracer:

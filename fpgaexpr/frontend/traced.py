@@ -25,3 +25,5 @@ class TracedModel:
     example: tuple[Array, ...] | None = None  # the inputs that it was traced on, if any
     epsilon: float = 0.0  # the relative rounding error of the source model's own arithmetic
     reset_reference: Callable[[], object] | None = None  # puts the source's state back to its start
+    is_quantised: bool = False  # whether its file has integer inputs and layers, and their scales
+    rounds_its_own_way: bool = False  # whether the source's integer kernels may be a step off

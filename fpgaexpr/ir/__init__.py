@@ -3,7 +3,7 @@
 from .affine import Affine, Axis
 from .expr import Expr, Op
 from .load import Indirect, Load, Table
-from .program import Input, Layer, Node, Output, Program, Scan, Stage, State
+from .program import Input, Layer, Node, Output, PortFormat, Program, Scan, Stage, State
 from .types import Array, Shape, Type
 
 __all__ = [
@@ -18,6 +18,7 @@ __all__ = [
     "Node",
     "Op",
     "Output",
+    "PortFormat",
     "Program",
     "Scan",
     "Shape",

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from .affine import Axis, extent
 from .expr import Expr, Op, is_reduction, replace_nodes, walk
@@ -30,6 +33,32 @@ class Layer:
         return f"layer {self.name!r}" + (f" ({self.line})" if self.line else "")
 
 
+@dataclass(frozen=True)
+class PortFormat:
+    """How a model's file stores a port as integers: `real = scale * (stored - zero_point)`.
+
+    The program's own values stay real. An integer design keeps this format at the port.
+    """
+
+    dtype: str  # NumPy's name for the type
+    scale: float = 1.0
+    zero_point: int = 0
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and the greatest integer that the type holds."""
+        return int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max)
+
+    @property
+    def is_short(self) -> bool:
+        """Whether the type has at most 16 bits, so that its limits are a useful range."""
+        return np.dtype(self.dtype).itemsize <= 2
+
+    def decode(self, stored: ArrayLike) -> Array:
+        """Return the real values of stored integers."""
+        return np.asarray(self.scale * (np.asarray(stored, np.float64) - self.zero_point))
+
+
 @dataclass(frozen=True, eq=False)
 class Input:
     """A value that each run is given.
@@ -43,6 +72,7 @@ class Input:
     low: Array | None = None
     high: Array | None = None
     label: str = ""  # the user's own name for it
+    format: PortFormat | None = None
 
 
 @dataclass(frozen=True)
@@ -52,6 +82,7 @@ class Output:
     source: str
     shape: Shape
     label: str = ""  # the user's own name for it
+    format: PortFormat | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -226,6 +257,16 @@ class Program:
         """Replace each stage outside scans with `change(stage)`, in order."""
         nodes = (change(node) if isinstance(node, Stage) else node for node in self.nodes)
         return replace(self, nodes=tuple(nodes))
+
+    def with_formats(
+        self, inputs: Iterable[PortFormat | None], outputs: Iterable[PortFormat | None]
+    ) -> Program:
+        """Return the program with a format, or None, for each of its inputs and its outputs."""
+        return replace(
+            self,
+            inputs=tuple(replace(x, format=f) for x, f in zip(self.inputs, inputs, strict=True)),
+            outputs=tuple(replace(y, format=f) for y, f in zip(self.outputs, outputs, strict=True)),
+        )
 
     def names(self) -> Iterator[str]:
         """Yield the name of every value, those inside scans included."""

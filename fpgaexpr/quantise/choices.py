@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..ir import Array
+from ..ir import Array, PortFormat
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,6 +28,11 @@ class FixedFormat:
     @staticmethod
     def of(scale: ArrayLike, zero_point: ArrayLike, low: ArrayLike, high: ArrayLike) -> FixedFormat:
         return FixedFormat(np.asarray(scale, np.float64), *map(np.asarray, (zero_point, low, high)))
+
+    @staticmethod
+    def of_port(port: PortFormat) -> FixedFormat:
+        """Return the format in which a model's file stores a port."""
+        return FixedFormat.of(port.scale, port.zero_point, *port.limits)
 
     @property
     def arrays(self) -> tuple[Array, Array, Array, Array]:

@@ -168,7 +168,10 @@ def _row_shape(shape: Shape) -> Shape:
 
 
 def _as_rows(source: Input, array: Array, what: str) -> Array:
-    """Reshape one sample or a batch of them to `(rows, *source.shape)`, or refuse it."""
+    """Reshape one sample or a batch of them to `(rows, *source.shape)`, or refuse it.
+
+    An array in the very type of a quantised port holds its codes, as for the file's own runtime.
+    """
     shape, row = source.shape, _row_shape(source.shape)
     flattens = array.ndim > 2 and shape == (math.prod(array.shape[1:]),)  # paceval has no shapes
     if not (array.shape == shape or flattens or (array.ndim and array.shape[1:] in (row, shape))):
@@ -179,7 +182,10 @@ def _as_rows(source: Input, array: Array, what: str) -> Array:
         )
     if array.size == 0:
         raise Error(f"{what} has no rows")
-    rows = array.reshape(-1, *shape)
+    rows, port = array.reshape(-1, *shape), source.format
+    is_coded = port is not None and (port.scale, port.zero_point) != (1, 0)
+    if port and is_coded and source.type is Type.REAL and rows.dtype == port.dtype:
+        return port.decode(rows)
     if source.type is Type.INT and rows.dtype.kind == "f":
         refuse_elements(~np.isfinite(rows) | (rows != np.rint(rows)), what, "not a whole number")
     return rows

@@ -133,6 +133,8 @@ def typical_rows(
             low, high = example[index].min().astype(float), example[index].max().astype(float)
         elif limits is not None and np.max(limits[1] - limits[0]) < 1 << 16:
             low, high = np.maximum(limits[0], -128), np.minimum(limits[1], 255)
+        elif source.format is not None and source.format.is_short:
+            low, high = source.format.decode(source.format.limits)
         shape = (rows, *source.shape)
         count = math.prod(shape) if math.prod(shape) <= _TYPICAL_ELEMENTS else _PERIOD
         values = low + (high - low) * np.resize(rng.random(count), shape)

@@ -10,7 +10,7 @@ import onnx
 
 from ...errors import Error
 from ...ir import Layer, Program, Shape
-from ..boundary import build_program, typed_input
+from ..boundary import build_program, short_integer_format, typed_input
 from ..options import NO_OPTIONS, LoadOptions
 from ..traced import Reference, TracedModel
 from ..tracer import Tracer
@@ -24,6 +24,8 @@ from .node import dtype_of, text_of
 from .order import all_nodes
 from .rebatch import Rebatch
 from .walker import Interceptor, Walker
+
+_QUANTISERS = ("QGemm", "QLinear", "QuantizeLinear")  # how the names of such operators start
 
 
 def load(path: str | Path, options: LoadOptions = NO_OPTIONS) -> TracedModel:
@@ -55,7 +57,9 @@ def trace(
         require_batch_axis(graph, interface.inputs, interface.batch_axes, program, reference)
     types = {info.type.tensor_type.elem_type for info in graph.output}
     epsilon = np.finfo(np.float64 if onnx.TensorProto.DOUBLE in types else np.float32).eps
-    return TracedModel(program, reference, epsilon=float(epsilon))
+    quantises = any(text_of(node.op_type).startswith(_QUANTISERS) for node in graph.node)
+    is_quantised = quantises and all(source.format for source in program.inputs)
+    return TracedModel(program, reference, epsilon=float(epsilon), is_quantised=is_quantised)
 
 
 def _translate(
@@ -77,7 +81,10 @@ def _translate(
     may_cut = not all(map(walker.knows, all_nodes(graph)))
     walker.refusals.raise_if_any("" if outputs else advise_outputs(graph, walker.values, may_cut))
     tensors = [output for output in outputs or () if isinstance(output, Tracer)]
-    return build_program(inputs, tensors, [text_of(info.name) for info in graph.output])
+    program = build_program(inputs, tensors, [text_of(info.name) for info in graph.output])
+    types = (dtype_of(info.type.tensor_type.elem_type) for info in interface.inputs)
+    formats = map(short_integer_format, types), (short_integer_format(y.dtype) for y in tensors)
+    return program.with_formats(*formats)
 
 
 def _inline_functions(model: onnx.ModelProto, name: str) -> onnx.ModelProto:

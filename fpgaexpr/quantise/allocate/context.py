@@ -108,7 +108,9 @@ class QuantisationContext:
     def apply(self, choices: Choices) -> Lowered:
         """Return the integer program that the choices stand for."""
         number, widths = self.requirements.number, self.product_widths
-        lowered = apply_choices(self.structure, self.statistics, choices, widths, number)
+        lowered = apply_choices(
+            self.structure, self.statistics, choices, widths, number, not self.mode.is_hardware
+        )
         values = dict(lowered.values)
         for name, offset in self._offsets.items():
             values[name] = replace(values[name], zero_point=np.array(offset))

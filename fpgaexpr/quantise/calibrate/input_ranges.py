@@ -95,9 +95,12 @@ class InputRanges:
     def _certain_limits(self, index: int, source: Input) -> tuple[tuple[Array, Array] | None, bool]:
         """Return the input's limits if they are certain, and whether the model takes only integers.
 
-        If the model's own quantiser gives the input a format, keep that in `own_formats`.
+        If the model's file or its quantiser gives the input a format, keep that in `own_formats`.
         """
         limits, format = known_limits(self._structure, source)
+        if source.format is not None and source.format.is_short:
+            format = FixedFormat.of_port(source.format)
+            limits = format.decode(format.low), format.decode(format.high)
         is_cast = format is not None and format.high - format.low >= MOST_LEVELS
         if is_cast:  # a wide integer type says nothing about the values in it
             limits = None

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...ir import Array, Input, Load, Node, Program, Scan, Shape, Stage, State, Type
+from ...ir import Array, Input, Load, Node, PortFormat, Program, Scan, Shape, Stage, State, Type
 from ...ir.affine import numbered_axes
 from ...ir.expr import load
 from ...ir.intervals import Intervals, add_stage, declared_interval, prove_intervals
@@ -30,17 +30,18 @@ def apply_choices(
     choices: Choices,
     rule: WidthRule,
     number: str,
+    for_processor: bool,
 ) -> Lowered:
     """Return the integer form of the structure's program, with the encoding of every value.
 
     `rule` gives the widths inside each weighted sum, and `number` names the format.
     """
-    lowering, real = _Lowering(structure, stats, choices, rule), structure.program
+    lowering, real = _Lowering(structure, stats, choices, rule, for_processor), structure.program
     return Lowered(
         lowering.program(real),
         number,
-        tuple(lowering.encoding(source.name, source.shape) for source in real.inputs),
-        tuple(lowering.encoding(output.source, output.shape) for output in real.outputs),
+        tuple(lowering.encoding(x.name, x.shape, x.format) for x in real.inputs),
+        tuple(lowering.encoding(y.source, y.shape, y.format) for y in real.outputs),
         {name: lowering.encoding(name, value.shape) for name, value in structure.values.items()},
     )
 
@@ -49,7 +50,12 @@ class _Lowering:
     """Lowers stages in order, and keeps the format and the proved range of each value so far."""
 
     def __init__(
-        self, structure: Structure, stats: CalibrationStatistics, choices: Choices, rule: WidthRule
+        self,
+        structure: Structure,
+        stats: CalibrationStatistics,
+        choices: Choices,
+        rule: WidthRule,
+        for_processor: bool,
     ) -> None:
         self._structure, self._choices, self._product_widths = structure, choices, rule
         self._shapes = {name: value.shape for name, value in structure.values.items()}
@@ -57,8 +63,13 @@ class _Lowering:
         for name, state in structure.state_writers.items():
             if state in self._formats:
                 self._inherit(name, state)
+        for output in structure.program.outputs:
+            if output.format and structure.values[output.source].type is Type.REAL:
+                self._formats[output.source] = FixedFormat.of_port(output.format)
         self._proved = proved = Intervals()
-        self._context = LoweringContext(self._shapes, self._formats, proved, stats, structure.sums)
+        self._context = LoweringContext(
+            self._shapes, self._formats, proved, stats, structure.sums, for_processor
+        )
         self._namer = Namer(structure.values)
 
     def program(self, real: Program) -> Program:
@@ -77,8 +88,11 @@ class _Lowering:
         ]
         return Program(inputs, tuple(nodes), real.outputs, tuple(lowered))
 
-    def encoding(self, name: str, view: Shape) -> Encoding:
-        """Return the narrowest C type, the scale and the zero point of a value seen as `view`."""
+    def encoding(self, name: str, view: Shape, port: PortFormat | None = None) -> Encoding:
+        """Return the C type, the scale and the zero point of a value seen as `view`.
+
+        The type is the narrowest that holds the value, unless it is a `port` that keeps its own.
+        """
         found = self._proved.values[name]
         low, high = found.low, found.high
         format = self._formats.get(name)
@@ -86,6 +100,8 @@ class _Lowering:
             low = min(low, int(format.low.min()))
         bits = next(size for size in (8, 16, 32, 64) if bit_width(low, high) <= size)
         dtype = f"{'' if low < 0 else 'u'}int{bits}"
+        if port is not None and port.limits[0] <= low and high <= port.limits[1]:
+            dtype = port.dtype
         if format is None:
             return Encoding(dtype)
         viewed = format.rearrange(lambda x: _plain(reshape_compact(x, self._shapes[name], view)))

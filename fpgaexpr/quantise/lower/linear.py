@@ -17,6 +17,8 @@ from ..analysis.expressions import compact, with_rank
 from ..choices import FixedFormat
 
 WORD = 62  # bits of magnitude that any node may have
+_REGISTER = 2**31  # the magnitude that a processor's signed word holds
+_TRIED_FACTORS = 64  # by which a sum may be magnified to fill that word
 _SHORT_MULTIPLIER = 255  # a multiplier up to this is cheap, however wide its operand
 # The error that inexact multipliers may add to a result, in steps, for NEAR and for the others.
 _NEAR_SLACK, _EXACT_SLACK = 0.25, 2.0**-16
@@ -58,10 +60,15 @@ class ScaledSum:
 
 
 class IntegerBuilder:
-    """Builds the integer nodes of one stage, and knows the proved range of each."""
+    """Builds the integer nodes of one stage, and knows the proved range of each.
 
-    def __init__(self, stage: Stage, shapes: Mapping[str, Shape], found: Intervals) -> None:
-        self.stage, self._shapes = stage, shapes
+    `for_processor` prefers the forms that are fast with 32-bit registers.
+    """
+
+    def __init__(
+        self, stage: Stage, shapes: Mapping[str, Shape], found: Intervals, for_processor: bool
+    ) -> None:
+        self.stage, self._shapes, self._for_processor = stage, shapes, for_processor
         self._scratch = Intervals(dict(found.values))
         self._known: dict[Expr, Interval] = {}
 
@@ -147,6 +154,10 @@ class IntegerBuilder:
             used is e and np.allclose(m * 2.0**-own, gain, 1e-12, 0)
             for (used, m, own), (e, gain) in pairs
         )
+        is_wide = np.max(span + np.abs(offset)) * 2.0**shift >= _REGISTER
+        is_slow = self._for_processor and rounding is Rounding.EVEN and is_wide and not exact
+        if is_slow and (result := self._high_word_product(terms, offset, limit)) is not None:
+            return self.clamp(result, target.low, target.high)
         if rounding is Rounding.DOWN and not exact:
             offset = offset + slack * len(terms)  # integer results must not fall just short
         bias = np.floor(offset * 2.0**shift + 1e-5)
@@ -156,6 +167,40 @@ class IntegerBuilder:
             # A tie has just reached the next level, and goes back if that one is odd.
             total = total - (shift_right(total, shift) & self.constant(ties, "ties"))
         return self.clamp(shift_right(total, shift), target.low, target.high)
+
+    def _high_word_product(
+        self, terms: Mapping[Expr, Array], offset: Array, limit: Array
+    ) -> Expr | None:
+        """Return the floor of a scaled sum as `(total * multiplier) >> shift`, with a shift of 32
+        or more, or None if that cannot be as accurate as `_EXACT_SLACK` within `limit`.
+
+        The total is in units of the widest term's gain, magnified to fill a register, and has the
+        offset in it. So there is no 64-bit addition or shift, and one instruction gives the result.
+        """
+        sizes = {integer: self.size(integer) for integer in terms}
+        widest = max(terms, key=lambda integer: sizes[integer].max())
+        # A channel without weights may have any gain, and its own is often too small to use.
+        unit = compact(np.where(sizes[widest] > 0, terms[widest], terms[widest].max()))
+        if np.any(unit <= 0):
+            return None
+        ratios = {e: np.ones(()) if e is widest else gain / unit for e, gain in terms.items()}
+        largest = np.max(
+            sum(np.abs(r) * sizes[e] for e, r in ratios.items()) + np.abs(offset / unit)
+        )
+        most = int((_REGISTER - 1) / (largest + sum(size.max() for size in sizes.values()) + 1))
+        if most < 1:
+            return None
+        # A power of two takes no multiply. Some other factor may suit the other terms better.
+        for factor in (1 << most.bit_length() - 1, *range(most, 0, -1)[:_TRIED_FACTORS]):
+            shift = int(np.floor(np.log2((_REGISTER - 1) * factor / unit.max())))
+            gain = unit / factor
+            error = sum(_rounding_error(r * factor, 0) * sizes[e] for e, r in ratios.items()) * gain
+            error = error + gain / 2 + _rounding_error(gain, shift) / gain * limit
+            if 32 <= shift <= WORD and np.max(error) <= _EXACT_SLACK:
+                total = self._weighted_total([(e, np.rint(r * factor)) for e, r in ratios.items()])
+                total = self.plus(total, np.rint(offset / gain))
+                return self.times(total, np.rint(gain * 2.0**shift)) >> shift
+        return None
 
     def _weighted_total(self, terms: list[tuple[Expr, Array]]) -> Expr:
         """Return the sum of the integers times their factors, subtracting the negative ones."""

@@ -73,6 +73,7 @@ class LoweringContext:
     intervals: Intervals
     statistics: CalibrationStatistics
     sums: Mapping[str, tuple[WeightedSum, ...]]  # the weighted sums in each stage
+    for_processor: bool
 
 
 class StageLowering:
@@ -87,7 +88,9 @@ class StageLowering:
     ) -> None:
         self._stage, self._context, self._widths, self._weights = stage, context, widths, weights
         self._sums = {product.node: product for product in context.sums.get(stage.name, ())}
-        self.builder = IntegerBuilder(stage, context.shapes, context.intervals)
+        self.builder = IntegerBuilder(
+            stage, context.shapes, context.intervals, context.for_processor
+        )
         self._sizes = Magnitudes(stage, context.statistics)
         self._built: dict[Expr, tuple[Array, ScaledSum]] = {}  # with the scale that was asked for
         self._integers: dict[Expr, Expr] = {}
