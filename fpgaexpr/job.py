@@ -83,7 +83,8 @@ class Job:
         with step("Checking the trace against the source model"):
             if traced.reset_reference is not None:
                 traced.reset_reference()
-            return Job(model, data, typical, check_trace(full, traced.reference, rows))
+            check = check_trace(full, traced.reference, rows, traced.rounds_its_own_way)
+            return Job(model, data, typical, check)
 
 
 def _stepwise(full: ir.Program, samples: Any) -> tuple[ir.Program, Any]:

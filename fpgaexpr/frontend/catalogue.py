@@ -11,6 +11,8 @@ from .numpy.functions import FUNCTIONS, VIEWS
 from .numpy.scipy_functions import UNDISPATCHED
 from .onnx import operators as onnx
 from .onnx.domains import OTHER_FAMILIES
+from .tflite import operators as tflite
+from .tflite.graph import CONTROL_FLOW, VARIABLES
 from .torch import operators as torch
 
 _PAGE = """\
@@ -24,6 +26,13 @@ This page is generated: `python -m fpgaexpr.frontend.catalogue > docs/operators.
 Every opset is read, and local functions are inlined.
 
 {onnx}
+
+## TFLite
+
+These include all the builtin operators of TFLite Micro. Custom operators are refused.
+[Coming from TFLite Micro](from-tflite-micro.md) has the types and the limits.
+
+{tflite}
 
 ## PyTorch
 
@@ -71,6 +80,9 @@ def page() -> str:
     """Return the text of docs/operators.md."""
     return _PAGE.format(
         onnx=_format_table([*onnx.FAMILIES.items(), *OTHER_FAMILIES.items()]),
+        tflite=_format_table(
+            [*tflite.FAMILIES.items(), ("Control flow", CONTROL_FLOW), ("Variables", VARIABLES)]
+        ),
         torch=_format_table(torch.FAMILIES.items()),
         keras=_format_table([*keras.FAMILIES.items(), ("`keras.ops`", OPERATIONS)]),
         numpy=_format_names([*FUNCTIONS, *VIEWS]),

@@ -47,6 +47,12 @@ def _load_keras(path: Path, options: LoadOptions) -> TracedModel:
     return load(path, options)
 
 
+def _load_tflite(path: Path, options: LoadOptions) -> TracedModel:
+    from . import tflite
+
+    return tflite.load(path, options)
+
+
 def _load_exported(path: Path, options: LoadOptions) -> TracedModel:
     from . import torch
 
@@ -64,6 +70,7 @@ FORMATS = (
     FORMULAS,
     ModelFormat("ONNX", (".onnx",), _load_onnx, ("shapes", "constants", "outputs")),
     ModelFormat("Keras", (".keras", ".h5", ".hdf5"), _load_keras, ("shapes", "outputs"), "keras"),
+    ModelFormat("TFLite", (".tflite",), _load_tflite, ("shapes", "constants", "outputs", "states")),
     ModelFormat("torch.export", (".pt2",), _load_exported, extra="torch", runs_code=True),
     ModelFormat(
         "TorchScript or torch.save",

@@ -10,6 +10,7 @@ from ..ir import Layer
 from .values import Unsupported, in_layer
 
 _USUAL_HELP = "docs/operators.md lists what is supported; do this step in your application instead"
+_MALFORMED_HELP = "check that the model runs in its own framework, and export it again"
 
 # What building a layer raises when its operands or attributes make no sense together.
 _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeError)
@@ -18,9 +19,16 @@ _MALFORMED = (ValueError, TypeError, LookupError, ArithmeticError, AttributeErro
 class Refusals:
     """The parts of a model that cannot be compiled, each with advice for the user."""
 
-    def __init__(self, usual_help: str = _USUAL_HELP) -> None:
-        self._usual_help = usual_help
+    def __init__(
+        self, usual_help: str = _USUAL_HELP, malformed_help: str = _MALFORMED_HELP
+    ) -> None:
+        self._usual_help, self._malformed_help = usual_help, malformed_help
         self._found: dict[str, str] = {}
+
+    @property
+    def count(self) -> int:
+        """How many faults have been recorded."""
+        return len(self._found)
 
     def add(self, layer: Layer, fault: str, help: str | None = None) -> None:
         """Record a fault, worded as a predicate that follows the layer's name."""
@@ -42,8 +50,7 @@ class Refusals:
         except Unsupported as error:
             self.add(layer, f"{error.message}, in {operator}", error.help)
         except _MALFORMED as error:
-            help = "check that the model runs in its own framework, and export it again"
-            self.add(layer, f"is malformed, in {operator}: {error}", help)
+            self.add(layer, f"is malformed, in {operator}: {error}", self._malformed_help)
 
     def raise_if_any(self, last_help: str = "") -> None:
         """Raise one error that lists every recorded fault, if there is any."""

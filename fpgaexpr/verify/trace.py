@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from ..accuracy.metrics import absolute_errors
 from ..errors import VerificationError
 from ..frontend.traced import Reference, ReferenceUnavailable
-from ..ir import Array, Expr, Op, Program, Stage, Type
+from ..ir import Array, Expr, Op, Program, Type
 from ..ir.expr import COMPARISONS, rewrite, walk
 from ..passes.stateful import run_steps
 from ..samples.batch import integer_limits
@@ -27,6 +27,8 @@ _SATURATING = {Op.SIGMOID, Op.TANH, Op.ERF}
 _SPREAD_SHARE, _ROUNDED_SPREAD_SHARE, _SIZE_SHARE = 0.001, 0.02, 1e-5
 # One random perturbation understates the worst case, so its effect is multiplied by these.
 _INPUT_NOISE_FACTOR, _FUNCTION_NOISE_FACTOR = 16, 8
+# To stand for kernels that round their own way, one code in this many is raised by a step.
+_RAISED_ONE_IN, _REQUANTISATION_FACTOR, _CHANGED_SHARE = 8, 3, 0.1
 _MASKED = 1e7  # an output this large may be a masked score, which says nothing of the spread
 
 
@@ -38,12 +40,20 @@ class TraceCheck:
     warnings: tuple[str, ...] = ()
 
 
-def check_trace(program: Program, reference: Reference, samples: Sequence[Array]) -> TraceCheck:
+def check_trace(
+    program: Program,
+    reference: Reference,
+    samples: Sequence[Array],
+    rounds_its_own_way: bool = False,
+) -> TraceCheck:
     """Raise a `VerificationError` if the program differs from its source on a few of the samples.
 
     The source runs in float32, so it is allowed what such rounding does to this very program. Next
     to a threshold, that can be a whole step: a program that has any may differ on a few rows.
     With states, the samples are consecutive calls, and the source must have been reset.
+
+    A source that `rounds_its_own_way` has integer kernels which may be a step off in any layer. It
+    is allowed what that does to the outputs, and a few changed elements in an integer output.
     """
     searched = int(max(_SEARCH_WORK / max(program.multiply_accumulates, 1), _ROWS))
     searched = _CALLS if program.states else searched
@@ -78,6 +88,11 @@ def check_trace(program: Program, reference: Reference, samples: Sequence[Array]
         error = errors.reshape(rows, -1).max(axis=1)
         if error.max() > allowed and ours.dtype.kind == "f":
             allowed += _rounding_noise(program, inputs, index, ours, bool(ops & _ROUNDINGS))
+        if error.max() > allowed and rounds_its_own_way:
+            if ours.dtype.kind == "f":
+                allowed += _requantisation_noise(program, inputs, index, ours)
+            else:
+                error = np.quantile(errors.reshape(rows, -1), 1 - _CHANGED_SHARE, axis=1)
         if np.count_nonzero(error > allowed + 1e-30) > excused:
             raise _differs(f"output {name!r} is off by {error.max():.3g}; {allowed:.3g} is allowed")
         largest = max(largest, float(absolute_errors(ours, theirs).max()))
@@ -121,17 +136,37 @@ def _rounding_noise(
     """Estimate what float32 may do to an output, by perturbing the inputs and the functions."""
 
     def moved(each: Program, rows: Sequence[Array]) -> float:
-        errors = absolute_errors(run_steps(each, rows)[0][index], output)
-        return float(np.median(errors.reshape(len(output), -1).max(axis=1)))
+        return _median_change(each, rows, index, output)
 
     def raised(node: Expr) -> Expr:
         return node + _FLOAT32_NOISE if node.op in _SATURATING and node.type is Type.REAL else node
 
-    def with_raised(stage: Stage) -> Stage:
-        return replace(stage, value=rewrite(stage.value, raised))
-
     of_inputs = 0 if rounds else _INPUT_NOISE_FACTOR * moved(program, list(map(_perturb, inputs)))
-    return of_inputs + _FUNCTION_NOISE_FACTOR * moved(program.map_stages(with_raised), inputs)
+    return of_inputs + _FUNCTION_NOISE_FACTOR * moved(_rewritten(program, raised), inputs)
+
+
+def _requantisation_noise(
+    program: Program, inputs: Sequence[Array], index: int, output: Array
+) -> float:
+    """Estimate how far an output moves if a share of every quantiser's codes are a step off."""
+
+    def raised(node: Expr) -> Expr:
+        return node.with_args([node.args[0] + 1 / _RAISED_ONE_IN]) if node.op is Op.ROUND else node
+
+    port = program.outputs[index].format
+    step = port.scale if port else 0
+    moved = _median_change(_rewritten(program, raised), inputs, index, output)
+    return _REQUANTISATION_FACTOR * max(moved, step)
+
+
+def _rewritten(program: Program, rule: Callable[[Expr], Expr]) -> Program:
+    return program.map_stages(lambda stage: replace(stage, value=rewrite(stage.value, rule)))
+
+
+def _median_change(program: Program, inputs: Sequence[Array], index: int, output: Array) -> float:
+    """Return how far a program's output is from a given one, in the median row."""
+    errors = absolute_errors(run_steps(program, inputs)[0][index], output)
+    return float(np.median(errors.reshape(len(output), -1).max(axis=1)))
 
 
 def _perturb(values: Array) -> Array:

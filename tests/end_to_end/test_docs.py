@@ -1,9 +1,10 @@
 """Check that the manual's examples run, and that its links lead somewhere.
 
-The examples of one page run in order, in a folder that starts with net.onnx, x.npy and samples.npy.
-A block marked `python` is executed, and one marked `c` is compiled. In a block marked `sh`, the
-lines that call fpgaexpr are run; each must succeed, or exit with 1 if it starts with `!`. Other
-blocks are not run, so commands that need a board or a vendor's tool are marked `text`.
+The examples of one page run in order, in a folder that starts with net.onnx, net.tflite, x.npy
+and samples.npy. A block marked `python` is executed, and one marked `c` is compiled. In a block
+marked `sh`, the lines that call fpgaexpr are run; each must succeed, or exit with 1 if it starts
+with `!`. Other blocks are not run, so commands that need a board or a vendor's tool are marked
+`text`.
 """
 
 import re
@@ -14,6 +15,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from product import X, cli
+
+from fuzz.tflite_models import classifier
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -39,6 +42,7 @@ def run_examples(page, need):
     if "verilog" in text:
         need("verilator")
     np.save("samples.npy", X)
+    classifier().save(Path("net.tflite"))
     blocks, scope = re.findall(r"(?ms)^```(\w+)\n(.*?)^```", text), {}
     assert blocks
     for language, block in blocks:

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 
-from ...ir import Input
+from ...ir import Input, Type
 from ..tracer import Tracer
 from ..values import Loop, Sink, Value, current_layer
 from .activations import sigmoid
@@ -162,7 +162,8 @@ def record_scan(
     """Record a scan whose step is traced already. Return its outputs, stacked, and its last states.
 
     Each of `sequences` pairs a tensor with the placeholder input that stands for one of its rows.
-    The step may read nothing but its placeholders and constants.
+    The step may read nothing but its placeholders and constants. A sequence or a state stays an
+    integer if its placeholder is one.
     """
     if any(state.leaving.shape != state.initial.shape for state in states):
         raise ValueError("a state changes its shape")
@@ -174,14 +175,21 @@ def record_scan(
             return elementwise(lambda element: element, x).as_value()
         return value
 
+    def fed(x: Tracer, placeholder: Tracer) -> Tracer:
+        return x if placeholder.type is Type.INT else as_real(x)
+
+    def start(state: Carried) -> Value:
+        convert = real if state.entering.type is Type.REAL else lambda code: code
+        return elementwise(convert, state.initial, role="first state").as_value()
+
     nexts: list[Value] = []
     for state in states:
-        nexts.append(written(as_real(state.leaving), nexts))
+        nexts.append(written(fed(state.leaving, state.entering), nexts))
     emitted: list[Value] = []
     for output in outputs:
         emitted.append(written(output, emitted))
-    given = [as_real(sequence).as_value() for sequence, _ in sequences]
-    starts = [elementwise(real, state.initial, role="first state").as_value() for state in states]
+    given = [fed(sequence, row).as_value() for sequence, row in sequences]
+    starts = list(map(start, states))
     roles = [*final_roles, *["last state"] * len(states)][: len(states)]
     results, finals = [Value() for _ in outputs], [Value(role) for role in roles]
     loop = Loop(
@@ -199,5 +207,5 @@ def record_scan(
         value.origin = loop
     return (
         [Tracer(v, (length, *y.shape), y.dtype) for v, y in zip(results, outputs, strict=True)],
-        [Tracer(v, s.initial.shape, float) for v, s in zip(finals, states, strict=True)],
+        [Tracer(v, s.initial.shape, s.entering.dtype) for v, s in zip(finals, states, strict=True)],
     )
