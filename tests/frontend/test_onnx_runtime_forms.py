@@ -92,6 +92,11 @@ def test_the_qoperator_form_multiplies_its_trained_integers(level, per_channel, 
     stages = assert_mostly_equal(path).stages()
     terms = [r.args[0] for stage in stages for r in stage.reductions if r.args[0].op is Op.MUL]
     assert terms and all(term.type is Type.INT for term in terms)
+    if per_channel:
+        program, rows = fx.load(path), normal(100, 2, 6, 6)
+        design = fx.compile(program, "c", number="int8")
+        assert "not checked" not in repr(design)
+        assert np.mean(np.abs(design(rows) - program(rows)) < 1e-3) > 0.95
 
 
 def test_the_qdq_form_in_onnxruntimes_own_domain(tmp_path):

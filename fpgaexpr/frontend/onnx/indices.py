@@ -12,7 +12,14 @@ from ..tracer import Tracer
 from ..values import Unsupported
 from .node import OnnxNode, Operator
 
-_REDUCTIONS = {"none": None, "add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
+_REDUCTIONS = {
+    "none": None,
+    "add": "sum",
+    "mul": "prod",
+    "max": "amax",
+    "min": "amin",
+    "mean": "mean",
+}
 
 
 def _point_key(node: OnnxNode, batch: int = 0) -> tuple[object, ...]:
