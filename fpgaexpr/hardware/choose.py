@@ -10,6 +10,7 @@ from ..ir import Program, Scan
 from ..ir.affine import extent
 from ..ir.unroll import count_scalar_operations
 from ..mode import Architecture, Mode
+from ..passes.butterflies import has_spectrum
 from ..request import TARGETS, Request
 
 _MOST_UNROLLED_LANES = 100_000
@@ -46,6 +47,8 @@ def is_small(model: Program, number: str) -> bool:
     """Return whether the model is small enough to unroll when the user gives no interval."""
     if model.states or any(isinstance(node, Scan) for node in model.nodes):
         return False  # unrolled, a recurrence would grow with its length
+    if has_spectrum(model):
+        return False  # its values are wide, so a few thousand products take 200,000 LUTs
     if domain_points(model) > 2 * _SMALL_MULTIPLY_ACCUMULATES:
         return False
     if number.startswith("float"):

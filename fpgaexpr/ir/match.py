@@ -40,6 +40,10 @@ def literal_values(node: Expr) -> Array:
     return node.load.source.data
 
 
+def is_square(node: Expr) -> bool:
+    return node.op is Op.MUL and node.args[0] is node.args[1]
+
+
 def is_static(root: Expr) -> bool:
     """Return whether an expression reads no input and no stage, so is known at compile time."""
     return not any(node.reads_value for node in walk(root))

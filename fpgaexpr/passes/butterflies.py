@@ -1,11 +1,12 @@
-"""Computes the passes of an FFT in floats by butterflies, which share most of their additions.
+"""Computes the passes of an FFT by butterflies, which share most of their additions.
 
 A pass is a weighted sum whose weights are a small DFT's, times a twiddle factor for each term. It
 is recognised by those numbers, so a DFT that the user wrote as a matrix gains too. The new stage
 computes all the outputs of one butterfly, and selects among them by position. A processor writes
 that choice out, and so computes each butterfly once.
 
-Integers keep the weighted sums, which round only once for each output.
+`use_butterflies` applies this to floats, and the quantiser applies it to integers on a processor.
+Integer hardware keeps the weighted sums, which it can fold onto any number of multipliers.
 """
 
 from __future__ import annotations
@@ -31,6 +32,15 @@ _ROUNDING = 1e-12  # relative differences below this are the rounding of float64
 _ZERO = const(0, Type.REAL)
 
 
+@dataclass(frozen=True)
+class Butterfly:
+    """A stage's sum as `gain * value`. The second factor of each product is a literal."""
+
+    value: Expr
+    gain: float
+    radix: int
+
+
 def use_butterflies(program: Program) -> Program:
     """Replace each sum that is a small DFT with its butterfly, which takes in a window too."""
     readers = Counter([*(name for node in program.nodes for name in node.reads), *program.sinks])
@@ -38,6 +48,11 @@ def use_butterflies(program: Program) -> Program:
     changed = program.map_stages(lambda stage: _rewrite_stage(stage, windows))
     is_same = all(a is b for a, b in zip(changed.stages(), program.stages(), strict=True))
     return program if is_same else remove_dead_code(changed)
+
+
+def has_spectrum(program: Program) -> bool:
+    """Return whether the program holds an FFT of more than one pass."""
+    return sum(find_butterfly(stage) is not None for stage in program.stages()) > 1
 
 
 def _is_window(stage: Stage) -> bool:
@@ -125,7 +140,7 @@ def _factor(weights: Array) -> tuple[Array, Array] | None:
         gains = np.fft.ifft(weights[..., 0]) * np.where(2 * bins % radix, 2 * (2 * bins < radix), 1)
     else:
         rotations = weights[..., 0] - 1j * weights[..., 1]
-        if not rotations.all():
+        if not rotations.all() or np.ptp(np.abs(rotations)) > _ROUNDING * np.abs(rotations).max():
             return None
         twiddles = rotations[:, 0] / rotations[:, 0, :1]
         gains = np.fft.ifft(rotations / twiddles[:, None])
@@ -137,24 +152,35 @@ def _factor(weights: Array) -> tuple[Array, Array] | None:
 
 def _rewrite_stage(stage: Stage, windows: dict[str, Stage]) -> Stage:
     """Return the stage with a butterfly for its sum, or as it is if that is no small DFT."""
+    found = find_butterfly(stage)
+    if found is None:
+        return stage
+    value = found.value if abs(found.gain - 1) < _ROUNDING else found.value * found.gain
+    stage = replace(stage.replace_nodes({stage.reductions[0]: value}), reduce_axes=())
+    inlined = inline_producers(stage, windows.get)
+    return inlined if windows.keys().isdisjoint(inlined.reads) else stage
+
+
+def find_butterfly(stage: Stage) -> Butterfly | None:
+    """Return the butterfly that computes the stage's one sum, if that is a small DFT."""
     sizes = [axis.size for axis in stage.reduce_axes]
     if len(stage.reductions) != 1 or sizes[0] > _LARGEST_RADIX or sizes[1:] not in ([], [2]):
-        return stage
+        return None
     factors = sum_of_products(stage.reductions[0], Type.REAL, lambda factor: factor.reads_table)
     if factors is None or not factors[1].reads_value:
-        return stage
+        return None
     weight, operand = factors
     groups = [axis for axis in stage.axes if axis in weight.axes & operand.axes]
     rows = [axis for axis in stage.axes if axis in weight.axes - operand.axes]
     table, axes = weight.load.source, [*groups, *rows, *stage.reduce_axes]
     assert isinstance(table, Table)
     if not 1 < extent(rows) <= 2 * sizes[0] or not weight.axes.issuperset(axes):
-        return stage
+        return None
     weights = gather(weight.load, table.data[None], axes)[0]
-    found = _factor(weights.reshape(extent(groups), extent(rows), sizes[0], -1))
-    if found is None:
-        return stage
-    twiddles, gains = found
+    factored = _factor(weights.reshape(extent(groups), extent(rows), sizes[0], -1))
+    if factored is None:
+        return None
+    twiddles, gains = factored
 
     terms = []
     for j in range(sizes[0]):
@@ -163,18 +189,14 @@ def _rewrite_stage(stage: Stage, windows: dict[str, Stage]) -> Stage:
         terms.append(_Number(*parts))
     terms[1:] = _twiddle(terms[1:], twiddles[:, 1:], table.name.removesuffix(".weight"), groups)
     bins = _dft(terms)
-    outputs = []
-    for gain in gains:
+    outputs, largest = [], float(np.abs(gains).max())
+    for gain in gains / largest:
         k = int(np.abs(gain).argmax())
-        size = abs(gain[k]) or 1.0  # it is kept apart, since a tiny one would count as zero
-        output = (bins[k] * complex(gain[k] / size)).real
+        output = (bins[k] * complex(gain[k])).real
         if output.op is Op.NEG and output.args[0].op is Op.SUB:
             output = output.args[0].with_args(output.args[0].args[::-1])
-        outputs.append(output if abs(size - 1) < _ROUNDING else output * float(size))
-    butterfly = stage.replace_nodes({stage.reductions[0]: _select_row(rows, outputs)})
-    butterfly = replace(butterfly, reduce_axes=())
-    inlined = inline_producers(butterfly, windows.get)
-    return inlined if windows.keys().isdisjoint(inlined.reads) else butterfly
+        outputs.append(output)
+    return Butterfly(_select_row(rows, outputs), largest, sizes[0])
 
 
 def _twiddle(

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..ir import Expr, Op, Program, Stage
 from ..ir.expr import rewrite, substitute
-from ..ir.match import is_literal, literal_values
+from ..ir.match import is_literal, is_square, literal_values
 from .fuse import inline_producers
 
 _PARTS = 2  # of a complex number
@@ -61,7 +61,7 @@ def _simplify_square(node: Expr) -> Expr:
         if any(x.op is Op.NEG and x.args[0] is y for x, y in ((a, b), (b, a))):
             part = b if a.op is Op.NEG else a
             return node.args[0] + _simplify_square(part * part)
-    if not _is_square(node):
+    if not is_square(node):
         return node
     base = node.args[0]
     if base.op is Op.SQRT and _is_never_negative(base.args[0]):
@@ -77,12 +77,8 @@ def _simplify_square(node: Expr) -> Expr:
     return node
 
 
-def _is_square(node: Expr) -> bool:
-    return node.op is Op.MUL and node.args[0] is node.args[1]
-
-
 def _is_never_negative(node: Expr) -> bool:
     """Return whether the node is a sum of squares and of constants that are not negative."""
     if node.op in (Op.ADD, Op.SUM):
         return all(map(_is_never_negative, node.args))
-    return node.number >= 0 if node.op is Op.CONST else _is_square(node)
+    return node.number >= 0 if node.op is Op.CONST else is_square(node)

@@ -17,6 +17,7 @@ from ..mode import Mode
 from ..passes.pipeline import record
 from ..request import Requirements
 from .allocate.context import QuantisationContext
+from .allocate.front_end import widen_front_end
 from .allocate.search import search_widths, widen_uniform
 from .float_formats import quantise_to_float
 from .refusals import explain_integer_miss, require_reachable_threshold
@@ -41,7 +42,10 @@ def quantise(
     context = QuantisationContext(program, requirements, mode, calibration)
     bits = _UNIFORM_BITS.get(requirements.number)
     uniform = None if bits is None else context.uniform_widths(bits)
-    widths, found = search_widths(context) if uniform is None else widen_uniform(context, uniform)
+    if bits is None or uniform is None:
+        widths, found = search_widths(context)
+    else:
+        widths, found = widen_uniform(context, widen_front_end(context, uniform, bits))
     if not found.result.passes:
         raise explain_integer_miss(context, found.result, widths)
     if uniform is None and mode.is_unrolled and not requirements.keep_weights:

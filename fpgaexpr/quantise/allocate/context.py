@@ -94,8 +94,18 @@ class QuantisationContext:
 
         return {v: bits if v.weights else width(v.name) for v in self.variables}
 
+    def is_in_front_end(self, variable: WidthVariable) -> bool:
+        """Return whether a variable is rounded before the features of a spectral front end."""
+        front_end = self.structure.front_end
+        names = self.structure.family(variable.name)
+        is_last = variable.weights and variable.name in front_end.features
+        return is_last or any(name in front_end for name in names)
+
     def product_widths(self, name: str, bits: int) -> ProductWidths:
         """Return the widths in a stage's weighted sums, if its weights have `bits`."""
+        if name in self.structure.front_end or name in self.structure.front_end.features:
+            # A wide sum has no bits to spare for a multiplier.
+            return ProductWidths(bits, 1, None, butterflies=not self.mode.is_hardware)
         count = sum(product.weights.size for product in self.structure.sums.get(name, ()))
         return ProductWidths.choose(bits, count, self.requirements.number, self.mode)
 

@@ -18,7 +18,7 @@ from ...lowered import Lowered
 from ...mode import Architecture
 from ...progress import step
 from ..choices import Choices
-from ..lower.magnitudes import FACTOR_BITS, WIDEST_VALUE
+from ..lower.magnitudes import FACTOR_BITS, WIDEST_POWER, WIDEST_VALUE
 from .context import QuantisationContext, Widths, WidthVariable
 from .costs import WidthCosts
 from .sensitivity import count_stage_calls, measure_sensitivities
@@ -31,6 +31,8 @@ _NEXT_TO_NOTHING = 1.05  # the factor by which a design may err more than the wi
 _MOST_RETRIES, _RETRY_WORK = 12, 2e11  # for taking back widths that turn out not to be needed
 _CALL_WORK = 5e5  # the overhead of evaluating one stage once, in multiply-accumulates
 _FAR_TOO_GOOD = 1 / 8  # a design that uses less of its allowance than this has overshot
+# Rounded twiddle factors put spurs in a spectrum, which a purer tone than any sample would show.
+_LEAST_TWIDDLE_BITS = 12
 _OVERSHOOT = 4**5  # how far narrowing may then raise the squared error: by five bits
 
 
@@ -86,7 +88,7 @@ def widen_uniform(context: QuantisationContext, uniform: Widths) -> tuple[Widths
         plain = try_choices(context, choices)
         if relevant(plain.result).passes_with_margin:
             return uniform, plain
-    allowed = {k: [n, *(w for w in _word_widths(context, k) if w > n)] for k, n in uniform.items()}
+    allowed = {k: [n, *(w for w in word_widths(context, k) if w > n)] for k, n in uniform.items()}
     path = _Tradeoff(context, allowed).widening_path()
     bits, best = _first_acceptable(context, path[1:] or path, relevant)
     if not relevant(best.result).passes:
@@ -234,12 +236,15 @@ class _Tradeoff:
 
 def _allowed_widths(context: QuantisationContext, variable: WidthVariable) -> list[int]:
     """Return the widths that the search may give a variable, in rising order."""
-    structure, allowed = context.structure, _word_widths(context, variable)
+    structure, allowed = context.structure, word_widths(context, variable)
     if context.mode.is_hardware:  # which can have any width up to a factor's
         most = 24 if variable.weights else FACTOR_BITS
+        if variable.name in structure.front_end.powers and not variable.weights:
+            most = allowed[-1]
         allowed = [*range(3, most + 1), *(bits for bits in allowed if bits > most)]
     if variable.weights:
-        return allowed
+        is_signal = variable.name in structure.front_end.signals
+        return [bits for bits in allowed if bits >= _LEAST_TWIDDLE_BITS or not is_signal]
     if structure.is_quantised and structure.is_output(variable.name):
         allowed = [bits for bits in allowed if bits >= 16]
     if (exact := context.formats.exact_bits(variable.name)) is not None:
@@ -248,11 +253,13 @@ def _allowed_widths(context: QuantisationContext, variable: WidthVariable) -> li
     return allowed
 
 
-def _word_widths(context: QuantisationContext, variable: WidthVariable) -> list[int]:
+def word_widths(context: QuantisationContext, variable: WidthVariable) -> list[int]:
     """Return the widths that suit a processor. Ports stay within 32 bits."""
     if variable.weights:
         return [8, 16, 24]
     structure = context.structure
+    if variable.name in structure.front_end.powers and not structure.is_output(variable.name):
+        return [8, 16, 24, FACTOR_BITS, WIDEST_VALUE, WIDEST_POWER]
     is_port = variable.name in structure.inputs or structure.is_output(variable.name)
     return [8, 16, 24, FACTOR_BITS] if is_port else [8, 16, 24, FACTOR_BITS, WIDEST_VALUE]
 

@@ -26,6 +26,8 @@ _FEW_ROWS, _MOST_ROWS, _MOST_STEPS = 64, 512, 400
 _MOST_CALLS = 4000  # evaluations of a stage, whose overhead dominates small recurrent models
 _FLOORS_A_TOLERANCE = 3  # an error of this many times its RMS is about as rare as a miss
 _LEAST_SENSITIVITY = 1 / 256  # as a share of the median
+# A front end's variable is measured at the first of these widths whose squared error is resolved.
+_SIGNAL_WIDTHS, _POWER_WIDTHS, _RESOLVED = (10, 15, 20, 25), (22, 28, 34, 40, 46), 1 / 16
 
 
 def noisiest_variable(context: QuantisationContext, widths: Widths) -> WidthVariable | None:
@@ -68,17 +70,28 @@ def measure_sensitivities(context: QuantisationContext) -> dict[WidthVariable, f
     expected = outputs(context.program, inputs)
 
     def measure(variable: WidthVariable, bits: int) -> float:
-        got, total = outputs(*_round_one(context, coarse, variable, bits, inputs)), 0.0
+        got, total = outputs(*round_one(context, coarse, variable, bits, inputs)), 0.0
         for columns, unit, y, e in zip(context.goal.columns, units, got, expected, strict=True):
             y, e = columns.layout.arrange(y), columns.layout.arrange(e)
             errors = np.where(np.abs(e) < MASKED, absolute_errors(y, e), 0)
             total += float(np.mean((np.minimum(errors, columns.spread) / unit).max((1, 2)) ** 2))
         return total * 4.0**bits
 
+    def measure_variable(variable: WidthVariable) -> float:
+        if not context.is_in_front_end(variable):
+            return max(measure(variable, bits) for bits in widths)
+        # Behind a logarithm, the error falls with the width only once quiet bands are resolved.
+        is_power = variable.name in context.structure.front_end.powers and not variable.weights
+        for bits in _POWER_WIDTHS if is_power else _SIGNAL_WIDTHS:
+            if (sensitivity := measure(variable, bits)) < _RESOLVED * 4.0**bits:
+                break
+        return sensitivity
+
     with np.errstate(all="ignore"):
-        found = {v: max(measure(v, bits) for bits in widths) for v in context.variables}
+        found = {variable: measure_variable(variable) for variable in context.variables}
     # A variable that showed no error on these few rows may still cause some on others.
-    floor = _LEAST_SENSITIVITY * float(np.median([x for x in found.values() if x] or [1]))
+    usual = [x for variable, x in found.items() if x and not context.is_in_front_end(variable)]
+    floor = _LEAST_SENSITIVITY * float(np.median(usual or [1]))
     return {variable: max(value, floor) for variable, value in found.items()}
 
 
@@ -104,7 +117,7 @@ def _error_units(context: QuantisationContext) -> list[Array]:
     return units
 
 
-def _round_one(
+def round_one(
     context: QuantisationContext, coarse: Lowered, variable: WidthVariable, bits: int, rows: Batches
 ) -> tuple[Program, Batches]:
     """Return the real program and its inputs, with one variable rounded to `bits` and no other.

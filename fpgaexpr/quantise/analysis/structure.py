@@ -25,6 +25,7 @@ from .expressions import (
     unclamp,
     varying_dimensions,
 )
+from .spectra import FrontEnd, find_front_end
 from .weighted import WeightedSum, weighted_sums
 
 _MOST_CHANNELS = 1 << 13  # separate scales in one value
@@ -121,6 +122,13 @@ class Structure:
         has_integer_sum = any(sum_of_products(node, Type.INT) for node in reductions)
         return has_integer_sum or any(s.has_integer_weights for x in self.sums.values() for s in x)
 
+    @cached_property
+    def front_end(self) -> FrontEnd:
+        """The values of the model's spectral front end, if it has one."""
+        origins = {name: [origin] for name, origin in self.format_origins.items()}
+        origins |= {state.input.name: [state.next] for state in self.states}
+        return find_front_end(self.stages, origins)
+
     def dequantises(self, name: str) -> bool:
         """Return whether a stage only applies one scale and zero point to an integer value."""
         if name not in self.stages:
@@ -182,6 +190,8 @@ class Structure:
 
     def channels(self, name: str, cost: ScaleCost) -> tuple[int, ...]:
         """Return the dimensions along which a value's scale can vary at no more than this cost."""
+        if name in self.front_end and name not in self.inputs:
+            return ()  # any bin may turn out to be the loud one
         shape = self.values[name].shape
         costs = self._scale_costs[name]
         kept = tuple(d for d in range(len(shape)) if costs[d] <= cost)

@@ -12,7 +12,8 @@ from ..calibrate.statistics import CalibrationStatistics
 from ..choices import FixedFormat
 
 FACTOR_BITS = 30  # two such factors and their sign still fit a word
-WIDEST_VALUE = 36  # bits, for such as a power spectrum; its weights then get what a word has left
+WIDEST_VALUE = 36  # bits, for such as a variance; its weights then get what a word has left
+WIDEST_POWER = 46  # bits of a spectrum before its logarithm, which span 138 dB
 _FAR_APART = 16  # the ratio between the scales of channels that are sized one by one
 
 

@@ -28,6 +28,7 @@ class ProductWidths:
     weight: int  # sign included
     multiplier: int  # of the factor that rescales each output; 1 leaves a pure shift
     word: int | None  # that the rescaled sum should fit, if any
+    butterflies: bool = False  # whether a pass of an FFT is computed by butterflies
 
     @staticmethod
     def choose(bits: int, count: int, number: str, mode: Mode) -> ProductWidths:

@@ -32,6 +32,7 @@ from ...ir.arithmetic import operate
 from ...ir.expr import COMPARISONS, apply, load, lookup, select, walk
 from ...ir.intervals import Intervals
 from ...ir.match import is_static, sum_of_products
+from ...passes.butterflies import find_butterfly
 from ..analysis.expressions import (
     all_integers,
     compact,
@@ -49,9 +50,10 @@ from ..analysis.expressions import (
 from ..analysis.weighted import WeightedSum
 from ..calibrate.statistics import CalibrationStatistics
 from ..choices import FixedFormat, Weights
+from .butterflies import lower_butterfly
 from .functions import approximate, divide, find_active_range
 from .linear import WORD, IntegerBuilder, Rounding, ScaledSum
-from .magnitudes import FACTOR_BITS, WIDEST_VALUE, Magnitudes
+from .magnitudes import FACTOR_BITS, WIDEST_POWER, Magnitudes
 from .products import ProductWidths, round_and_sum, sum_over_terms, sum_with_weights
 
 _COMPARED_BITS = 20  # of precision in the two sides of a comparison
@@ -215,14 +217,15 @@ class StageLowering:
         if op is Op.DIV:
             return self._lower_division(node, scale)
         if op is Op.SUM:
-            return self._lower_sum(node, scale)
+            return self._lower_butterfly(node, scale) or self._lower_sum(node, scale)
         if op is Op.LOOKUP:
             data = node.table.data
             unit = max(scale.min() / 2, np.abs(data).max() * 2.0**-FACTOR_BITS)
             table = Table(node.table.name, np.rint(data / unit), Type.INT)
             return ScaledSum({lookup(table, self.lower_integer(args[0])): np.asarray(unit)})
         assert op in (Op.MAX, Op.MIN, Op.SELECT, Op.LARGEST, Op.SMALLEST), op
-        format = self._sizes.covering_format(node, scale / 2)
+        # Whatever multiplies the result narrows it again, so it may be as wide as any value.
+        format = self._sizes.covering_format(node, scale / 2, WIDEST_POWER)
         return ScaledSum.of(self.lower_to_format(node, format), format)
 
     def _lower_to_float(self, node: Expr) -> ScaledSum:
@@ -271,6 +274,13 @@ class StageLowering:
         format = self._sizes.covering_format(node, unit * 2.0**doublings, most)
         return builder.rescale(value, format), format.scale
 
+    def _lower_butterfly(self, node: Expr, scale: Array) -> ScaledSum | None:
+        """Lower a SUM that is a pass of an FFT as butterflies, where the widths ask for those."""
+        if not self._widths.butterflies or not (butterfly := find_butterfly(self._stage)):
+            return None
+        source = self.format_of(self._sums[node].operand)
+        return lower_butterfly(self.builder, butterfly, source, scale, self._widths.weight)
+
     def _lower_sum(self, node: Expr, scale: Array) -> ScaledSum:
         """Lower a SUM: bring its term to one integer, and then round its weights if it has any."""
         builder, product = self.builder, self._sums.get(node)
@@ -287,7 +297,7 @@ class StageLowering:
                 term_scale = np.maximum(term_scale, finest)
         operand = self.lower_to_sum(term, term_scale)
         sizes = [builder.size(integer).max() for integer in operand.terms]
-        widest = WIDEST_VALUE if product is not None and not product.has_integer_weights else most
+        widest = WIDEST_POWER if product is not None and not product.has_integer_weights else most
         is_computed = product is not None and not term.reads_value
         if len(sizes) != 1 or is_computed or sizes[0] > 2**widest:
             integer, unit = self._lower_to_factor(term, np.asarray(term_scale.min()), most)

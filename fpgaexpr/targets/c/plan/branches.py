@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ....ir import Axis, Expr, Op, Stage, Type
+from ....ir import Axis, Expr, Op, Stage
 from ....ir.affine import Binding, extent
 from ....ir.expr import walk
 from ....ir.match import is_position_test
@@ -22,9 +22,9 @@ class Branches:
 
     @staticmethod
     def find(stage: Stage, loops: Sequence[Axis]) -> Branches | None:
-        """Return the tree of a float stage, if it has just one and its branches share operands."""
+        """Return the tree of a stage, if it has just one and its branches share operands."""
         trees = list(filter(_selects_by_position, walk(stage.value, stop=_selects_by_position)))
-        if len(trees) != 1 or trees[0].type is Type.INT or stage.reductions:
+        if len(trees) != 1 or stage.reductions:
             return None
         nodes, branches = [trees[0]], []
         tested: set[Axis] = set()
