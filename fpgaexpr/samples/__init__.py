@@ -15,6 +15,7 @@ from ..ir import Array, Shape
 from .arrays import read_arrays
 from .images import read_images
 from .reading import ReadOptions
+from .sounds import holds_sounds, read_sounds
 from .text import read_label_columns, read_table
 
 __all__ = ["ReadOptions", "read_labels", "read_samples"]
@@ -32,6 +33,10 @@ def read_samples(
     """
     path = Path(path)
     with _reading_errors(path, reading):
+        if holds_sounds(path):
+            if reading != _NO_OPTIONS:
+                raise Error(f"{path} holds sound, so it has no columns, header or pixels")
+            return (read_sounds(path, inputs),)
         if path.is_dir():
             if len(inputs) > 1:
                 raise Error(

@@ -28,27 +28,37 @@ def read_images(folder: Path, shape: Shape, pixel_range: tuple[float, float] | N
 
     Black and white become the two ends of `pixel_range`, which is 0 to 1 by default.
     """
-    from PIL import Image
-
-    suffixes = {end for end, kind in Image.registered_extensions().items() if kind in _FORMATS}
-    paths = [
-        path
-        for path in folder.rglob("*")
-        if path.suffix.lower() in suffixes | _UNREADABLE
-        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
-    ]
+    paths = find_images(folder)
     if not paths:
         raise Error(f"{folder} holds no images", help="name a folder of images, or a sample file")
     black, white = pixel_range or (0, 1)
     is_large = len(paths) * math.prod(shape) > _FLOAT64_ELEMENTS
     pixels = np.empty((len(paths), *shape), np.float32 if is_large else np.float64)
     with step(f"Reading {len(paths):,} images"):
-        for index, path in enumerate(sorted(paths, key=_natural_key)):
+        for index, path in enumerate(paths):
             pixels[index] = black + (white - black) * _read_image(path, shape)
     if pixel_range is None:
         remark = "pixels are read as 0 to 1; --pixel-range LO HI gives another scale"
         warnings.warn(remark, Notice, stacklevel=2)
     return pixels
+
+
+def find_images(folder: Path) -> list[Path]:
+    from PIL import Image
+
+    suffixes = {end for end, kind in Image.registered_extensions().items() if kind in _FORMATS}
+    return find_files(folder, suffixes | _UNREADABLE)
+
+
+def find_files(folder: Path, suffixes: set[str]) -> list[Path]:
+    """Return the visible files with these suffixes in or below a folder, in natural order."""
+    paths = [
+        path
+        for path in folder.rglob("*")
+        if path.suffix.lower() in suffixes
+        and not any(part.startswith(".") for part in path.relative_to(folder).parts)
+    ]
+    return sorted(paths, key=_natural_key)
 
 
 def _natural_key(path: Path) -> list[str]:
