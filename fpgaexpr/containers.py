@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -81,3 +82,14 @@ def hdf5_datasets(path: Path, file: Any) -> dict[str, Any]:
                 raise Error(f"{path} keeps {name!r} in another file", help)
             datasets[name] = item
     return datasets
+
+
+def require_written(path: Path, dataset: Any, help: str) -> None:
+    """Refuse an HDF5 dataset that was not written in full, for which HDF5 would make up zeros."""
+    if dataset.chunks:
+        counts = (-(-size // n) for size, n in zip(dataset.shape, dataset.chunks, strict=True))
+        is_written = dataset.id.get_num_chunks() >= math.prod(counts)
+    else:
+        is_written = not dataset.size or dataset.id.get_storage_size() > 0
+    if not is_written:
+        raise Error(f"{path} is incomplete: part of {dataset.name!r} was never written", help)

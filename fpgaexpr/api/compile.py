@@ -31,7 +31,8 @@ def compile(program: Program, target: str | None = None, **options: Any) -> Desi
     formulas `syntax` and `closed`.
     """
     data, options = split_data(options)
-    request = make_request(target, options, _require_program(program).traced)
+    program = _require_program(program).for_samples(data.samples)
+    request = make_request(target, options, program.traced)
     job = prepare_job(program, request, data)
     try:
         return compile_design(job, request)
@@ -45,7 +46,8 @@ def compile(program: Program, target: str | None = None, **options: Any) -> Desi
 
 def prepare_job(program: Program, request: Request, data: Data) -> Job:
     """Read and check the data, and hold the trace to its source model."""
-    record("traced", _require_program(program).traced.program)
+    program = _require_program(program).for_samples(data.samples)
+    record("traced", program.traced.program)
     return Job.of(program.traced, program.ir, request, data)
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -12,17 +13,20 @@ from typing import TYPE_CHECKING, Any
 from .. import ir
 from ..errors import Error
 from ..frontend.formats import load_model
-from ..frontend.options import LoadOptions
+from ..frontend.options import LoadOptions, OpenSizeError
 from ..frontend.ports import apply_options
-from ..frontend.traced import TracedModel
+from ..frontend.traced import ReferenceUnavailable, TracedModel
 from ..passes.simplify import simplify
 from ..passes.stateful import run_steps
 from ..progress import step
 from ..records import Flag, validate
 from ..samples.batch import Batch, as_array
+from ..samples.sizes import shapes_from_samples
 
 if TYPE_CHECKING:
     import networkx as nx
+
+Shapes = Mapping[str, ir.Shape]
 
 
 class Program:
@@ -41,6 +45,10 @@ class Program:
         are consecutive calls of the model, from a reset."""
         batch = Batch.for_program(self.ir, inputs)
         return batch.result(run_steps(self.ir, batch.arrays)[0])
+
+    def for_samples(self, samples: Any) -> Program:
+        """Return the program with the sizes that its file left open taken from these samples."""
+        return self
 
     def graph(self) -> nx.DiGraph[str]:
         """Return the graph of the stages, with an edge wherever one reads another."""
@@ -89,6 +97,33 @@ class Program:
         return overview(self.ir)
 
 
+class _OpenProgram(Program):
+    """A model file with open sizes, which is read again once samples or inputs give them."""
+
+    def __init__(self, refusal: OpenSizeError, read: Callable[[Shapes], Program]) -> None:
+        self._refusal, self._read = refusal, read
+        self._last: tuple[Shapes, Program] | None = None
+
+    @property
+    def traced(self) -> TracedModel:  # type: ignore[override]
+        raise self._refusal
+
+    def for_samples(self, samples: Any) -> Program:
+        shapes = shapes_from_samples(self._refusal, samples)
+        if self._last is None or self._last[0] != shapes:
+            self._last = shapes, self._read(shapes)
+        return self._last[1]
+
+    def __call__(self, *inputs: object) -> Any:
+        return self.for_samples(inputs)(*inputs)
+
+    def _repr_latex_(self) -> str:
+        return ""
+
+    def __repr__(self) -> str:
+        return f"A model whose {self._refusal}"
+
+
 def trace(
     model: Any,
     *examples: object,
@@ -96,7 +131,7 @@ def trace(
     outputs: Sequence[str] | None = None,
     states: Mapping[Any, Any] | None = None,
 ) -> Program:
-    """Trace a `torch.nn.Module` or a NumPy function on one example of each input.
+    """Trace a torch or Keras model, or a NumPy function, on one example of each input.
 
     The options are those of `load`. `states` may also give its ports by position.
     """
@@ -111,7 +146,7 @@ def trace(
     if not callable(model):
         raise Error(
             f"cannot trace a {type(model).__name__}",
-            help="give a torch.nn.Module or a NumPy function; `load` reads files",
+            help="give a torch or Keras model, or a NumPy function; `load` reads files",
         )
     if not examples:
         raise Error("tracing needs an example of each input", help="call trace(model, example)")
@@ -120,8 +155,8 @@ def trace(
         if isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
             from ..frontend.keras.model import trace as from_keras
 
-            return Program(from_keras(model, examples, options))
-        return Program(apply_options(_trace(model, examples, options), options))
+            return _finish(*from_keras(model, examples, options))
+        return _finish(_trace(model, examples, options), options)
 
 
 def _trace(model: Any, examples: Sequence[object], options: LoadOptions) -> TracedModel:
@@ -152,10 +187,38 @@ def load(
 
     `shapes` fixes the open sizes of inputs, and `constants` turns inputs into constants. `outputs`
     names the values to keep. `states` ties inputs to the outputs that feed them on the next call.
-    `trust` allows the formats that can run code when they are opened.
+    `trust` allows the formats that can run code when they are opened. A size that is still open is
+    taken from the samples when compiling, and from the inputs when calling.
     """
     if not isinstance(path, str | os.PathLike):
         raise Error(f"cannot load a {type(path).__name__}", help="give a path, or use `trace`")
-    path, options = Path(path), LoadOptions.of(shapes, constants, outputs, states)
-    with step(f"Reading {path.name}"):
-        return Program(load_model(path, options, validate("trust", trust, Flag)))
+    file, options = Path(path), LoadOptions.of(shapes, constants, outputs, states)
+    trust = validate("trust", trust, Flag)
+
+    def read(more_shapes: Shapes) -> Program:
+        with step(f"Reading {file.name}"):
+            given = replace(options, shapes={**options.shapes, **more_shapes})
+            return _finish(*load_model(file, given, trust))
+
+    try:
+        return read({})
+    except OpenSizeError as refusal:
+        file = file.absolute()  # the working folder may change before it is read again
+        return _OpenProgram(refusal, read)
+
+
+def _finish(traced: TracedModel, options: LoadOptions) -> Program:
+    """Apply the options that the front end left. `outputs` may also name the program's stages."""
+    labels = [output.label or output.source for output in traced.program.outputs]
+    if inner := [name for name in options.outputs if name not in labels]:
+        program = simplify(traced.program, exact=True)  # whose stages `inspect` lists
+        stages = {node.name: node for node in program.nodes if isinstance(node, ir.Stage)}
+        options.require_outputs(labels, stages)
+        added = (ir.Output(name, stages[name].shape, name) for name in inner)
+        program = replace(program, outputs=(*program.outputs, *added))
+        traced = replace(traced, program=program, reference=traced.reference and _no_inner_values)
+    return Program(apply_options(traced, options))
+
+
+def _no_inner_values(inputs: Sequence[ir.Array]) -> Sequence[ir.Array]:
+    raise ReferenceUnavailable("it does not give out the inner stages that `outputs` names")

@@ -23,9 +23,9 @@ LOAD_FLAGS = {
     "states": "--state",
 }
 
-_MODEL = "an .onnx file, a formula file or folder, FILE.py:FUNCTION, or a torch file"
+_MODEL = "an .onnx, .tflite, .keras, .h5, .pt or .pt2 file, formulas, or FILE.py:FUNCTION"
 _EITHER = f"a folder that `compile` wrote, or {_MODEL}"
-_SAMPLES = ".npy, .npz, CSV or TSV, or a folder of images"
+_SAMPLES = ".npy, .npz, CSV, TSV, .xlsx, .parquet, .h5, .mat, or a folder of images"
 
 
 def parser() -> ArgumentParser:

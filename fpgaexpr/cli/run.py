@@ -15,6 +15,7 @@ from ..ir import Array, Type, wide
 from ..ir.names import Namer
 from ..lowered import Encoding
 from ..passes.stateful import run_steps
+from ..samples.reading import SampleFile
 from ..samples.results import check_destination, is_text, write_results
 from ..verify.promise import Saturation
 from .sources import open_batch, open_models_or_designs
@@ -27,7 +28,7 @@ def main(args: Namespace) -> None:
     model = model_of(subject)
     check_destination(args.output, len(model.outputs))
     batch = open_batch(model, args)
-    if args.output.exists() and args.output.samefile(args.inputs):
+    if args.output.exists() and args.output.samefile(SampleFile.named(args.inputs).path):
         raise Error(f"{args.output} holds the inputs", help="write the outputs to another file")
 
     if isinstance(subject, Design):

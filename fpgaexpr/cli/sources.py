@@ -25,7 +25,6 @@ _FORMS = {
     "constants": "--constant sr=16000, --constant mask=1,1,0 or --constant table=FILE.npy",
     "states": "--state h_in=h_out",
 }
-_CHECKPOINTS = (".ckpt", ".pkl", ".safetensors", ".py")
 
 
 def open_model(name: str, args: Namespace) -> Program:
@@ -36,12 +35,8 @@ def open_model(name: str, args: Namespace) -> Program:
         if options.pop("shapes", None):
             raise Error(f"--shape does not apply to {name}", "return examples of that shape")
         return _from_script(Path(script), function, options)
-    if Path(name).suffix.lower() in _CHECKPOINTS:
-        raise Error(
-            f"{name} is no model that fpgaexpr reads",
-            help="export to ONNX, or name FILE.py:FUNCTION, which returns (module, example_inputs)",
-        )
-    return load(name, trust=args.trust, **options)
+    samples = getattr(args, "samples", None) or getattr(args, "inputs", None)
+    return load(name, trust=args.trust, **options).for_samples(samples)
 
 
 def open_models_or_designs(names: Sequence[str], args: Namespace) -> list[Program | Design]:

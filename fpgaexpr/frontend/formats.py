@@ -10,7 +10,7 @@ from pathlib import Path
 
 from ..errors import Error
 from .options import LoadOptions
-from .ports import apply_options
+from .signatures import identify, is_binary
 from .traced import TracedModel
 
 
@@ -82,9 +82,26 @@ FORMATS = (
 )
 
 
-def load_model(path: Path, options: LoadOptions, trust: bool) -> TracedModel:
-    """Read a model with the front end that its suffix calls for, and apply the options."""
-    format = next((f for f in FORMATS if path.suffix.lower() in f.suffixes), FORMULAS)
+def _format_for(suffix: str) -> ModelFormat:
+    return next((format for format in FORMATS if suffix.lower() in format.suffixes), FORMULAS)
+
+
+def _require_readable(path: Path, format: ModelFormat) -> None:
+    """Refuse a file that, by its contents, is not in the format that its suffix calls for."""
+    kind = identify(path)
+    if kind is None:
+        if format is FORMULAS and path.suffix.lower() not in format.suffixes and is_binary(path):
+            suffixes = ", ".join(format.suffixes[0] for format in FORMATS)
+            raise Error(f"{path} is no model that fpgaexpr reads", f"it reads {suffixes}")
+    elif not kind.suffix or _format_for(kind.suffix) is not format:
+        rename = f"its suffix is wrong: name it {path.stem}{kind.suffix}"
+        raise Error(f"{path} is {kind.name}", kind.way_out or rename)
+
+
+def load_model(path: Path, options: LoadOptions, trust: bool) -> tuple[TracedModel, LoadOptions]:
+    """Read a model with the front end for its suffix. Return it, and the options left to apply."""
+    format = _format_for(path.suffix)
+    _require_readable(path, format)
     if format.runs_code and not trust:
         raise Error(
             f"{path} is a {format.name} file, which can run any code when it is opened",
@@ -98,4 +115,4 @@ def load_model(path: Path, options: LoadOptions, trust: bool) -> TracedModel:
             f"{path} is a {format.name} file, and {format.extra} is not installed",
             help=f"pip install 'fpgaexpr[{format.extra}]'",
         )
-    return apply_options(format.load(path, options), options.without(format.applies))
+    return format.load(path, options), options.without(format.applies)

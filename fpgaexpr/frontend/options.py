@@ -97,11 +97,11 @@ class OpenSizeError(Error):
         name, shape = next((n, s) for n, s in inputs.items() if s is None or None in s)
         sizes = ["N" if size is None else str(size) for size in shape or (1, None)]
         fault = f"a dynamic size on axis {shape.index(None)}" if shape else "no shape in the file"
-        super().__init__(
-            f"input {name!r} has {fault}",
-            f"give samples, or fix it with shapes={{{name!r}: ({', '.join(sizes)})}}, "
-            f"or --shape {name}={','.join(sizes)}",
+        self.way_to_fix = (
+            f"fix it with shapes={{{name!r}: ({', '.join(sizes)})}}, "
+            f"or --shape {name}={','.join(sizes)}"
         )
+        super().__init__(f"input {name!r} has {fault}", f"give samples, or {self.way_to_fix}")
 
 
 def require_name(option: str, name: str, kind: str, known: Collection[str]) -> None:

@@ -1,4 +1,4 @@
-"""Files of samples: NumPy arrays, tables of text, and folders of images."""
+"""Files of samples: arrays, tables, and folders of images."""
 
 from __future__ import annotations
 
@@ -6,21 +6,22 @@ import math
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
 
 import numpy as np
 
 from ..errors import Error
 from ..ir import Array, Shape
 from .arrays import read_arrays
+from .datasets import DATASET_SUFFIXES, read_datasets
 from .images import read_images
-from .reading import ReadOptions
+from .reading import ReadOptions, SampleFile
 from .sounds import holds_sounds, read_sounds
 from .text import read_label_columns, read_table
 
-__all__ = ["ReadOptions", "read_labels", "read_samples"]
+__all__ = ["ReadOptions", "holds_arrays", "read_labels", "read_samples"]
 
 _NO_OPTIONS = ReadOptions()
+_NUMPY_SUFFIXES = (".npy", ".npz")
 
 
 def read_samples(
@@ -28,11 +29,11 @@ def read_samples(
 ) -> tuple[Array, ...]:
     """Read one array of samples for each named input, from a file or a folder of images.
 
-    NumPy's files keep the shapes that they were saved with. A table's columns fill the inputs in
-    order.
+    Arrays keep the shapes that they were saved with. A table's columns fill the inputs in order.
     """
-    path = Path(path)
-    with _reading_errors(path, reading):
+    file = SampleFile.named(path)
+    path = file.path
+    with _reading_errors(file, reading):
         if holds_sounds(path):
             if reading != _NO_OPTIONS:
                 raise Error(f"{path} holds sound, so it has no columns, header or pixels")
@@ -44,10 +45,12 @@ def read_samples(
                     help="save an .npz file with one array for each input",
                 )
             return tuple(read_images(path, shape, reading.pixel_range) for shape in inputs.values())
-        if _holds_arrays(path):
-            return read_arrays(path, list(inputs))
+        if file.suffix in _NUMPY_SUFFIXES:
+            return read_arrays(file, list(inputs))
+        if file.suffix in DATASET_SUFFIXES and not reading.is_for_tables:
+            return read_datasets(file, inputs)
         sizes = [math.prod(shape) for shape in inputs.values()]
-        columns = read_table(path, sum(sizes), list(inputs), reading)
+        columns = read_table(file, sum(sizes), list(inputs), reading)
     parts = np.split(columns, np.cumsum(sizes)[:-1], axis=1)
     return tuple(x.reshape(-1, *shape) for x, shape in zip(parts, inputs.values(), strict=True))
 
@@ -56,18 +59,21 @@ def read_labels(path: str | os.PathLike[str], reading: ReadOptions = _NO_OPTIONS
     """Return a file of labels, or the columns of a table that `reading` names as the labels."""
     if not reading.label_columns:
         return read_samples(path, {"labels": ()})[0]
-    with _reading_errors(Path(path), reading):
-        return read_label_columns(Path(path), reading)
+    file = SampleFile.named(path)
+    with _reading_errors(file, reading):
+        return read_label_columns(file, reading)
 
 
-def _holds_arrays(path: Path) -> bool:
-    return path.suffix.lower() in (".npy", ".npz")
+def holds_arrays(file: SampleFile) -> bool:
+    """Return whether a file keeps the shapes of its samples."""
+    return file.suffix in (*_NUMPY_SUFFIXES, *DATASET_SUFFIXES)
 
 
 @contextmanager
-def _reading_errors(path: Path, reading: ReadOptions) -> Iterator[None]:
+def _reading_errors(file: SampleFile, reading: ReadOptions) -> Iterator[None]:
     """Refuse options that would have no effect on this file, and turn an `OSError` into ours."""
-    if reading.is_for_tables and (path.is_dir() or _holds_arrays(path)):
+    path = file.path
+    if reading.is_for_tables and (path.is_dir() or file.suffix in _NUMPY_SUFFIXES):
         raise Error(f"{path} is no table, so it has no columns and no header to choose")
     if reading.pixel_range is not None and path.is_file():
         raise Error(f"{path} is no folder of images, so a pixel range does not apply to it")

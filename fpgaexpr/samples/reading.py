@@ -2,12 +2,48 @@
 
 from __future__ import annotations
 
+import os
+import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..errors import Error
+
+FEWER_ROWS = "a few thousand rows are enough"
+_MOST_CELLS = 1 << 24  # of a table that is not text; each takes some 70 bytes while it is read
+_WITH_PART = re.compile(r"(.+?\.(?:npz|xlsx|h5|hdf5|mat)):[/\\]?(.+)", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class SampleFile:
+    """A file or folder of samples, and any part of it that was named, as in `data.h5:x_test`."""
+
+    path: Path
+    part: str = ""  # a sheet, or the name of an array for each input with commas between them
+
+    @staticmethod
+    def named(name: str | os.PathLike[str]) -> SampleFile:
+        """Split off the part, unless a file has the whole of this name."""
+        match = None if os.path.exists(name) else _WITH_PART.fullmatch(os.fspath(name))
+        if match is None:
+            return SampleFile(Path(name))
+        return SampleFile(Path(match[1]), match[2].replace(os.sep, "/"))
+
+    @property
+    def suffix(self) -> str:
+        return self.path.suffix.lower()
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.part}" if self.part else str(self.path)
+
+
+def require_cells(path: Path, count: int) -> None:
+    """Refuse a table that has too many cells to read."""
+    if count > _MOST_CELLS:
+        raise Error(f"{path} has more than {_MOST_CELLS:,} cells, which is the limit", FEWER_ROWS)
 
 
 @dataclass(frozen=True)
@@ -42,7 +78,7 @@ class ReadOptions:
 
     @property
     def is_for_tables(self) -> bool:
-        """Return whether any option is set that applies only to a table of text."""
+        """Return whether any option is set that applies only to a table."""
         return self.columns is not None or bool(self.label_columns) or self.header is not None
 
 

@@ -1,4 +1,4 @@
-"""Samples as CSV or TSV, one a line, as spreadsheets, pandas and people save them.
+"""Samples in a table, one a row, as spreadsheets, pandas and people save them.
 
 Rows and columns in messages count from 1, as an editor or a spreadsheet shows them.
 """
@@ -15,17 +15,28 @@ import numpy as np
 from ..errors import Error
 from ..ir import Array
 from .columns import PICK_COLUMNS, Row, find_columns, infer_columns, parse_number, split_header
-from .reading import ReadOptions
+from .datasets import DATASET_SUFFIXES, read_matrix
+from .reading import ReadOptions, SampleFile
+from .sheets import read_parquet, read_workbook
 
+_READERS = {".parquet": read_parquet, ".xlsx": read_workbook}
+_READERS |= dict.fromkeys(DATASET_SUFFIXES, read_matrix)
+_UNREAD = {
+    ".xls": "in Excel's old format",
+    ".ods": "an OpenDocument spreadsheet",
+    ".root": "a ROOT file, which uproot can read",
+    **dict.fromkeys((".arrow", ".feather"), "an Arrow file"),
+    **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth"), "a pickle, which can run code"),
+}
 _TYPED_BY_HAND = str.maketrans("\u2212\u00a0", "- ")  # a Unicode minus and a no-break space
 
 
-def read_table(path: Path, width: int, names: Sequence[str], reading: ReadOptions) -> Array:
-    """Return the samples in a table of text, as an array of `width` columns.
+def read_table(file: SampleFile, width: int, names: Sequence[str], reading: ReadOptions) -> Array:
+    """Return the samples in a table, as an array of `width` columns.
 
     If the titles of those columns are exactly the inputs' `names`, they are put in that order.
     """
-    header, rows = _parse(path, width, reading)
+    path, (header, rows) = file.path, _parse(file, width, reading)
     count = max(len(header), len(rows[0].cells))
     if reading.columns is not None:
         columns = find_columns(path, reading.columns, header, count, reading)
@@ -42,16 +53,21 @@ def read_table(path: Path, width: int, names: Sequence[str], reading: ReadOption
     return _to_array(path, header, rows, columns)
 
 
-def read_label_columns(path: Path, reading: ReadOptions) -> Array:
+def read_label_columns(file: SampleFile, reading: ReadOptions) -> Array:
     """Return the columns of a table that `reading` names as the labels."""
-    header, rows = _parse(path, len(reading.columns or ()) or 1, reading)
+    path, (header, rows) = file.path, _parse(file, len(reading.columns or ()) or 1, reading)
     count = max(len(header), len(rows[0].cells))
     columns = find_columns(path, reading.label_columns, header, count, reading)
     return _to_array(path, header, rows, columns, "give each class its number, counted from 0")
 
 
-def _parse(path: Path, width: int, reading: ReadOptions) -> tuple[list[str], list[Row]]:
-    """Read a file of text, and return its header and its rows of data."""
+def _parse(file: SampleFile, width: int, reading: ReadOptions) -> tuple[list[str], list[Row]]:
+    """Read a table, and return its header and its rows of data. Any other suffix means text."""
+    if file.suffix in _READERS:
+        return _READERS[file.suffix](file, width, reading)
+    path = file.path
+    if file.suffix in _UNREAD:
+        raise Error(f"{path} is {_UNREAD[file.suffix]}", "save it as .xlsx, .parquet, CSV or .npy")
     text = path.read_text("utf-8-sig", "replace").translate(_TYPED_BY_HAND)
     if "\0" in text:
         raise Error(f"{path} is not UTF-8 text", help="save it as CSV UTF-8, .npy or .npz")

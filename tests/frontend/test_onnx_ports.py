@@ -120,4 +120,4 @@ DETECTOR = """g (float[1, 5, 4] x) => (int64[K, 3] y) {
 )
 def test_a_refusal_names_the_way_out(load, text, words):
     with pytest.raises(fx.Error, match=words):
-        load(parsed(text, w=normal(6, 2)))()
+        load(parsed(text, w=normal(6, 2))).graph()

@@ -179,7 +179,7 @@ def test_open_sizes_constants_and_inner_outputs(tmp_path):
     graph.model.signatureDefs = [models.schema.SignatureDefT(names, [], "serving_default")]
     path = graph.save(tmp_path / "a.tflite")
     with pytest.raises(fx.Error, match="input 'x' has a dynamic size on axis 1"):
-        fx.load(path)
+        fx.compile(fx.load(path), "c")
     with pytest.raises(fx.Error, match=r"(?s)'TFLite_Detection_PostProcess'.*outputs=\['scaled'\]"):
         fx.load(path, shapes={"x": (1, 3, 2)})
     options = {"shapes": {"serving_default_x:0": (1, 3, 2)}, "constants": {"gain": 3}}
@@ -200,7 +200,7 @@ def damaged(change):
     ("content", "message"),
     [
         (b"", "is not a TFLite file"),
-        (b"version https://git-lfs.github.com/spec/v1", "is not a TFLite file"),
+        (b"some text that is no model", "is not a TFLite file"),
         (dense().content()[:-300], "damaged TFLite file: it is cut short"),
         (damaged(lambda g: setattr(g, "outputs", [99])), "a tensor that does not exist"),
         (damaged(lambda g: setattr(g.tensors[0], "shape", [1 << 20] * 2)), "too large"),

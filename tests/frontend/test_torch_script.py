@@ -93,7 +93,7 @@ def test_a_file_needs_trust_and_shapes_and_its_input_types_are_found(tmp_path):
     with pytest.raises(fx.Error, match="--trust"):
         fx.load(path)
     with pytest.raises(fx.Error, match="--shape gain="):
-        fx.load(path, trust=True, shapes={"tokens": (1, 3)})
+        fx.compile(fx.load(path, trust=True, shapes={"tokens": (1, 3)}), "c")
     program = fx.load(path, trust=True, shapes={"tokens": (1, 3), "gain": (1, 1, 2)})
     inputs = torch.tensor([[4, 0, 2]]), torch.tensor([[[0.5, -1.5]]])
     assert_close(program(*inputs), model(*inputs).detach().numpy())

@@ -18,7 +18,13 @@ from zipfile import ZipFile
 
 import h5py
 
-from ...containers import hdf5_datasets, open_zip, reporting_damage, require_unpacked_size
+from ...containers import (
+    hdf5_datasets,
+    open_zip,
+    reporting_damage,
+    require_unpacked_size,
+    require_written,
+)
 from ...errors import Error
 from ..options import LoadOptions
 from ..traced import TracedModel
@@ -57,9 +63,8 @@ def _count_weights(path: Path, file: Any) -> int:
     """Return how many numbers an HDF5 file of weights holds, or refuse it."""
     datasets = hdf5_datasets(path, file)
     require_unpacked_size(path, sum(data.nbytes for data in datasets.values()), _SAVE_AGAIN)
-    for name, data in datasets.items():
-        if data.size and not data.id.get_storage_size():  # HDF5 would make up zeros
-            raise Error(f"{path} is incomplete: it has no data for {name!r}", _SAVE_AGAIN)
+    for data in datasets.values():
+        require_written(path, data, _SAVE_AGAIN)
     return sum(data.size or 0 for data in datasets.values())
 
 

@@ -110,7 +110,7 @@ def _builder_for(operation: Any) -> Builder | None:
     return None
 
 
-class GraphWalker:
+class LayerWalker:
     """Builds each call in a model, and collects the refusals of those that fail."""
 
     def __init__(self) -> None:

@@ -15,11 +15,10 @@ from ...errors import Error
 from ...ir import Array, Layer, Shape
 from .. import boundary
 from ..options import LoadOptions, OpenSizeError
-from ..ports import apply_options
 from ..traced import ReferenceUnavailable, TracedModel
 from ..tracer import Tracer
 from .backend import keras
-from .graph import GraphWalker, Refused, array_of, dtype_of, first_sentence, graph_of, nodes_of
+from .graph import LayerWalker, Refused, array_of, dtype_of, first_sentence, graph_of, nodes_of
 
 tree = keras.tree
 
@@ -37,8 +36,10 @@ class _Port:
 _Packer = Callable[[Sequence[Any]], Sequence[Any]]
 
 
-def trace(model: Any, examples: Sequence[Any], options: LoadOptions) -> TracedModel:
-    """Trace a model, or a single layer, in the shapes of an example of each input."""
+def trace(
+    model: Any, examples: Sequence[Any], options: LoadOptions
+) -> tuple[TracedModel, LoadOptions]:
+    """Trace a model or a layer on examples. Return it, and the options left to apply."""
     arrays = [_example_array(leaf) for leaf in _flatten_examples(model, examples)]
     parameters = inspect.signature(model.call).parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
@@ -56,10 +57,10 @@ def trace(model: Any, examples: Sequence[Any], options: LoadOptions) -> TracedMo
             raise Error(f"the model has {len(graph.inputs)} input(s), and {len(arrays)} were given")
         shapes = {x.name: example.shape for x, example in zip(graph.inputs, arrays, strict=True)}
         traced = _trace_graph(model, shapes, options, tuple(arrays))
-        return apply_options(traced, options.without(["outputs"]))
+        return traced, options.without(["outputs"])
     names = required if len(required) == len(arrays) else boundary.default_names("x", len(arrays))
     ports = [_Port(name, x.shape, x.dtype) for name, x in zip(names, arrays, strict=True)]
-    return apply_options(_trace(model, ports, pack, (), tuple(arrays)), options)
+    return _trace(model, ports, pack, (), tuple(arrays)), options
 
 
 def trace_saved(model: Any, options: LoadOptions) -> TracedModel:
@@ -71,7 +72,8 @@ def trace_saved(model: Any, options: LoadOptions) -> TracedModel:
     declared = {x.name: (x.shape[0] or 1, *x.shape[1:]) for x in graph.inputs}
     shapes: dict[str, Any] = declared | dict(options.shapes)
     if any(None in shape for shape in shapes.values()):
-        raise OpenSizeError({n: shape for n, shape in shapes.items() if n not in options.constants})
+        free = {name: shape for name, shape in shapes.items() if name not in options.constants}
+        raise OpenSizeError(free if any(None in shape for shape in free.values()) else shapes)
     return _trace_graph(model, shapes, options, None)
 
 
@@ -147,7 +149,7 @@ def _trace(
     function: Any = None,
 ) -> TracedModel:
     """Trace the graph `function` over the model's layers, or if there is none, the model itself."""
-    walker, inputs, values, result = GraphWalker(), [], [], None
+    walker, inputs, values, result = LayerWalker(), [], [], None
     for port in ports:
         with walker.refusals.building(Layer(port.name, "Input"), "the input"):
             given, typed = boundary.typed_input(port.name, port.shape, port.dtype)
