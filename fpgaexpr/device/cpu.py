@@ -28,6 +28,7 @@ class Cpu:
 
     # How loops are scheduled.
     kernels: tuple[str, ...] = ()  # keys of `KERNELS` in targets/c/plan/kernels.py, the best first
+    has_thumb2: bool = False  # whether trees can be written as Thumb-2 branches
     vectorises: bool = False  # whether its compilers turn lanes into SIMD, or else unroll them
     lanes: int = 1  # output elements that a plain loop computes together
     epilogue_lanes: int = 1  # output elements that are finished together after a dot product
@@ -68,6 +69,7 @@ _MICROCONTROLLERS = (
         "thumb",
         hardware_floats=("float32",),
         kernels=("vfp", "smlad_paired", "smlad", "smlald", "portable"),
+        has_thumb2=True,
         lanes=5,
         epilogue_lanes=16,
         gcc_names=("arm-none-eabi-gcc",),

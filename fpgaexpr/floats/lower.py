@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ..errors import Error
-from ..ir import Expr, Input, Layer, Node, Op, Program, Scan, Table, Type
+from ..ir import Array, Expr, Input, Layer, Node, Op, Program, Scan, Table, Type
 from ..ir.check import check_lowered
 from ..ir.expr import const, load, lookup, rewrite, to_float
 from ..ir.intervals import prove_intervals
@@ -70,6 +70,11 @@ def _retype_node(type: Type, layer: Layer, table: Callable[[Table], Table], node
     """Return one node in the new type. Its arguments have been converted already."""
     if node.op is Op.TO_FLOAT:  # `to_float` drops a conversion that is no longer one
         return to_float(node.args[0], type if node.type is Type.REAL else node.type)
+    if node.op is Op.FOREST:
+        forest = node.forest
+        leaves = table(forest.leaves) if node.type is Type.REAL else forest.leaves
+        thresholds = _round_thresholds(forest.thresholds.data, type)
+        return Expr(node.op, leaves.type, node.args, forest.with_values(thresholds, type, leaves))
     if node.type is not Type.REAL:
         return node
     if node.op is Op.CONST:
@@ -83,6 +88,22 @@ def _retype_node(type: Type, layer: Layer, table: Callable[[Table], Table], node
     if node.op is Op.LOOKUP:
         return lookup(table(node.table), node.args[0])
     return Expr(node.op, type, node.args, node.detail)
+
+
+def _round_thresholds(thresholds: Array, type: Type) -> Array:
+    """Return, for each real threshold, the greatest float of this type that is to go left.
+
+    A threshold from a model that casts its inputs lies between two floats' shares of the real line,
+    and this is exact. Any other cuts through the share of its nearest float, which then goes where
+    its shortest decimal does, since that is the number most likely to have been rounded to it.
+    """
+    if type.dtype == thresholds.dtype:
+        return thresholds
+    distinct, places = np.unique(thresholds, return_inverse=True)
+    with np.errstate(over="ignore"):
+        nearest = distinct.astype(type.dtype)
+        below = np.nextafter(nearest, -np.inf)
+    return np.where(nearest.astype(str).astype(np.float64) <= distinct, nearest, below)[places]
 
 
 def _retype_table(type: Type, layer: Layer, table: Table) -> Table:

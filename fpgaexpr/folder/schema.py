@@ -16,6 +16,7 @@ from .. import ir
 from ..accuracy import columns, decisions, goal, metrics, record
 from ..device.board import Board, validate_board
 from ..errors import Error
+from ..ir.forest import Forest
 from ..lowered import Encoding, Lowered
 from ..request import Request
 from .archive import Migrations, Schema, StoredRecord, load
@@ -41,6 +42,7 @@ _RECORDS = {
     "Axis": _stored(ir.Axis, "name size"),
     "Indirect": _stored(ir.Indirect, "table position"),
     "Load": _stored(ir.Load, "source view index fill"),
+    "Forest": _stored(Forest, "roots features thresholds children missing_left left_shares leaves"),
     "Layer": _stored(ir.Layer, "name kind line"),
     "Input": _stored(ir.Input, "name shape type low high label format"),
     "Output": _stored(ir.Output, "source shape label format"),

@@ -16,6 +16,7 @@ from ..ir import Array, Program, Type
 from ..ir.check import check_typed
 from ..ir.intervals import Interval, declared_interval
 from ..mode import Infeasible, Mode
+from ..passes.forests import compare_as_integers, expand_forests
 from ..passes.interleave import find_partial_sums
 from ..passes.layout import Layout, Order, channels_last
 from ..passes.merge import merge_reduction_axes
@@ -120,6 +121,8 @@ def _common_passes(port_range: Callable[[Interval], tuple[ArrayLike, ArrayLike]]
 
     return [
         ("clamp_inputs", clamp),
+        ("compare_as_integers", compare_as_integers),
+        ("expand_forests", lambda program: expand_forests(program, by_lookup=True)),
         ("canonicalise_nans", canonicalise_nans),
         ("name_functions", name_functions),
     ]

@@ -73,7 +73,27 @@ def compute_node(node: Expr, args: Sequence[Array], emulation: Emulation | None 
         return np.asarray(node.table.data[args[0].astype(np.intp)])
     if node.op is Op.TO_INT:
         return _to_int(args[0], *node.limits)
+    if node.op is Op.FOREST:
+        return _sum_forest(node, args[0], args[1:], emulation)
     return operate(node.op, node.type, *args, emulation=emulation)
+
+
+def _sum_forest(
+    node: Expr, column: Array, features: Sequence[Array], emulation: Emulation | None
+) -> Array:
+    """Return the value of a FOREST node, by walking each tree once for each row."""
+    stacked = np.stack(np.broadcast_arrays(*features), -1)
+    rows, leaves = stacked.reshape(-1, len(features)), node.forest.leaves.data
+    total = constant_array(0, node.type)
+    if node.type is Type.INT:
+        leaves = widen_for(leaves, magnitude(leaves) * node.forest.tree_count)
+    for reached in node.forest.find_leaves(rows):
+        term = leaves.take(reached, 0)
+        if node.type is Type.INT:
+            total = total + term
+        else:
+            total = operate(Op.ADD, node.type, total, term, emulation=emulation)
+    return np.asarray(total[np.arange(len(rows)).reshape(stacked.shape[:-1]), column])
 
 
 def operate(op: Op, type: Type, *args: Array, emulation: Emulation | None = None) -> Array:

@@ -92,8 +92,12 @@ def _check_stage(stage: Stage, known: dict[str, Signature]) -> None:
             _require(node.axes <= set(stage.axes), name, "uses a reduction axis outside")
     for node in walk(stage.value):
         _require(node.op is not Op.CELL, name, "has a netlist cell")
-        if node.op in (Op.SELECT, Op.LOOKUP, Op.FROM_BITS):
+        if node.op in (Op.SELECT, Op.LOOKUP, Op.FOREST, Op.FROM_BITS):
             _require(node.args[0].type is Type.INT, name, f"needs an integer for {node.op.value}")
+        if node.op is Op.FOREST:
+            wanted = node.forest.thresholds.type
+            are_scalars = all(x.type is wanted and not x.axes for x in node.args[1:])
+            _require(are_scalars, name, "gives a forest features that are no scalars of its type")
         if node.op is not Op.LOAD:
             continue
         load = node.load
@@ -131,6 +135,9 @@ def _check_ranges(program: Program, found: Intervals) -> None:
             _check_ranges(stage.step, found)
             continue
         ranges = found.nodes[stage.name]
+        for node in stage.forests:
+            column, count = ranges[node.args[0]], node.forest.leaves.shape[1]
+            _require(0 <= column.low <= column.high < count, stage.name, "runs off a forest")
         for node in walk(stage.value):
             if node.op in (Op.SHL, Op.SHR, Op.BIT_LENGTH, Op.LOOKUP, Op.FROM_BITS):
                 operand = ranges[node.args[-1]]

@@ -8,7 +8,10 @@ from enum import Enum
 from typing import ClassVar
 from weakref import WeakValueDictionary
 
+import numpy as np
+
 from .affine import Affine, Axis, Binding
+from .forest import Forest
 from .load import Load, Table
 from .types import Array, Type
 
@@ -42,6 +45,9 @@ class Op(Enum):
     NE = "ne"
     SELECT = "select"  # the second argument where the first, an integer, is not 0; else the third
     LOOKUP = "lookup"  # the element of a one-dimensional table at a computed position
+    # One column of a `Forest`'s value. The first argument, an integer, is the column. The others
+    # are the features, which depend on no axis.
+    FOREST = "forest"
 
     # On integers, as in Python. Shift counts are never negative, and SHR rounds down.
     SHL = "shl"
@@ -86,14 +92,14 @@ FUNCTIONS = frozenset(
 )
 NEVER_INTEGER = FUNCTIONS | {Op.DIV, Op.SQRT, Op.FLOOR, Op.ROUND}
 
-Detail = int | float | str | Load | Affine | Table | tuple[int, int] | None
+Detail = int | float | str | Load | Affine | Table | Forest | tuple[int, int] | None
 
 
 class Expr:
     """One operation on its arguments. Python's arithmetic operators build more of them.
 
     `detail` holds what is no argument: a constant's number, a load's `Load`, an index's `Affine`, a
-    lookup's table, a conversion's limits or a cell's name.
+    lookup's table, a forest's trees, a conversion's limits or a cell's name.
     """
 
     __slots__ = ("__weakref__", "args", "axes", "detail", "op", "type")
@@ -142,6 +148,12 @@ class Expr:
     def table(self) -> Table:
         """Return the table of a LOOKUP."""
         assert isinstance(self.detail, Table)
+        return self.detail
+
+    @property
+    def forest(self) -> Forest:
+        """Return the trees of a FOREST."""
+        assert isinstance(self.detail, Forest)
         return self.detail
 
     @property
@@ -281,6 +293,17 @@ def clamp(value: Expr, low: Operand, high: Operand) -> Expr:
 def lookup(table: Table, position: Expr) -> Expr:
     """Return the element of a one-dimensional table at a position that is computed at run time."""
     return Expr(Op.LOOKUP, table.type, (position,), table)
+
+
+def forest_sum(forest: Forest, column: Expr, features: Sequence[Expr]) -> Expr:
+    """Return one column of a forest's value. Features that no split tests are left out."""
+    leaves = forest.leaves
+    if not forest.split_count:
+        totals = leaves.data[~forest.roots.data].sum(0)
+        return lookup(Table(leaves.name, totals, leaves.type), column)
+    used, numbers = np.unique(forest.features.data, return_inverse=True)
+    forest = replace(forest, features=Table(forest.features.name, numbers, Type.INT))
+    return Expr(Op.FOREST, leaves.type, (column, *(features[n] for n in used)), forest)
 
 
 def to_float(value: Expr, type: Type) -> Expr:

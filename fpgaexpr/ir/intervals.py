@@ -146,6 +146,10 @@ def result_interval(node: Expr, args: Sequence[Interval]) -> Interval:
         case Op.LOOKUP:
             reached = node.table.data[max(args[0].low, 0) : args[0].high + 1]
             return Interval.of(reached.min(), reached.max())
+        case Op.FOREST:
+            columns = slice(max(args[0].low, 0), args[0].high + 1)
+            lows, highs = (x[:, columns].astype(object).sum(0) for x in node.forest.leaf_limits)
+            return Interval.of(lows.min(), highs.max())
         case Op.MUL if node.args[0] is node.args[1]:
             size = _abs_interval(Op.ABS, args[0])
             return _corners(Op.MUL, size, size)

@@ -125,6 +125,10 @@ class Stage:
         return tuple(filter(is_reduction, walk(self.value)))
 
     @cached_property
+    def forests(self) -> tuple[Expr, ...]:
+        return tuple(node for node in walk(self.value) if node.op is Op.FOREST)
+
+    @cached_property
     def loads(self) -> tuple[Expr, ...]:
         """Return the nodes that read inputs and other stages. Loads of tables are left out."""
         return tuple(node for node in walk(self.value) if node.reads_value)

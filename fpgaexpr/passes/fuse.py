@@ -42,7 +42,7 @@ def _is_view(stage: Stage) -> bool:
 
 def _is_free(stage: Stage) -> bool:
     """Return whether the stage is a view, a constant or a dequantisation."""
-    if stage.reductions:
+    if stage.reductions or stage.forests:
         return False
     return _is_view(stage) or not stage.reads or codes.match_decoding(stage.value) is not None
 
@@ -148,9 +148,10 @@ def _fuse_elementwise(stage: Stage, node: Expr, producer: Stage) -> Stage | None
 
     So an activation becomes the epilogue of a sum. Return None if the two cannot be one stage.
     """
-    in_term = node in walk(*stage.reductions)
+    loops, earlier_loops = (each.reductions + each.forests for each in (stage, producer))
+    in_term = node in walk(*loops)
     gathers = not all(read.load.is_affine for read in producer.loads)
-    if in_term or gathers or (stage.reductions and producer.reductions):
+    if in_term or gathers or (loops and earlier_loops):
         return None
     if codes.ends_in_quantiser(producer.value) and not _is_view(stage):
         return None

@@ -14,6 +14,7 @@ from ..ir.affine import numbered_axes
 from ..ir.expr import apply, broadcast_constant, clamp, const, load, select
 from ..ir.intervals import declared_interval
 from ..ir.names import Namer
+from .forests import split_limits
 from .renaming import rename_values
 
 
@@ -32,12 +33,22 @@ def clamp_inputs(
             low, high = map(np.asarray, port)
             limits = declared_interval(source)
             if np.any(low < limits.lows) or np.any(high > limits.highs):
-                names[source.name] = namer.derived(source.name, "clamped")
-                clamps.append(_clamp_stage(source, names[source.name]))
+                if not _is_only_split(program, source):
+                    names[source.name] = namer.derived(source.name, "clamped")
+                    clamps.append(_clamp_stage(source, names[source.name]))
                 source = replace(source, low=low, high=high)
         inputs.append(source)
     clamped = rename_values(program, names)
     return replace(clamped, inputs=tuple(inputs), nodes=(*clamps, *clamped.nodes))
+
+
+def _is_only_split(program: Program, source: Input) -> bool:
+    """Return whether only forests read an input, at thresholds that no clamp could cross."""
+    limits = split_limits(program, source.name)
+    if limits is None:
+        return False
+    declared = declared_interval(source)
+    return bool(np.all((declared.lows <= limits[0]) & (limits[1] < declared.highs)))
 
 
 def canonicalise_nans(program: Program) -> Program:

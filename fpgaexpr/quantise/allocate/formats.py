@@ -8,8 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...ir import Array
+from ...passes.forests import split_limits
 from ..analysis.expressions import compact, unary_argument, varying_dimensions, with_rank
 from ..analysis.structure import ScaleCost, Structure
+from ..calibrate.forests import around_thresholds
 from ..calibrate.input_ranges import InputRanges
 from ..calibrate.statistics import SAFE_MARGIN, CalibrationStatistics
 from ..choices import FixedFormat
@@ -61,6 +63,8 @@ class FormatChooser:
             first, last = round(low.min() / scale), round(high.max() / scale)
             zero_point = 0 if first >= 0 and last.bit_length() <= exact + spare else -first
             return FixedFormat.of(scale, zero_point, first + zero_point, last + zero_point)
+        if (splits := self._split_limits(name)) is not None:
+            low, high = around_thresholds(*splits, low, high, self._unsigned_bits(bits))
         format = self._cover_range(name, low, high, bits)
         if source is None or not source.is_bounded:
             return format
@@ -68,6 +72,16 @@ class FormatChooser:
         first = np.maximum(np.floor(low / format.scale + 1e-6) + format.zero_point, format.low)
         last = np.minimum(np.ceil(high / format.scale - 1e-6) + format.zero_point, format.high)
         return replace(format, low=_to_integers(first), high=_to_integers(last))
+
+    def _split_limits(self, name: str) -> tuple[Array, Array] | None:
+        """Return the limits of each element's thresholds, if only forests read the value."""
+        program = self.structure.program
+        limits = split_limits(program, name) if name in program.values else None
+        if limits is None:
+            return None
+        free = self.structure.channels(name, ScaleCost.FREE)
+        shared = tuple(d for d in range(limits[0].ndim) if d not in free)
+        return limits[0].min(shared, keepdims=True), limits[1].max(shared, keepdims=True)
 
     def _unsigned_bits(self, bits: int) -> int:
         """Return the bits that an unsigned value may fill. Processors' halfwords are signed."""
@@ -129,6 +143,10 @@ class FormatChooser:
         key = name, bits > _NARROW_BITS
         if key not in self._known:
             low, high = self._calibrated_limits(name, SAFE_MARGIN if key[1] else None)
+            if (grid := self._grid(name)) and (splits := self._split_limits(name)):
+                # The levels next to each threshold are kept, whether or not the samples show them.
+                low = np.minimum(low, np.floor(splits[0] / grid) * grid)
+                high = np.maximum(high, (np.floor(splits[1] / grid) + 1) * grid)
             for fill in self.structure.fills(name):
                 low, high = np.minimum(low, fill), np.maximum(high, fill)
             # A value that never moved still needs a scale, and one that is not lost beside it.

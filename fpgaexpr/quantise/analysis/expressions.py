@@ -16,7 +16,7 @@ from ...ir.expr import FUNCTIONS, is_reduction, walk
 from ...ir.match import is_static
 
 _TABULATED = FUNCTIONS | {Op.DIV, Op.SQRT}
-_DISCRETE = frozenset({Op.FLOOR, Op.ROUND, Op.TO_INT, Op.TO_FLOAT})
+_DISCRETE = frozenset({Op.FLOOR, Op.ROUND, Op.TO_INT, Op.TO_FLOAT, Op.FOREST})
 
 
 def constant_value(stage: Stage, node: Expr) -> Array:
@@ -135,7 +135,7 @@ def unary_argument(node: Expr) -> Expr | None:
         is_leaf = not inner.args and inner.op is not Op.CONST
         return is_leaf or is_reduction(inner) or inner.op in _DISCRETE
 
-    for variable in walk(node):
+    for variable in walk(node, stop=lambda inner: inner.op is Op.FOREST):
         if variable is node or variable.type is not Type.REAL or is_static(variable):
             continue
         above = [n for n in walk(node, stop={variable}.__contains__) if n is not variable]

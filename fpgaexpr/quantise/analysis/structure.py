@@ -31,6 +31,7 @@ from .weighted import WeightedSum, weighted_sums
 _MOST_CHANNELS = 1 << 13  # separate scales in one value
 # NumPy's time for an input element, a loaded element and an operation, in multiply-accumulates.
 _INPUT_WORK, _LOAD_WORK, _OPERATION_WORK = 150, 20, 40
+_SPLIT_WORK = 200  # and for one step down a tree
 
 
 class ScaleCost(IntEnum):
@@ -161,8 +162,10 @@ class Structure:
 
         A category is used so. Integers must then be stored exactly, or 3 could be taken for 2.
         """
-        for stage, read in self.reads(name):
-            for node in (node for node in walk(stage.value) if read in node.args):
+        reads = self.reads(name)
+        loads = {read for _, read in reads}
+        for stage in dict.fromkeys(stage for stage, _ in reads):
+            for node in (node for node in walk(stage.value) if loads.intersection(node.args)):
                 levels = [arg.number for arg in node.args if arg.op is Op.CONST]
                 if node.op in (Op.TO_INT, Op.FLOOR) or (node.op in COMPARISONS and any(levels)):
                     return True
@@ -255,7 +258,7 @@ class Structure:
                 costs.append(self._read_cost(stage.name, read.reshape(read.shape[:rank])))
             elif any(s.has_integer_weights or not s.covers(read) for s in sums):
                 return ScaleCost.BARRED
-            elif not sums:
+            elif not sums and not any(node in forest.args for forest in stage.forests):
                 costs.append(ScaleCost.MULTIPLIERS)
         for scan in self.scans:
             for sequence, source in zip(scan.sequences, scan.step.inputs, strict=True):
@@ -280,4 +283,7 @@ def evaluation_work(program: Program) -> int:
         read = sum(extent(load.axes) for load in node.loads)
         operations = 4 + sum(3 for inner in walk(node.value) if needs_table(inner))
         total += points + _LOAD_WORK * read + _OPERATION_WORK * operations * math.prod(node.shape)
+        for forest in (each.forest for each in node.forests):
+            additions = forest.tree_count * forest.leaves.shape[1]
+            total += _SPLIT_WORK * round(forest.visits.sum()) + _LOAD_WORK * additions
     return total

@@ -7,6 +7,7 @@ import numpy as np
 from ...ir import Array, Input, Op, Program, Stage
 from ...ir.match import is_static
 from ...lowered import Encoding
+from ...passes.forests import split_limits
 from ..analysis.expressions import all_integers, constant_value, peel_affine
 from ..analysis.structure import Structure
 from ..choices import FixedFormat
@@ -16,7 +17,9 @@ _SIGN_SCALE = 2.0**-60  # of an input that is compared with zero: every other va
 
 
 def clamps_itself(model: Program, name: str) -> bool:
-    """Return whether only the model's own quantisers read an input, and so clamp it themselves."""
+    """Return whether only the model's own quantisers or trees read an input, which need no more."""
+    if split_limits(model, name) is not None:
+        return True
     readers = [stage for stage in model.stages() if name in stage.reads]
     grids = [_match_quantiser(stage) for stage in readers]
     return all(g is not None and np.all(g.high - g.low < MOST_LEVELS) for g in grids)

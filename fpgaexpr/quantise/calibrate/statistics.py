@@ -23,6 +23,7 @@ from ..analysis.expressions import (
 )
 from ..analysis.structure import ScaleCost, Structure
 from ..analysis.weighted import WeightedSum
+from .forests import sample_features
 from .tails import TailEstimator
 
 SAFE_MARGIN = 6.0  # a range margin that makes overflow e**6, or 400, times rarer; see `tails`
@@ -87,6 +88,7 @@ class CalibrationStatistics:
 
         self._sample_tails: dict[str, TailEstimator] = {}  # without the noisy copies
         self._measure(evaluator)
+        self.features = sample_features(structure.program, evaluator)  # of each forest
 
     def _measure(self, evaluator: Evaluator) -> None:
         """Run the program on as many rows of each kind as is affordable, and observe each node."""

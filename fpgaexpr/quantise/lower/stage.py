@@ -51,6 +51,7 @@ from ..analysis.weighted import WeightedSum
 from ..calibrate.statistics import CalibrationStatistics
 from ..choices import FixedFormat, Weights
 from .butterflies import lower_butterfly
+from .forests import lower_forest, round_leaves
 from .functions import approximate, divide, find_active_range
 from .linear import WORD, IntegerBuilder, Rounding, ScaledSum
 from .magnitudes import FACTOR_BITS, WIDEST_POWER, Magnitudes
@@ -102,6 +103,8 @@ class StageLowering:
         if node not in self._integers:
             if is_static(node) and any(inner.type is Type.REAL for inner in walk(node)):
                 result = self.builder.constant(constant_value(self._stage, node), "mask")
+            elif node.op is Op.FOREST:
+                result = self._lower_forest(node, node.forest.leaves)
             elif node.op is Op.TO_INT:
                 result = self._lower_cast(node.args[0], FixedFormat.of(1, 0, *node.limits))
             elif node.op in COMPARISONS and node.args[0].type is Type.REAL:
@@ -218,6 +221,9 @@ class StageLowering:
             return self._lower_division(node, scale)
         if op is Op.SUM:
             return self._lower_butterfly(node, scale) or self._lower_sum(node, scale)
+        if op is Op.FOREST:
+            leaves, step = round_leaves(node.forest, float(scale.min()))
+            return ScaledSum({self._lower_forest(node, leaves): np.asarray(step)})
         if op is Op.LOOKUP:
             data = node.table.data
             unit = max(scale.min() / 2, np.abs(data).max() * 2.0**-FACTOR_BITS)
@@ -227,6 +233,12 @@ class StageLowering:
         # Whatever multiplies the result narrows it again, so it may be as wide as any value.
         format = self._sizes.covering_format(node, scale / 2, WIDEST_POWER)
         return ScaledSum.of(self.lower_to_format(node, format), format)
+
+    def _lower_forest(self, node: Expr, leaves: Table) -> Expr:
+        """Lower a forest. Its features are stored values, so they need no scale of their own."""
+        features = [self.lower_to_sum(arg, np.ones(())) for arg in node.args[1:]]
+        samples = self._context.statistics.features[node]
+        return lower_forest(self.builder, node, features, leaves, samples)
 
     def _lower_to_float(self, node: Expr) -> ScaledSum:
         """Return an integer node as a real value, with its zero points moved into the offset.

@@ -71,6 +71,8 @@ def _find_obstacle(context: QuantisationContext) -> str | None:
         return "the model is recurrent"
     if structure.is_quantised:
         return "the model is already quantised"
+    if any(stage.forests for stage in structure.stages.values()):
+        return "the model has trees"
     if any(value.type is not Type.REAL for value in structure.values.values()):
         return "the model has integer values"
     if weights < _FEWEST_WEIGHTS:

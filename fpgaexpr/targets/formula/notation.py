@@ -95,6 +95,8 @@ def plain_form(node: Expr, table_names: Mapping[Table, str]) -> Form:
     """Return how the formula language writes a node's operation."""
     if node.op is Op.LOOKUP:
         return Form(f"lookup({table_names[node.table]}, @0)")
+    if node.op is Op.FOREST:  # only in comments and reports, since formulas expand their forests
+        return Form(f"forest({node.forest}, column @0)")
     if node.op is Op.TO_INT:
         return Form("int(@0, {}, {})".format(*node.limits))
     return _PLAIN[node.op]

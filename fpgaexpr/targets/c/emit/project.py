@@ -18,6 +18,7 @@ from ..plan.plans import CpuPlan, LoopPlan
 from ..plan.types import BY_DTYPE, UINT32
 from .branches import BranchWriter
 from .entry import EntryWriter
+from .forests import ForestWriter
 from .port_macros import varying_run
 from .ports import Port, ports, vector_files
 from .rendering import render
@@ -135,6 +136,8 @@ def _by_element(
 
 def _choose_writer(unit: TranslationUnit, plan: LoopPlan, nest: Nest) -> StageWriter:
     """Return the printer that suits a stage's loops."""
+    if nest.walks:
+        return ForestWriter(unit, plan, nest)
     if nest.contractions:
         return TileWriter(unit, plan, nest)
     return (BranchWriter if nest.branches else StageWriter)(unit, plan, nest)

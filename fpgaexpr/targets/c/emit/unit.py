@@ -86,7 +86,7 @@ class TranslationUnit:
             scalar = table_type(table)
             self._tables[table] = self.define(table.name, table.data, scalar), scalar
         symbol, scalar = self._tables[table]
-        return self._element(symbol, scalar, position), scalar
+        return self.element_of(symbol, scalar, position), scalar
 
     def define_vectors(self, port: Port, rows: Array) -> str:
         """Print a port's test vectors as a table, and return the C for element `i` of `row`.
@@ -96,9 +96,10 @@ class TranslationUnit:
         scalar = port.scalar if port.scalar.size <= 8 else FLOAT64
         with np.errstate(over="ignore"):
             symbol = self.define(port.name, rows.astype(scalar.dtype), scalar)
-        return self._element(symbol, scalar, f"{port.count} * row + i")
+        return self.element_of(symbol, scalar, f"{port.count} * row + i")
 
-    def _element(self, symbol: str, scalar: Scalar, position: str) -> str:
+    def element_of(self, symbol: str, scalar: Scalar, position: str) -> str:
+        """Return the C that reads an element of an array which `define` has printed."""
         if self.cpu.tables_in_program_memory:
             return f"{self.helper('read', scalar)}(&{symbol}[{position}])"
         return f"{symbol}[{position}]"

@@ -80,6 +80,7 @@ def _require_reachable_tables(plan: LoopPlan) -> None:
 
 def _tables(nest: Nest) -> Iterator[Table]:
     """Yield the tables that a stage reads: weights, lookup tables and tables of indices."""
+    yield from (table for walk in nest.walks for table in walk.tables.values())
     for node in _computed_nodes(nest):
         if node.op is Op.LOOKUP:
             yield node.table

@@ -15,6 +15,7 @@ from .branches import Branches
 from .buffers import Buffer
 from .dots import use_dot_products
 from .nest import Nest
+from .walks import plan_walk
 
 _MOST_UNROLLED_TERMS = 32  # of a reduction that is written out, so that the loop around vectorises
 # Without vectors, unrolling costs flash, so only small things are unrolled.
@@ -29,6 +30,9 @@ def tune_loops(nest: Nest, cpu: Cpu, buffers: Mapping[str, Buffer], most_scratch
     Otherwise choose the order of the loops, their lanes and how much of the reduction to unroll.
     """
     stage = nest.stage
+    if stage.forests:
+        walks = (plan_walk(node, nest.reads, nest.ranges, buffers, cpu) for node in stage.forests)
+        return replace(nest, walks=tuple(walks))
     if branches := Branches.find(stage, nest.loops):
         return replace(nest, branches=branches)
     width = _most_lanes(stage, cpu)

@@ -15,6 +15,7 @@ from ....ir.match import sum_of_products
 from .branches import Branches
 from .kernels import Kernel
 from .types import FLOATS, Range, Scalar, narrowest_type
+from .walks import Walk
 
 Steps = tuple[tuple[int, int], ...]  # nested loops, outermost first: each a count and a stride
 
@@ -115,6 +116,7 @@ class Nest:
     pixel: Axis | None = None
     columns: tuple[Axis, ...] = ()
     branches: Branches | None = None  # their axes are written out inside the other loops
+    walks: tuple[Walk, ...] = ()  # one for each forest, which runs before the loops
 
     @property
     def outer(self) -> tuple[Axis, ...]:
@@ -135,6 +137,10 @@ class Nest:
             arrays[f"sums{i}"] = dot.sum, dot.pixels * dot.blocks * dot.lanes
             if contraction.patched:
                 arrays[f"patch{i}"] = dot.operand, dot.pixels * dot.terms
+        for i, walk in enumerate(self.walks):
+            arrays[f"totals{i}"] = walk.sum, walk.node.forest.leaves.shape[1]
+            if walk.source is None:
+                arrays[f"features{i}"] = walk.feature, len(walk.places)
         if self.row in self.stage.reduce_axes:
             for i, node in enumerate(self.stage.reductions):
                 arrays[f"partial{i}"] = self.accumulator(node), extent(self.stage.axes)

@@ -83,5 +83,6 @@ def _count_operations(program: Program) -> int:
             total += node.length * _count_operations(node.step)
             continue
         total += extent(node.axes) * len(list(walk(node.value, stop=is_reduction)))
+        total += sum(round(each.forest.visits.sum()) for each in node.forests)
         total += extent(node.domain) * len(list(walk(*node.reductions)))
     return total

@@ -14,6 +14,7 @@ from ....ir.intervals import prove_intervals
 from ....ir.names import Namer
 from ....lowered import Lowered
 from ....mode import Infeasible
+from ....passes.forests import compare_as_integers
 from ....passes.layout import Layout
 from ....passes.pipeline import Pass, record, run_passes
 from ....passes.ports import clamp_inputs
@@ -54,6 +55,7 @@ def _rewrite(lowered: Lowered, cpu: Cpu) -> Layout:
     limits = [BY_DTYPE[encoding.dtype].limits for encoding in lowered.inputs]
     passes: list[Pass] = [
         ("clamp_inputs", lambda program: clamp_inputs(program, limits)),
+        ("compare_as_integers", compare_as_integers),
         ("separate_states", lambda program: separate_states(program, Namer(program.names()))),
     ]
     layout = channels_last_inside(run_passes(lowered.program, passes, check_lowered))

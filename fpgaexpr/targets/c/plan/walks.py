@@ -1,0 +1,113 @@
+"""How a processor walks the trees of a forest: through tables, or by branching."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from ....device.cpu import Cpu
+from ....ir import Array, Expr, Load, Table, Type
+from ....ir.forest import Forest
+from .buffers import Buffer
+from .types import FLOATS, INT32, UINT32, Range, Scalar, narrowest_type
+
+_WORD_BITS = 32
+_MOST_SUM_REGISTERS = 10  # of the 14 that Thumb-2 has; a split needs three more
+_LARGEST_OFFSET = 4095  # in bytes, of a Thumb-2 load
+_LARGEST_TREE = 30_000  # splits, so that a conditional branch, which reaches 1 MB, spans a tree
+
+
+@dataclass(frozen=True)
+class SumField:
+    """The bits of a register in which a column is summed, less its least possible total."""
+
+    register: int
+    shift: int
+    bits: int
+
+
+@dataclass(frozen=True, eq=False)
+class Walk:
+    """The plan for one forest node, whose features are integers."""
+
+    node: Expr
+    source: str | None  # the buffer that holds all features, or None if they are first gathered
+    places: Array  # of each feature, in that buffer or in the gathered array
+    feature: Scalar
+    sum: Scalar
+    tables: Mapping[str, Table]  # by role; see `_walk_tables`
+    fields: tuple[SumField, ...] | None  # for each column, if the trees also become branches
+
+
+def plan_walk(
+    node: Expr,
+    reads: Mapping[Expr, Load],
+    ranges: Mapping[Expr, Range],
+    buffers: Mapping[str, Buffer],
+    cpu: Cpu,
+) -> Walk:
+    """Return the plan for a forest node, given where in memory each load finds its element."""
+    forest, features = node.forest, node.args[1:]
+    loads = [reads[x] for x in features if x.reads_value and not reads[x].padded_dimensions]
+    sources = {str(read.source) for read in loads}
+    if len(loads) == len(features) and len(sources) == 1 and not any(x.axes for x in loads):
+        source, places = sources.pop(), np.array([read.address.offset for read in loads])
+        feature = buffers[source].scalar
+    else:
+        source, places = None, np.arange(len(features))
+        feature = narrowest_type(*(ranges[x] for x in features))
+
+    fields = None
+    if node.type is Type.INT:
+        lows, highs = forest.leaf_limits
+        partials = int(np.minimum(lows, 0).sum(0).min()), int(np.maximum(highs, 0).sum(0).max())
+        total = narrowest_type(partials, least=cpu.word_bytes)
+        in_reach = feature.size <= INT32.size and places.max() * feature.size <= _LARGEST_OFFSET
+        if cpu.has_thumb2 and in_reach and total in (INT32, UINT32):
+            fields = _pack_sums(forest)
+    else:
+        total = FLOATS[node.type]
+    return Walk(node, source, places, feature, total, _walk_tables(forest, places), fields)
+
+
+def _pack_sums(forest: Forest) -> tuple[SumField, ...] | None:
+    """Pack the columns' sums into registers, or return None if the trees do not suit branches."""
+    starts = forest.roots.data[forest.roots.data >= 0]
+    if np.diff(starts, append=forest.split_count).max() > _LARGEST_TREE:
+        return None
+    lows, highs = forest.leaf_limits
+    fields, register, shift = [], 0, 0
+    for span in (highs - lows).sum(0).tolist():
+        bits = max(span.bit_length(), 1)
+        if shift + bits > _WORD_BITS:
+            register, shift = register + 1, 0
+        fields.append(SumField(register, shift, bits))
+        shift += bits
+    return tuple(fields) if register < _MOST_SUM_REGISTERS else None
+
+
+def _walk_tables(forest: Forest, places: Array) -> dict[str, Table]:
+    """Return the tables of the portable walk.
+
+    A child is the distance of a split from its tree's root, or else minus the number of a leaf. If
+    no leaf adds to more than one column, as in boosting and in voting, `columns` says to which.
+    """
+    roots, leaves = forest.roots.data.copy(), forest.leaves.data
+    # A tree that is only a leaf gets a split of its own, with that leaf on both sides.
+    bare = roots[roots < 0]
+    roots[roots < 0] = forest.split_count + np.arange(len(bare))
+    starts = np.sort(roots)
+    children = np.vstack([forest.children.data, np.stack([bare, bare], 1)])
+    own_root = starts[np.searchsorted(starts, np.arange(len(children)), "right") - 1]
+    integers = {
+        "roots": roots,
+        "features": np.pad(places[forest.features.data], (0, len(bare)), "edge"),
+        "thresholds": np.pad(forest.thresholds.data, (0, len(bare)), "edge"),
+        "children": np.where(children < 0, children + 1, children - own_root[:, None]),
+    }
+    if leaves.shape[1] > 1 and np.count_nonzero(leaves, axis=1).max() <= 1:
+        integers["columns"], leaves = (leaves != 0).argmax(1), leaves.sum(1)
+    tables = {role: Table(f"tree_{role}", data, Type.INT) for role, data in integers.items()}
+    return tables | {"leaves": Table("tree_leaves", leaves, forest.leaves.type)}
