@@ -83,7 +83,9 @@ class Job:
         with step("Checking the trace against the source model"):
             if traced.reset_reference is not None:
                 traced.reset_reference()
-            check = check_trace(full, traced.reference, rows, traced.rounds_its_own_way)
+            check = check_trace(
+                full, traced.reference, rows, traced.rounds_its_own_way, traced.tolerance
+            )
             return Job(model, data, typical, check)
 
 

@@ -18,6 +18,7 @@ from .checks import Check, Clause, check
 from .decisions import Decision
 from .goal import WITHIN, Goal
 from .metrics import Metrics, Reference
+from .outputs import starts_with_label
 from .promise import add_demands, describe_outputs, with_scores
 from .result import Finding, Result
 from .rows import Batches, Population, RowKind, RowSource
@@ -165,6 +166,9 @@ class Evaluator:
             samples.expected,
             labels,
             has_scores=has_scores,
+            has_label=starts_with_label(
+                replace(self.program, outputs=self.program.outputs[:outputs])
+            ),
             is_synthetic=self.is_synthetic,
             memory=memory,
         )

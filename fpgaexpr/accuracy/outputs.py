@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 
 from ..ir import Array, Expr, Op, Output, Program, Stage, Type
-from ..ir.expr import const, rewrite, walk
+from ..ir.expr import COMPARISONS, const, rewrite, walk
 from .streams import run_streams
 
 _QUANTISED_ERROR = 0.02  # by which a quantiser after a sigmoid may move 0 and 1
@@ -96,6 +96,15 @@ def argmax_scores(program: Program) -> Output | None:
     shape = program.values[name].shape
     is_vector = math.prod(best.shape) == 1
     return Output(name, (math.prod(shape),) if is_vector else shape, "scores")
+
+
+def starts_with_label(program: Program) -> bool:
+    """Return whether the first output is one class, which scores in a later output go with."""
+    first = program.values[program.outputs[0].source]
+    stage = next((x for x in program.stages() if x.name == program.outputs[0].source), None)
+    if stage is None or len(program.outputs) < 2 or (first.size, first.type) != (1, Type.INT):
+        return False
+    return any(node.op in COMPARISONS for node in walk(stage.value))
 
 
 def _is_largest(stage: Stage) -> bool:

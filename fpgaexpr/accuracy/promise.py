@@ -82,13 +82,15 @@ def add_demands(
     labels: Array | None,
     *,
     has_scores: bool,
+    has_label: bool,
     is_synthetic: bool,
     memory: int,
 ) -> Goal:
     """Add the demands to a goal that `describe_outputs` gave for the model's `outputs` on the
     samples.
 
-    `has_scores` says that the last output is the one that `with_scores` added.
+    `has_scores` says that the last output is the one that `with_scores` added, and `has_label`
+    that the first is a class.
     """
     if not finite_rows(described.columns, outputs).any():
         raise Error(
@@ -113,7 +115,7 @@ def add_demands(
         has_default[0], has_floor[0] = False, has_floor[0] and is_lone
         if not is_synthetic:
             _require_two_classes(goal.decisions[0], counts[0])
-    elif has_scores and (is_fixed or is_stated):
+    elif (has_scores or has_label) and (is_fixed or is_stated):
         # Equal integers on 99% of the inputs is agreement by another name, so classes count too.
         goal = replace(goal, agreement=WITHIN)
     if has_scores:

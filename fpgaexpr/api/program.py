@@ -16,6 +16,7 @@ from ..frontend.formats import load_model
 from ..frontend.options import LoadOptions, OpenSizeError
 from ..frontend.ports import apply_options
 from ..frontend.traced import ReferenceUnavailable, TracedModel
+from ..passes.forests import expand_forests
 from ..passes.simplify import simplify
 from ..passes.stateful import run_steps
 from ..progress import step
@@ -58,7 +59,7 @@ class Program:
         """Return the graph of every scalar operation."""
         from ..ir.unroll import scalar_graph
 
-        return scalar_graph(self.ir)
+        return scalar_graph(expand_forests(self.ir))
 
     def bounds(self, low: Any, high: Any) -> Any:
         """Return guaranteed `(lowest, highest)` outputs for inputs between two arrays, rounded
@@ -77,14 +78,15 @@ class Program:
             raise Error(f"the model has {count} inputs, and each needs its bounds")
         lows, highs = ([as_array(part, "a bound") for part in end] for end in ends)
         return tuple(
-            end[0] if len(end) == 1 else end for end in bound_outputs(self.ir, lows, highs)
+            end[0] if len(end) == 1 else end
+            for end in bound_outputs(expand_forests(self.ir), lows, highs)
         )
 
     def sympy(self) -> list[Any]:
         """Return one SymPy expression for each element of the outputs."""
         from ..targets.formula.symbolic import expressions
 
-        return expressions(self.ir)
+        return expressions(expand_forests(self.ir))
 
     def _repr_latex_(self) -> str:
         from ..targets.formula.latex import notebook
@@ -131,7 +133,7 @@ def trace(
     outputs: Sequence[str] | None = None,
     states: Mapping[Any, Any] | None = None,
 ) -> Program:
-    """Trace a torch or Keras model, or a NumPy function, on one example of each input.
+    """Trace a torch, Keras or scikit-learn model, or a NumPy function, on example inputs.
 
     The options are those of `load`. `states` may also give its ports by position.
     """
@@ -143,10 +145,11 @@ def trace(
         )
     if isinstance(model, type):
         raise Error(f"cannot trace the class {model.__name__}", help="give an instance of it")
-    if not callable(model):
+    if not callable(model) and not _is_estimator(model):
         raise Error(
             f"cannot trace a {type(model).__name__}",
-            help="give a torch or Keras model, or a NumPy function; `load` reads files",
+            help="give a torch, Keras or scikit-learn model, or a NumPy function; "
+            "`load` reads files",
         )
     if not examples:
         raise Error("tracing needs an example of each input", help="call trace(model, example)")
@@ -169,9 +172,18 @@ def _trace(model: Any, examples: Sequence[object], options: LoadOptions) -> Trac
         return (from_torch.trace if is_module else from_torch.trace_function)(
             model, examples, options
         )
+    if _is_estimator(model):
+        from ..frontend import sklearn as from_sklearn
+
+        return from_sklearn.trace(model, examples)
     from ..frontend import numpy as from_numpy
 
     return from_numpy.trace(model, examples)
+
+
+def _is_estimator(model: object) -> bool:
+    base = sys.modules.get("sklearn.base")
+    return base is not None and isinstance(model, base.BaseEstimator)
 
 
 def load(

@@ -27,3 +27,4 @@ class TracedModel:
     reset_reference: Callable[[], object] | None = None  # puts the source's state back to its start
     is_quantised: bool = False  # whether its file has integer inputs and layers, and their scales
     rounds_its_own_way: bool = False  # whether the source's integer kernels may be a step off
+    tolerance: float = 0.0  # by which the source's outputs may be off, if it iterates

@@ -45,11 +45,13 @@ def check_trace(
     reference: Reference,
     samples: Sequence[Array],
     rounds_its_own_way: bool = False,
+    tolerance: float = 0.0,
 ) -> TraceCheck:
     """Raise a `VerificationError` if the program differs from its source on a few of the samples.
 
     The source runs in float32, so it is allowed what such rounding does to this very program. Next
     to a threshold, that can be a whole step: a program that has any may differ on a few rows.
+    `tolerance` is a further error that the source itself is known to have.
     With states, the samples are consecutive calls, and the source must have been reset.
 
     A source that `rounds_its_own_way` has integer kernels which may be a step off in any layer. It
@@ -71,7 +73,7 @@ def check_trace(
 
     ops = {node.op for node in walk(*(stage.value for stage in program.stages()))}
     share = _ROUNDED_SPREAD_SHARE if ops & _ROUNDINGS else _SPREAD_SHARE
-    excused = (rows + 2) // 4 if ops & (_ROUNDINGS | COMPARISONS) else 0
+    excused = (rows + 2) // 4 if ops & (_ROUNDINGS | COMPARISONS | {Op.FOREST}) else 0
     largest = 0.0
     for index, (output, ours) in enumerate(zip(program.outputs, traced, strict=True)):
         name = output.label or output.source
@@ -82,6 +84,7 @@ def check_trace(
         finite = theirs[np.isfinite(theirs)]
         usual = finite[finite > -_MASKED] if np.any(finite > -_MASKED) else finite
         allowed = share * np.ptp(usual) + _SIZE_SHARE * np.abs(usual).max() if usual.size else 0
+        allowed += tolerance
         errors = absolute_errors(ours, theirs)
         sizes = np.abs(np.nan_to_num(theirs, posinf=0, neginf=0))
         errors = np.where(errors <= _SIZE_SHARE * sizes, 0, errors)

@@ -10,6 +10,7 @@ from .contrib import CONTRIB, UNOFFICIAL
 from .control import CONTROL
 from .file import OLDEST_RUNNABLE_OPSET, STANDARD_DOMAINS, standard_opset
 from .legacy import BEFORE_OPSET_7, EXPERIMENTAL
+from .ml import ML, ML_DOMAIN, ml_operators
 from .node import Operator
 from .operators import OPERATORS
 from .order import all_nodes
@@ -28,6 +29,7 @@ OTHER_FAMILIES: dict[str, Iterable[str]] = {
     "Dropped from ONNX": EXPERIMENTAL,
     "onnxruntime's fused operators": CONTRIB | UNOFFICIAL,
     "onnxruntime's quantised operators": QOPERATOR,
+    "ONNX-ML": ML,
     "QONNX and FINN": QONNX,
     "QONNX, channels last": CHANNELS_LAST,
 }
@@ -40,4 +42,8 @@ def operator_tables(model: onnx.ModelProto) -> dict[str, Mapping[str, Operator]]
         standard |= BEFORE_OPSET_7
     elif any(node.domain in QONNX_DOMAINS for node in all_nodes(model.graph)):
         standard |= ON_INTEGER_WEIGHTS
-    return dict.fromkeys(STANDARD_DOMAINS, standard) | _OTHER_DOMAINS
+    return (
+        dict.fromkeys(STANDARD_DOMAINS, standard)
+        | _OTHER_DOMAINS
+        | {ML_DOMAIN: ml_operators(model)}
+    )

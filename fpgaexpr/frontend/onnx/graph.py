@@ -20,6 +20,7 @@ from .control import CONTROL
 from .domains import operator_tables
 from .file import EXPORT_AGAIN, Runtime, read, standard_opset
 from .interface import Interface, settle_interface
+from .ml import number_classes, runtime_tolerance
 from .node import dtype_of, text_of
 from .order import all_nodes
 from .rebatch import Rebatch
@@ -41,7 +42,7 @@ def trace(
     All the options but `states` are applied.
     """
     inlined = _inline_functions(model, name) if model.functions else model
-    interface = settle_interface(inlined, options, name)
+    interface = settle_interface(number_classes(inlined), options, name)
     graph = interface.model.graph
     reference: Reference = Runtime(interface.model, interface.inputs, name)
     if rebatch := Rebatch.find(interface):
@@ -59,7 +60,13 @@ def trace(
     epsilon = np.finfo(np.float64 if onnx.TensorProto.DOUBLE in types else np.float32).eps
     quantises = any(text_of(node.op_type).startswith(_QUANTISERS) for node in graph.node)
     is_quantised = quantises and all(source.format for source in program.inputs)
-    return TracedModel(program, reference, epsilon=float(epsilon), is_quantised=is_quantised)
+    return TracedModel(
+        program,
+        reference,
+        epsilon=float(epsilon),
+        is_quantised=is_quantised,
+        tolerance=runtime_tolerance(model),
+    )
 
 
 def _translate(
