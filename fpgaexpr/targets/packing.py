@@ -11,7 +11,7 @@ import numpy as np
 
 from ..hardware.netlist.encodings import encoding_range, from_encodings, to_encodings
 from ..hardware.netlist.graph import Range
-from ..ir import Array, Type
+from ..ir import Array, Output, Type
 from ..ir.types import bit_width
 from ..passes.layout import Order
 
@@ -108,6 +108,14 @@ def _saturate(values: Array, bits: int, is_signed: bool) -> Array:
     if is_signed:
         return values.clip(-(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
     return values.clip(0, min(2**bits - 1, np.iinfo(np.int64).max))
+
+
+def output_range(output: Output, proved: Range) -> Range:
+    """Return the range that an output's field holds: that of its file's type, if it keeps one."""
+    if output.format is None or not output.format.is_short:
+        return proved
+    low, high = output.format.limits
+    return min(low, proved[0]), max(high, proved[1])
 
 
 def packed_bits(columns: Sequence[Array], widths: Sequence[int]) -> Array:

@@ -10,7 +10,7 @@ from ...hardware.schedule.folded import Folded
 from ...hardware.schedule.rates import Actor, Rates
 from ...ir import Type
 from ...passes.layout import Order
-from ..packing import Packing
+from ..packing import Packing, output_range
 from .actors import ActorControl, delay_flag
 from .buffer import stream_widths
 from .core import Core, Probe, StageModules, declare_axi_stream, declare_core, probe_field
@@ -27,14 +27,16 @@ def folded_core(design: Folded, rates: Rates, name: str, orders: Mapping[str, Or
     program = design.flow.program
     outputs = zip(program.outputs, design.sink.reads, strict=True)
 
-    def tensor(name: str, stream: Stream) -> tuple[Order, list[Range], Type]:
-        return orders[name], [stream.limits] * stream.beat, program.values[name].type
+    def tensor(name: str, stream: Stream, limits: Range) -> tuple[Order, list[Range], Type]:
+        return orders[name], [limits] * stream.beat, program.values[name].type
 
     core = declare_core(
         name,
         f"Folded: one inference every {rates.interval} clocks, with a latency of {rates.latency}.",
-        Packing.of([tensor(stream.name, stream) for stream in design.source.writes]),
-        Packing.of([tensor(output.source, edge.stream) for output, edge in outputs]),
+        Packing.of([tensor(stream.name, stream, stream.limits) for stream in design.source.writes]),
+        Packing.of(
+            [tensor(y.source, e.stream, output_range(y, e.stream.limits)) for y, e in outputs]
+        ),
     )
     core.top.output("frame_error")
     stages = StageModules(name, program)
@@ -121,6 +123,20 @@ def _receiver(design: str, actor: Actor, packing: Packing) -> Module:
     return module
 
 
+def _widen_elements(beat: Signal, stream: Stream, bits: int) -> Expression:
+    """Return a beat of a stream with each of its elements extended to a field of `bits` bits."""
+    if bits == stream.bits:
+        return beat
+    parts: list[Expression] = []
+    for low in range(0, beat.width, stream.bits):
+        element, extra = beat[low : low + stream.bits], bits - stream.bits
+        if stream.limits[0] < 0:
+            parts += [element, *[beat[low + stream.bits - 1]] * extra]
+        else:
+            parts.append(element.extend(bits))
+    return concat(parts)
+
+
 def _sender(design: str, actor: Actor, packing: Packing) -> Module:
     """Build the module that merges the streams of the outputs into `m_axis`."""
     module = Module(
@@ -138,7 +154,7 @@ def _sender(design: str, actor: Actor, packing: Packing) -> Module:
     module.assign(module["m_axis_tlast"], frame_ends)
     parts = []
     for edge, fields in zip(actor.reads, packing.tensors, strict=True):
-        part: Expression = control.taps[edge]
+        part = _widen_elements(control.taps[edge], edge.stream, fields.bits[0])
         # An output that is shorter than the frame is followed by zeros.
         if conditions := control.in_first_beats(fields.beats):
             part = mux(module.delay(f"{edge.name}_present", all_of(conditions), step), part, 0)

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from ...hardware.netlist.graph import Timing
+from ...hardware.netlist.graph import Range, Timing
 from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
-from ...ir import Op
+from ...ir import Op, Output, Type
 from ...passes.layout import Order
-from ..packing import Packing
+from ..packing import Packing, output_range
 from .core import Core, Probe, StageModules, declare_core, probe_field
 from .datapath import NetlistPrinter, port_name, port_widths
 from .module import Module
@@ -22,15 +22,16 @@ def unrolled_core(design: Unrolled, name: str, orders: Mapping[str, Order]) -> C
     """
     program, wiring, latency = design.program, design.wiring, design.latency
 
-    def packing(names: list[str]) -> Packing:
-        ranges = {n: [wiring.range(node) for node in design.values[n]] for n in names}
-        return Packing.of([(orders[n], ranges[n], program.values[n].type) for n in names])
+    def tensor(name: str, output: Output | None = None) -> tuple[Order, list[Range], Type]:
+        ranges = [wiring.range(node) for node in design.values[name]]
+        fields = [output_range(output, proved) for proved in ranges] if output else ranges
+        return orders[name], fields, program.values[name].type
 
     core = declare_core(
         name,
         f"Fully unrolled: one inference a clock, each in one beat, with a latency of {latency}.",
-        packing([source.name for source in program.inputs]),
-        packing([output.source for output in program.outputs]),
+        Packing.of([tensor(source.name) for source in program.inputs]),
+        Packing.of([tensor(output.source, output) for output in program.outputs]),
     )
     top, stages = core.top, StageModules(name, program)
     _pipeline_control(top, latency)
