@@ -41,6 +41,9 @@ def quantise(
 
     context = QuantisationContext(program, requirements, mode, calibration)
     bits = _UNIFORM_BITS.get(requirements.number)
+    if bits is None and context.structure.declares_ranges and calibration.samples is None:
+        # Synthetic rows may leave the outputs unmoved, and a search would then drop needed bits.
+        bits = _UNIFORM_BITS["int16"]
     uniform = None if bits is None else context.uniform_widths(bits)
     if bits is None or uniform is None:
         widths, found = search_widths(context)

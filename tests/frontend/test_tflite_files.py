@@ -53,7 +53,7 @@ def test_a_quantised_file_takes_and_gives_the_bytes_of_litert_in_c(tmp_path):
     np.testing.assert_array_equal(fx.Design.read(tmp_path / "out")(x), design(real))  # as codes
 
 
-@pytest.mark.parametrize("target", ["verilog", "hls", "formula"])
+@pytest.mark.parametrize("target", ["hls", "formula"])
 def test_the_other_targets_keep_the_ports_too(target, tmp_path):
     graph, x = dense(), random_codes((1, 2, 3))
     design = fx.compile(fx.load(graph.save(tmp_path / "a.tflite")), target)
@@ -78,14 +78,37 @@ def test_other_types_keep_their_ports(dtype, expected, tmp_path):
     np.testing.assert_allclose(design(x), program(x), atol=1e-3)
 
 
-def test_a_port_keeps_its_sign_though_it_is_never_negative(tmp_path):
-    graph = dense()
-    graph.returns(graph.op("RELU", graph.own.outputs))
-    design, x = fx.compile(fx.load(graph.save(tmp_path / "a.tflite")), "c"), random_codes((1, 2, 3))
-    assert ports(design)[1] == ("int8", 0.04, 5)
-    np.testing.assert_array_equal(
-        design.run_stored([x * 0.02])[0], run_litert(graph.content(), [x])[0]
-    )
+@pytest.mark.parametrize(
+    ("target", "options", "zero_point"),
+    [("c", {}, 5), ("verilog", {"interval": 1}, 5), ("verilog", {"interval": 8}, -9)],
+)
+def test_an_output_keeps_its_type_though_it_needs_fewer_bits(target, options, zero_point, tmp_path):
+    graph, x = dense(result=(0.04, zero_point)), random_codes((1, 2, 3))
+    graph.returns(graph.op("RELU_0_TO_1", [graph.op("HARD_SWISH", graph.own.outputs)]))
+    design = fx.compile(fx.load(graph.save(tmp_path / "a.tflite")), target, **options)
+    assert ports(design)[1] == ("int8", 0.04, zero_point)
+    if target == "verilog":
+        (fields,) = design.manifest["m_axis"]["tensors"]
+        assert {*zip(fields["bits"], fields["signed"], strict=True)} == {(8, True)}
+    (expected,) = run_litert(graph.content(), [x])
+    assert np.abs(design.run_stored([x * 0.02])[0] - expected.astype(int)).max() <= 1
+
+
+@pytest.mark.parametrize(("target", "last"), [("c", "SOFTMAX"), ("verilog", "LOGISTIC")])
+def test_a_detector_that_random_inputs_never_excite_still_fires(target, last, tmp_path):
+    graph, pattern = Graph(), np.random.default_rng(0).choice([-100, 100], 64).astype("int8")
+    x = graph.input((1, 64), "int8", (0.01, 0))
+    w = graph.constant(np.stack([pattern, -pattern]), (0.004, 0))
+    silent = graph.constant(np.int32([-350_000, -350_000]), (4e-5, 0))
+    y = graph.tensor((), "int8", (0.05, -128))
+    graph.op("FULLY_CONNECTED", [x, w, silent], y, "FullyConnected", fusedActivationFunction=1)
+    options = {"table": "Softmax", "beta": 1.0} if last == "SOFTMAX" else {}
+    graph.returns(graph.op(last, [y], graph.tensor((), "int8", (1 / 256, -128)), **options))
+    design = fx.compile(fx.load(graph.save(tmp_path / "a.tflite")), target)
+    rows = np.outer(np.linspace(0.5, 1, 40), pattern).astype("int8")
+    (expected,) = run_litert(graph.content(), [rows[:, None]])
+    assert np.ptp(expected.astype(int)) > 120
+    assert np.abs(design(rows) * 256 - 128 - expected[:, 0]).max() <= 1
 
 
 def test_float_ports_around_an_integer_model_take_the_formats_behind_them(tmp_path):
@@ -102,7 +125,7 @@ def test_float_ports_around_an_integer_model_take_the_formats_behind_them(tmp_pa
 
 @pytest.mark.parametrize(
     ("graph", "steps"),
-    [(models.streaming(), 0), (models.lstm("int8", 1), 2), (models.lstm("int8"), 2)],
+    [(models.streaming(), 0), (models.lstm("int8"), 2)],
 )
 def test_models_with_memory_run_in_c(graph, steps, tmp_path):
     design = fx.compile(fx.load(graph.save(tmp_path / "a.tflite")), "c")

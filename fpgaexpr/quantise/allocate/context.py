@@ -32,6 +32,7 @@ _WIDEST_SHARED = 1 << 14  # an output's range over its narrowest column's, which
 _SMALL_VALUE = 1024  # elements; a wider type for so few costs next to nothing
 # The factors on ranges from synthetic rows, which excite a trained model less than real ones do.
 _WIDENING = {"int8": 2.5, "int16": 8.0, "fixed": 8.0}
+_DECLARED_WIDENING = 2.0
 
 
 class WidthVariable(NamedTuple):
@@ -68,6 +69,8 @@ class QuantisationContext:
         self.inputs.require_ranges(program, self.evaluator)
         self.structure = structure = Structure(self.program, _own_scales(program, self.goal))
         widening = _WIDENING["fixed" if structure.is_quantised else requirements.number]
+        if structure.declares_ranges and not structure.weighted:  # each layer sees its whole range
+            widening = _DECLARED_WIDENING
         widening = widening if self.evaluator.is_synthetic else 1
         self.statistics = CalibrationStatistics(structure, self.evaluator, margin, widening)
         number, is_hardware = requirements.number, mode.is_hardware
@@ -92,7 +95,9 @@ class QuantisationContext:
             is_large = structure.values[name].size > _SMALL_VALUE
             return bits if multiplied or is_large else max(bits, 14)
 
-        return {v: bits if v.weights else width(v.name) for v in self.variables}
+        # A file's few real weights, such as those that interpolate, must not blur its own codes.
+        weight_bits = 16 if structure.declares_ranges else bits
+        return {v: weight_bits if v.weights else width(v.name) for v in self.variables}
 
     def is_in_front_end(self, variable: WidthVariable) -> bool:
         """Return whether a variable is rounded before the features of a spectral front end."""

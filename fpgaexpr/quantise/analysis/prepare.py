@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from ...errors import Error
-from ...ir import Expr, Op, Program, Scan, Stage, Type
-from ...ir.expr import apply, load, replace_nodes, rewrite, select, substitute, to_int, walk
+from ...ir import Expr, Op, Program, Scan, Stage, Table, Type
+from ...ir.expr import apply, load, lookup, replace_nodes, rewrite, select, substitute, to_int, walk
 from ...ir.match import is_static
 from ...passes.pipeline import Pass, record, run_passes
 from .expressions import constant_value, is_integral
@@ -51,9 +51,19 @@ def _make_bytes_unsigned(program: Program) -> tuple[Program, dict[str, int]]:
         if free and makes_int8 and is_integral(root.args[0]):
             offsets[stage.name] = _HALF_BYTE
             root = to_int(root.args[0] + _HALF_BYTE, 0, 255)
+        if free and root.op is Op.LOOKUP and _holds_int8(root.table):
+            offsets[stage.name] = _HALF_BYTE
+            moved = Table(root.table.name, root.table.data + _HALF_BYTE, Type.INT)
+            root = lookup(moved, root.args[0])
         return replace(stage, value=root)
 
     return program.map_stages(change), offsets
+
+
+def _holds_int8(table: Table) -> bool:
+    """Return whether a table holds bytes of which some are negative."""
+    low, high = table.data.min(), table.data.max()
+    return table.type is Type.INT and bool(-_HALF_BYTE <= low < 0 and high < _HALF_BYTE)
 
 
 def _refuse_nan_constants(stage: Stage) -> Stage:

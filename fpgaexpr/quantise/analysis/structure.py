@@ -118,10 +118,28 @@ class Structure:
 
     @cached_property
     def is_quantised(self) -> bool:
-        """Whether the model came with integer weights of its own."""
+        """Whether the model came with integer weights of its own, or with all of its ranges."""
+        has_integer_weights = any(s.has_integer_weights for x in self.sums.values() for s in x)
+        return self._has_integer_sum or has_integer_weights or self.declares_ranges
+
+    @cached_property
+    def _has_integer_sum(self) -> bool:
         reductions = [node for stage in self.stages.values() for node in stage.reductions]
-        has_integer_sum = any(sum_of_products(node, Type.INT) for node in reductions)
-        return has_integer_sum or any(s.has_integer_weights for x in self.sums.values() for s in x)
+        return any(sum_of_products(node, Type.INT) for node in reductions)
+
+    @cached_property
+    def declares_ranges(self) -> bool:
+        """Whether the model's file gives the format of every input, and its layers work on codes.
+
+        A float network behind a port of pixels does not.
+        """
+        formats = [source.format for source in self.program.inputs]
+        if not all(port and port.is_short for port in formats):
+            return False
+        if self._has_integer_sum:
+            return True
+        has_scale = any(port and (port.scale, port.zero_point) != (1, 0) for port in formats)
+        return has_scale and not any(self.sums.values())
 
     @cached_property
     def front_end(self) -> FrontEnd:

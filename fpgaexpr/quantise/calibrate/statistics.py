@@ -23,12 +23,14 @@ from ..analysis.expressions import (
 )
 from ..analysis.structure import ScaleCost, Structure
 from ..analysis.weighted import WeightedSum
+from .declared import observe_declared_ranges
 from .forests import sample_features
 from .tails import TailEstimator
 
 SAFE_MARGIN = 6.0  # a range margin that makes overflow e**6, or 400, times rarer; see `tails`
 _SAMPLE_WORK, _COPY_WORK = 3e10, 5e9  # multiply-accumulates, on samples and on noisy copies
 _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_COPIES, _FEWEST_EXTREMES = 48, 50_000, 4096, 16
+_MOST_DECLARED = 256  # rows of random codes, for a file that declares their ranges
 _FEW_FOR_TAILS = 2000  # with fewer samples, their tails are also estimated without the copies
 _STREAM = 1000  # the steps for which a stateful model is run, given enough samples
 _MOST_TERMS = 2048  # in a sum whose covariance is kept
@@ -119,6 +121,10 @@ class CalibrationStatistics:
         if extremes:
             rows = [np.concatenate(parts) for parts in zip(*extremes, strict=True)]
             run_streams(program, rows, steps, self._observe)
+        if self._structure.declares_ranges:
+            given = dict(zip(self._structure.inputs, population.samples, strict=True))
+            drawn = int(np.clip(copies, _FEWEST_EXTREMES, _MOST_DECLARED))
+            observe_declared_ranges(program, given, drawn, self._observe)
 
     def limits(
         self, name: str, channels: tuple[int, ...] | None = None, margin: float | None = None

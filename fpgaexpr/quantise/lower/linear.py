@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...ir import Array, Expr, Op, Shape, Stage, Type
-from ...ir.expr import apply, broadcast_constant, is_reduction, walk
+from ...ir.expr import apply, broadcast_constant, is_reduction, select, walk
 from ...ir.intervals import Interval, Intervals, add_stage, result_interval
 from ...ir.names import stem
 from ..analysis.expressions import compact, with_rank
@@ -106,8 +106,10 @@ class IntegerBuilder:
         return node + self.constant(values, "bias") if np.any(values) else node
 
     def times(self, node: Expr, values: ArrayLike) -> Expr:
-        """Multiply a node by integers over the domain, with a shift if that is enough."""
+        """Multiply a node by integers over the domain, by a shift or a choice if possible."""
         factor = self.constant(values, "scale")
+        if self._for_processor and node.op is Op.LT:
+            return select(node, factor, 0)
         if factor.op is Op.CONST and factor.number > 0 and int(factor.number).bit_count() == 1:
             return shift_right(node, 1 - int(factor.number).bit_length())
         return node * factor
