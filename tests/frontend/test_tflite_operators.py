@@ -19,6 +19,16 @@ FLOAT, SIGNED, ALL = (
 BYTES = ("float32", "int8", "uint8")
 IMAGE = (2, 5, 6, 4)
 CASES = []
+# How many steps away the kernels are that approximate. All other quantised results must be equal.
+STEPS = {
+    ("BATCH_MATMUL", "int16"): 1,
+    ("L2_NORMALIZATION", "uint8"): 1,
+    ("LEAKY_RELU", "int16"): 1,
+    ("LOGISTIC", "int16"): 1,
+    ("RESIZE_BILINEAR", "int8"): 1,
+    ("SOFTMAX", "int16"): 2,
+    ("TANH", "int16"): 2,
+}
 
 
 class Case(Graph):
@@ -53,9 +63,9 @@ class Case(Graph):
         return [w, bias(self, self.rng, channels, x, w)]
 
 
-def case(kind, build, types=FLOAT, steps=0):
-    """Register `build(graph, kind)`, whose quantised results may be `steps` from LiteRT's."""
-    CASES.extend(pytest.param(kind, build, t, steps, id=f"{kind}-{t}-{len(CASES)}") for t in types)
+def case(kind, build, types=FLOAT):
+    """Register `build(graph, kind)`, which adds the operator and returns its outputs."""
+    CASES.extend(pytest.param(kind, build, t, id=f"{kind}-{t}-{len(CASES)}") for t in types)
 
 
 def random_inputs(graph, rows=3):
@@ -100,21 +110,21 @@ for name, types in {
     "RELU_0_TO_1": BYTES,
     "RELU_N1_TO_1": BYTES,
 }.items():
-    case(name, lambda g, k: g.op(k, [g.x()], g.y()), types, 1)
+    case(name, lambda g, k: g.op(k, [g.x()], g.y()), types)
 for name, types in {"LOG": SIGNED[:2], "RSQRT": SIGNED[:2], "SQRT": FLOAT}.items():
-    case(name, lambda g, k: g.op(k, [g.x(low=0.1)], g.y()), types, 1)
-case("GELU", lambda g, k: g.op(k, [g.x()], g.y(), "Gelu"), BYTES, 1)
+    case(name, lambda g, k: g.op(k, [g.x(low=0.1)], g.y()), types)
+case("GELU", lambda g, k: g.op(k, [g.x()], g.y(), "Gelu"), BYTES)
 case("GELU", lambda g, k: g.op(k, [g.x()], g.y(), "Gelu", approximate=True))
-case("LEAKY_RELU", lambda g, k: g.op(k, [g.x()], g.y(), "LeakyRelu", alpha=0.2), ALL, 1)
-case("PRELU", lambda g, k: g.op(k, [g.x(), weights(g, g.rng, (1, 1, 4), g.dtype)], g.y()), BYTES, 1)
-case("LOGISTIC", lambda g, k: g.op(k, [g.x()], g.y(1 / 256, -128)), BYTES, 1)
-case("LOGISTIC", lambda g, k: g.op(k, [g.x()], g.y(1 / 128)), ["int16"], 8)
-case("TANH", lambda g, k: g.op(k, [g.x()], g.y(1 / 128, 0)), BYTES, 1)
-case("TANH", lambda g, k: g.op(k, [g.x()], g.y(1 / 128)), ["int16"], 8)
-case("SOFTMAX", lambda g, k: g.op(k, [g.x()], g.y(1 / 256, -128), "Softmax", beta=0.7), BYTES, 1)
-case("SOFTMAX", lambda g, k: g.op(k, [g.x()], g.y(1 / 128), "Softmax", beta=1.0), ["int16"], 8)
-case("LOG_SOFTMAX", lambda g, k: g.op(k, [g.x()], g.y(1 / 16, 127)), BYTES, 1)
-case("L2_NORMALIZATION", lambda g, k: g.op(k, [g.x()], g.y(1 / 128, 0), "L2Norm"), BYTES, 1)
+case("LEAKY_RELU", lambda g, k: g.op(k, [g.x()], g.y(), "LeakyRelu", alpha=0.2), ALL)
+case("PRELU", lambda g, k: g.op(k, [g.x(), weights(g, g.rng, (1, 1, 4), g.dtype)], g.y()), BYTES)
+case("LOGISTIC", lambda g, k: g.op(k, [g.x()], g.y(1 / 256, -128)), BYTES)
+case("LOGISTIC", lambda g, k: g.op(k, [g.x()], g.y(1 / 128)), ["int16"])
+case("TANH", lambda g, k: g.op(k, [g.x()], g.y(1 / 128, 0)), BYTES)
+case("TANH", lambda g, k: g.op(k, [g.x()], g.y(1 / 128)), ["int16"])
+case("SOFTMAX", lambda g, k: g.op(k, [g.x()], g.y(1 / 256, -128), "Softmax", beta=0.7), BYTES)
+case("SOFTMAX", lambda g, k: g.op(k, [g.x()], g.y(1 / 128), "Softmax", beta=1.0), ["int16"])
+case("LOG_SOFTMAX", lambda g, k: g.op(k, [g.x()], g.y(1 / 16, 127)), BYTES)
+case("L2_NORMALIZATION", lambda g, k: g.op(k, [g.x()], g.y(1 / 128, 0), "L2Norm"), BYTES)
 
 for name, table in {"ADD": "Add", "SUB": "Sub", "MUL": "Mul"}.items():
     for fused in (0, RELU, RELU_N1_TO_1, RELU6):
@@ -124,11 +134,10 @@ for name, table in {"ADD": "Add", "SUB": "Sub", "MUL": "Mul"}.items():
                 k, [g.x(), g.x((6, 1), scale=0.0311)], g.y(), t, fusedActivationFunction=f
             ),
             ALL if fused < 2 else BYTES[:2],
-            1 if name != "MUL" else 0,
         )
     case(name, lambda g, k, t=table: g.op(k, [g.x(high=50), g.x(high=50)], g.y(), t), ["int32"])
 case("ADD", lambda g, k: g.op(k, [g.x(), g.x()], g.y(2 * 0.0237), "Add"), ["int8"])  # half are ties
-case("DIV", lambda g, k: g.op(k, [g.x(), g.x(low=1)], g.y(), "Div"), (*BYTES, "int32"), 1)
+case("DIV", lambda g, k: g.op(k, [g.x(), g.x(low=1)], g.y(), "Div"), (*BYTES, "int32"))
 for name in ("FLOOR_DIV", "FLOOR_MOD"):
     case(
         name, lambda g, k: g.op(k, [g.x(low=-9, high=9), g.x(low=1, high=5)]), ["float32", "int32"]
@@ -136,7 +145,7 @@ for name in ("FLOOR_DIV", "FLOOR_MOD"):
 case("POW", lambda g, k: g.op(k, [g.x(low=0.1), g.x()]))
 case("ATAN2", lambda g, k: g.op(k, [g.x(), g.x()]))
 case("ADD_N", lambda g, k: g.op(k, [g.x(), g.x(), g.x()]))
-case("SQUARED_DIFFERENCE", lambda g, k: g.op(k, [g.x(), g.x((4,))], g.y(0.1, -128)), BYTES[:2], 1)
+case("SQUARED_DIFFERENCE", lambda g, k: g.op(k, [g.x(), g.x((4,))], g.y(0.1, -128)), BYTES[:2])
 for name in ("MAXIMUM", "MINIMUM"):
     case(name, lambda g, k: g.op(k, [g.x(), g.x((4,))]), ALL)
 for name in ["EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"]:
@@ -164,8 +173,8 @@ case(
 )
 
 for name, types in {"MEAN": ALL, "SUM": SIGNED[:2], "REDUCE_PROD": FLOAT}.items():
-    case(name, lambda g, k: g.op(k, [g.x(), [1, 2]], g.y(0.05), "Reducer", keepDims=True), types, 1)
-    case(name, lambda g, k: g.op(k, [g.x(), [-1]], g.y(0.05), "Reducer"), types, 1)
+    case(name, lambda g, k: g.op(k, [g.x(), [1, 2]], g.y(0.05), "Reducer", keepDims=True), types)
+    case(name, lambda g, k: g.op(k, [g.x(), [-1]], g.y(0.05), "Reducer"), types)
 for name, types in {
     "REDUCE_MAX": SIGNED,
     "REDUCE_MIN": SIGNED,
@@ -191,7 +200,6 @@ case(
     "BATCH_MATMUL",
     lambda g, k: g.op(k, [g.x(), g.x((5, 4, 3))], g.y(0.1), "BatchMatMul"),
     SIGNED,
-    1,
 )
 case(
     "BATCH_MATMUL",
@@ -209,9 +217,8 @@ def dense(axis=None, biased=True, **options):
     return build
 
 
-case("FULLY_CONNECTED", dense(), SIGNED[:2])
-case("FULLY_CONNECTED", dense(), ["uint8", "int16"], 1)
-case("FULLY_CONNECTED", dense(0, fusedActivationFunction=RELU), SIGNED, 1)
+case("FULLY_CONNECTED", dense(), ALL)
+case("FULLY_CONNECTED", dense(0, fusedActivationFunction=RELU), SIGNED)
 case("FULLY_CONNECTED", dense(biased=False, keepNumDims=True), SIGNED[:2])
 
 
@@ -228,10 +235,9 @@ for window in (
     {"padding": VALID, "strideW": 2, "fusedActivationFunction": RELU6},
     {"padding": SAME, "dilationHFactor": 2, "fusedActivationFunction": RELU},
 ):
-    for types, steps in ((BYTES, 0), (["int16"], 2)):
-        case("CONV_2D", convolution("Conv2D", (3, 3, 2, 4), 0, **window), types, steps)
-        depthwise = convolution("DepthwiseConv2D", (1, 2, 3, 8), 3, depthMultiplier=2, **window)
-        case("DEPTHWISE_CONV_2D", depthwise, types, steps)
+    case("CONV_2D", convolution("Conv2D", (3, 3, 2, 4), 0, **window), ALL)
+    depthwise = convolution("DepthwiseConv2D", (1, 2, 3, 8), 3, depthMultiplier=2, **window)
+    case("DEPTHWISE_CONV_2D", depthwise, ALL)
 case("CONV_2D", convolution("Conv2D", (6, 3, 3, 2), 0), SIGNED[:2])  # in two groups
 
 
@@ -246,7 +252,7 @@ def transposed(size, stride, padding, **options):
 
 
 case("TRANSPOSE_CONV", transposed((10, 12), 2, SAME), BYTES)
-case("TRANSPOSE_CONV", transposed((9, 11), 2, SAME, fusedActivationFunction=RELU), SIGNED, 2)
+case("TRANSPOSE_CONV", transposed((9, 11), 2, SAME, fusedActivationFunction=RELU), SIGNED)
 case("TRANSPOSE_CONV", transposed((11, 12), 2, VALID))
 case("TRANSPOSE_CONV", transposed((15, 18), 3, VALID))
 case("TRANSPOSE_CONV", transposed((5, 6), 1, SAME))
@@ -261,9 +267,9 @@ for name, types in {"AVERAGE_POOL_2D": ALL, "MAX_POOL_2D": ALL, "L2_POOL_2D": FL
             ),
             types,
         )
-for name, table, steps in (
-    ("RESIZE_BILINEAR", "ResizeBilinear", 2),
-    ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor", 0),
+for name, table in (
+    ("RESIZE_BILINEAR", "ResizeBilinear"),
+    ("RESIZE_NEAREST_NEIGHBOR", "ResizeNearestNeighbor"),
 ):
     for corners in ({}, {"alignCorners": True}, {"halfPixelCenters": True}):
         for size in ([10, 12], [7, 4]):
@@ -271,7 +277,6 @@ for name, table, steps in (
                 name,
                 lambda g, k, t=table, c=corners, s=size: g.op(k, [g.x(), s], None, t, **c),
                 SIGNED[:2],
-                steps,
             )
 case(
     "DEPTH_TO_SPACE",
@@ -364,7 +369,6 @@ case(
     "CONCATENATION",
     lambda g, k: g.op(k, [g.x(), g.x(scale=0.05)], g.y(), "Concatenation"),
     ["uint8"],
-    1,
 )
 case("PACK", lambda g, k: g.op(k, [g.x(), g.x()], None, "Pack", valuesCount=2, axis=-1), SIGNED)
 case(
@@ -421,7 +425,7 @@ def svdf(rank, length=4):
 
 
 for layout in ((1,), (2,), (3, 1)):
-    case("SVDF", svdf(*layout), SIGNED[:2], 1)
+    case("SVDF", svdf(*layout), SIGNED[:2])
 
 
 def branch(is_constant):
@@ -455,12 +459,12 @@ case("IF", branch(False))
 case("WHILE", loop)
 
 
-@pytest.mark.parametrize(("kind", "build", "dtype", "steps"), CASES)
-def test_an_operator_gives_what_litert_gives(kind, build, dtype, steps, tmp_path):
+@pytest.mark.parametrize(("kind", "build", "dtype"), CASES)
+def test_an_operator_gives_what_litert_gives(kind, build, dtype, tmp_path):
     graph = Case(dtype)
     outputs = build(graph, kind)
     graph.returns(*np.atleast_1d(outputs).tolist())
-    compare(graph, tmp_path, steps, rows=6 if kind in ("SVDF", "IF") else 2)
+    compare(graph, tmp_path, STEPS.get((kind, dtype), 0), rows=6 if kind in ("SVDF", "IF") else 2)
 
 
 def test_every_operator_has_a_case():
@@ -469,7 +473,7 @@ def test_every_operator_has_a_case():
 
 
 @pytest.mark.parametrize(
-    ("dtype", "steps"), [("float32", 0), ("int8", 0), ("uint8", 2), ("int16", 16)]
+    ("dtype", "steps"), [("float32", 0), ("int8", 0), ("uint8", 0), ("int16", 2)]
 )
 def test_a_network_gives_what_litert_gives(dtype, steps, tmp_path):
     compare(models.classifier(dtype), tmp_path, steps, rows=50)

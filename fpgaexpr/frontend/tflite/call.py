@@ -87,6 +87,9 @@ class KernelCall:
         Constant codes are moved before they are decoded, so that they reach their sum as integers.
         """
         stored, tensor = self.stored(position), self.input(position)
+        if tensor.type == "UINT8" and not self.is_quantised:  # its bytes were meant as int8
+            help = "convert the model with a current converter"
+            raise Unsupported("has hybrid weights in an obsolete format", help)
         if not stored.is_constant:
             result: Tracer = arrange(self[position])
             return result

@@ -43,7 +43,7 @@ def needed_operators(graph: Subgraph, outputs: Sequence[int]) -> list[int]:
     read: set[_VariableKey | None] = set()
     has_calls = any(operator.kind in ("IF", "WHILE") for operator in graph.operators)
     while True:
-        count = len(needed)
+        count = len(read)
         for position, operator in reversed(list(enumerate(graph.operators))):
             key = keys.get(operator.inputs[0]) if operator.inputs else None
             writes_state = operator.kind == "ASSIGN_VARIABLE" and (has_calls or key in read)
@@ -55,7 +55,7 @@ def needed_operators(graph: Subgraph, outputs: Sequence[int]) -> list[int]:
                 needed.add(position)
                 wanted.update(operator.inputs)
                 read.add(key)
-        if len(needed) == count:
+        if len(read) == count:  # or else a later operator may write what was found to be read
             return sorted(needed)
 
 

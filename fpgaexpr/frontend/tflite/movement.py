@@ -24,10 +24,11 @@ def _reshape(call: KernelCall) -> Tracer:
     else:
         shape = call.option("NewShape") or []
         shape = [] if shape == [0] else shape  # how early converters wrote a scalar
-    if call.batch and shape and -1 not in shape and math.prod(shape) != x.size:
-        # The old batch size was baked in. It leads the shape, perhaps merged with the next axis.
+    if call.batch and shape:
+        # If the old batch size was baked in, it leads the shape, perhaps merged with the next axis.
         old, new = call.batch
-        shape = [shape[0] * new // old, *shape[1:]]
+        is_stale = shape[0] == old if -1 in shape else math.prod(shape) != x.size
+        shape = [shape[0] * new // old, *shape[1:]] if is_stale else shape
     return x.reshape(shape)
 
 

@@ -3,27 +3,49 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from functools import reduce
+from functools import partial, reduce
 
-from ...ir import Op, Type
+import numpy as np
+
+from ...ir import Op, Table, Type
+from ...ir.expr import lookup
 from ..layers import activations, movement, ranking, reductions, softmax
 from ..layers import pointwise as pw
 from ..tracer import Tracer
-from ..values import Unsupported
+from ..values import Unsupported, current_layer
 from .call import Kernel, KernelCall
 from .movement import MOVEMENT, SHAPES
 from .rounding import round_ties_outwards, round_twice
 from .sequences import SEQUENCES
 from .spatial import SPATIAL
-from .tensors import scale_of
+from .tensors import decode, encode, scale_of
 
 WEIGHTED = ("CONV_2D", "DEPTHWISE_CONV_2D", "FULLY_CONNECTED", "TRANSPOSE_CONV", *SEQUENCES)
 
+_POLE = 1e20  # stands for infinity, and is beyond every quantiser
 _LEAST_NORM = 1e-6  # by which L2_NORMALIZATION divides
 
 
 def _unary(function: Callable[[Tracer], Tracer]) -> Kernel:
     return lambda call: function(call[0])
+
+
+def _tabulated(function: Callable[[Tracer], Tracer]) -> Callable[[KernelCall], Tracer]:
+    """Return the kernel of a costly function, which for a quantised byte is one exact table."""
+
+    def kernel(call: KernelCall) -> Tracer:
+        codes = call.stored(0)
+        if codes.dtype.itemsize > 1 or not call.is_quantised:
+            return function(call[0])
+        lowest, highest = pw.integer_range(codes.dtype)
+        every = decode(Tracer.constant(np.arange(lowest, highest + 1)), call.input(0))
+        # Kernels fail outside the function's domain, and saturate at a pole.
+        values = np.nan_to_num(function(every).value, posinf=_POLE, neginf=-_POLE)
+        results = encode(Tracer.constant(values), call.output)
+        table = Table(f"{current_layer().name}.table", results.value, Type.INT)
+        return pw.elementwise(lambda code: lookup(table, code - lowest), codes, dtype=results.dtype)
+
+    return kernel
 
 
 def _binary(function: Callable[[Tracer, Tracer], Tracer]) -> Kernel:
@@ -111,8 +133,23 @@ def _l2_normalise(call: KernelCall) -> Tracer:
     return pw.divide(x, pw.maximum(reductions.norm(x, -1, True), _LEAST_NORM))
 
 
+def _leaky_relu(call: KernelCall) -> Tracer:
+    """Build LEAKY_RELU, whose quantised kernel has a multiplier for each side of zero."""
+    slope = call.option("Alpha")
+    if call.output.type not in ("INT8", "UINT8"):
+        return activations.leaky_relu(call[0], slope)
+
+    def function(x: Tracer) -> Tracer:
+        scale = scale_of(call.input(0))
+        sides = (round_twice(call, pw.multiply(x, gain), scale * gain) for gain in (slope, 1))
+        return pw.where(pw.less(x, 0), *sides)
+
+    return _tabulated(function)(call)
+
+
 def _gelu(call: KernelCall) -> Tracer:
-    return activations.gelu(call[0], approximate="tanh" if call.option("Approximate") else "none")
+    form = "tanh" if call.option("Approximate") else "none"
+    return _tabulated(partial(activations.gelu, approximate=form))(call)
 
 
 _ARITHMETIC: dict[str, Kernel] = {
@@ -121,23 +158,23 @@ _ARITHMETIC: dict[str, Kernel] = {
     "ADD_N": lambda c: reduce(pw.add, (c[i] for i in range(len(c)))),
     "ATAN2": _binary(pw.atan2),
     "CEIL": _unary(pw.ceil),
-    "COS": _unary(pw.cos),
+    "COS": _tabulated(pw.cos),
     "DIV": _binary(_divide),
-    "EXP": _unary(pw.exp),
+    "EXP": _tabulated(pw.exp),
     "FLOOR": _unary(pw.floor),
     "FLOOR_DIV": _binary(pw.floor_divide),
     "FLOOR_MOD": _binary(pw.remainder),
-    "LOG": _unary(pw.log),
+    "LOG": _tabulated(pw.log),
     "MAXIMUM": lambda c: pw.maximum(c[0], c[1]),
     "MINIMUM": lambda c: pw.minimum(c[0], c[1]),
     "MUL": _multiply,
     "NEG": _unary(pw.negative),
     "POW": _binary(pw.power),
     "ROUND": _unary(pw.rint),
-    "RSQRT": _unary(pw.rsqrt),
+    "RSQRT": _tabulated(pw.rsqrt),
     "SIGN": _unary(pw.sign),
-    "SIN": _unary(pw.sin),
-    "SQRT": _unary(pw.sqrt),
+    "SIN": _tabulated(pw.sin),
+    "SQRT": _tabulated(pw.sqrt),
     "SQUARE": _unary(pw.square),
     "SQUARED_DIFFERENCE": _binary(lambda a, b: pw.square(pw.subtract(a, b))),
     "SUB": _sum_of_two(pw.subtract),
@@ -156,12 +193,13 @@ _LOGIC: dict[str, Kernel] = {
 }
 
 _ACTIVATIONS: dict[str, Kernel] = {
-    "ELU": _unary(activations.elu),
+    "ELU": _tabulated(activations.elu),
     "GELU": _gelu,
-    "HARD_SWISH": _unary(activations.hard_swish),
+    "HARD_SWISH": _tabulated(activations.hard_swish),
     "L2_NORMALIZATION": _l2_normalise,
-    "LEAKY_RELU": lambda c: activations.leaky_relu(c[0], c.option("Alpha")),
+    "LEAKY_RELU": _leaky_relu,
     "LOG_SOFTMAX": lambda c: softmax.log_softmax(c[0], -1),
+    # This stays a sigmoid, by which the accuracy goals know a probability.
     "LOGISTIC": _unary(activations.sigmoid),
     "PRELU": lambda c: activations.leaky_relu(c[0], c[1]),
     "RELU": _unary(activations.relu),

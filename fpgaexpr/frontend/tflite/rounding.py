@@ -18,6 +18,7 @@ from .tensors import scale_of, zero_code
 # A share of a step that moves a tie, and no other multiple of a ratio with this few fraction bits.
 _TIE_BITS = 8
 _TIE_OFFSET = 2.0 ** -(_TIE_BITS + 2)
+_SHORT_MULTIPLIER_BITS = 15
 
 
 def round_twice(call: KernelCall, y: Tracer, scale: ArrayLike) -> Tracer:
@@ -29,6 +30,21 @@ def round_twice(call: KernelCall, y: Tracer, scale: ArrayLike) -> Tracer:
     """
     _, exponent = np.frexp(scale / scale_of(call.output))
     return round_outwards(call, y, np.where(exponent < 0, np.ldexp(0.5, exponent), 0))
+
+
+def has_wide_sum(call: KernelCall, bias: int) -> bool:
+    """Return whether a kernel sums in 64 bits, as those for int16 do unless their bias has 32."""
+    return call.output.type == "INT16" and not (call.has(bias) and call.input(bias).type == "INT32")
+
+
+def shorten_multiplier(call: KernelCall, y: Tracer, scale: ArrayLike) -> Tracer:
+    """Prepare a sum of 64 bits with this `scale`, whose kernel rounds its multiplier to 15 bits."""
+    fraction, _ = np.frexp(scale / scale_of(call.output))
+    full = 2**_SHORT_MULTIPLIER_BITS
+    short = np.minimum(np.floor(fraction * full + 0.5), full - 1) / full
+    return pointwise.multiply(
+        y, np.divide(short, fraction, np.ones_like(short), where=fraction > 0)
+    )
 
 
 def round_ties_outwards(call: KernelCall, y: Tracer) -> Tracer:

@@ -12,7 +12,7 @@ from ..layers import movement, pointwise, resize, windows
 from ..layers.windows import Slide
 from ..tracer import Tracer, check_shape
 from .call import Kernel, KernelCall
-from .rounding import round_outwards, round_twice
+from .rounding import has_wide_sum, round_outwards, round_twice, shorten_multiplier
 from .tensors import decode, scale_of, zero_code
 
 
@@ -35,11 +35,12 @@ def _slides(call: KernelCall, window: Sequence[int], lengths: Sequence[int]) -> 
     return slides
 
 
-def _finish(call: KernelCall, y: Tracer, operand: int) -> Tracer:
-    """Finish a convolution of input `operand`, whose weights are input 1."""
+def _finish(call: KernelCall, y: Tracer, operand: int, bias: int) -> Tracer:
+    """Finish a convolution whose weights are input 1, given the positions of the other two."""
     y = _channels_last(y)
     if call.is_quantised:
-        y = round_twice(call, y, call.sum_scale(call.input(operand), 1))
+        prepare = shorten_multiplier if has_wide_sum(call, bias) else round_twice
+        y = prepare(call, y, call.sum_scale(call.input(operand), 1))
     return call.activate(y)
 
 
@@ -49,7 +50,7 @@ def _convolve(call: KernelCall, order: Sequence[int]) -> Tracer:
     slides = _slides(call, weight.shape[2:], x.shape[2:])
     groups = x.shape[1] // weight.shape[1]
     return _finish(
-        call, windows.convolve(x, weight, call.bias(2, call.input(0), 1), slides, groups), 0
+        call, windows.convolve(x, weight, call.bias(2, call.input(0), 1), slides, groups), 0, 2
     )
 
 
@@ -64,7 +65,7 @@ def _convolve_transposed(call: KernelCall) -> Tracer:
         after = (given - 1) * slide.stride + slide.span - slide.before - length
         slides.append(Slide(slide.size, slide.stride, before=slide.before, after=after))
     return _finish(
-        call, windows.convolve_transposed(x, weight, call.bias(3, call.input(2), 1), slides), 2
+        call, windows.convolve_transposed(x, weight, call.bias(3, call.input(2), 1), slides), 2, 3
     )
 
 

@@ -1,0 +1,76 @@
+"""Published TFLite files in C, beside LiteRT's results and beside the same models from ONNX.
+
+`python -m benchmarks.tflite_files FILES [MODELS]` takes a folder of `.tflite` files. Beside each is
+an `.npz` with `stored` inputs, their `scale` and `zero_point`, the `expected` real outputs of
+LiteRT's reference kernels, the output's `step`, and perhaps `labels`. MODELS is the usual folder of
+benchmark models.
+"""
+
+from __future__ import annotations
+
+import sys
+import time
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+import fpgaexpr as fx
+from fpgaexpr.table import table
+from fpgaexpr.targets.c.run import emulator
+
+from . import c
+
+# The benchmark model that each MLPerf Tiny file was converted to.
+AS_ONNX = {
+    "ad01_int8": "ad01",
+    "kws_int8": "kws_dscnn",
+    "resnet8_int8": "resnet8",
+    "vww_int8": "vww",
+}
+
+
+def _measure(path: Path) -> tuple[fx.Design, list[object]]:
+    """Compile a file with no options, and run its C on every row. Return the design and figures."""
+    start = time.process_time()
+    program = fx.load(path)
+    repr(program)  # which simplifies it
+    seconds, design = time.process_time() - start, fx.compile(program, "c")
+    data = np.load(path.with_suffix(".npz"))
+    found = design.simulate((data["stored"].astype(float) - data["zero_point"]) * data["scale"])
+    errors, step = np.abs(found - data["expected"]), float(data["step"])
+    distances = [
+        f"{error / step:.3f}" if step else f"{error:.0e}" for error in (errors.mean(), errors.max())
+    ]
+    same = f"{np.mean(errors.max(1) < step / 2):.1%}" if step else None
+    right = f"{np.mean(found.argmax(1) == data['labels']):.1%}" if "labels" in data else None
+    return design, [path.stem, len(found), f"{seconds:.2f}", *distances, same, right]
+
+
+def _report(files: Path, models: Path | None) -> None:
+    rows, speeds = [], []
+    for path in sorted(files.glob("*.tflite")):
+        with warnings.catch_warnings(action="ignore", category=fx.Notice):
+            design, row = _measure(path)
+            rows.append(row)
+            twin = models / AS_ONNX[path.stem] if models and path.stem in AS_ONNX else None
+            if twin and twin.is_dir() and not emulator.missing_tools("cortex-m4"):
+                pair = design, c.compiled(twin, "int8")
+                ours, theirs = (c.cost(each.retarget("c", cpu="cortex-m4"))[0] for each in pair)
+                speeds.append([path.stem, ours, theirs, f"{ours / theirs:.3f}"])
+    header = ["file", "rows", "import, s", "mean error", "largest", "same bytes", "labels right"]
+    print("Errors are in the output's steps, and absolute for a float file.")
+    print(table(header, rows) if rows else "skipped: no .tflite files")
+    if speeds:
+        print(table(["Cortex-M4", "cycles", "from ONNX", "ratio"], speeds))
+
+
+def main(models: Path | None) -> None:
+    if models is None:
+        print("skipped: no models")
+    else:
+        _report(models, models)
+
+
+if __name__ == "__main__":
+    _report(Path(sys.argv[1]), Path(sys.argv[2]) if sys.argv[2:] else None)
