@@ -11,7 +11,9 @@ import numpy as np
 from torch import nn, zeros
 
 import fpgaexpr as fx
-from fpgaexpr.hardware.estimate.cost import operator_cost
+from fpgaexpr.device.fpga import ULTRASCALE_PLUS
+from fpgaexpr.hardware.estimate.inventory import operator_inventory
+from fpgaexpr.hardware.estimate.resources import price
 from fpgaexpr.hardware.netlist.graph import Operator, OperatorCall
 from fpgaexpr.ir import Type
 from fpgaexpr.ir.expr import FUNCTIONS, Op, apply
@@ -77,8 +79,8 @@ def sizes(scratch: Path) -> None:
             (operator,) = (
                 cell.operator for cell in net.cells.values() if isinstance(cell, OperatorCall)
             )
-            cost = operator_cost(operator)
-            luts, dsps = f"~{cost.luts:,.0f}", f"~{cost.dsps}"
+            cost = price(operator_inventory(operator), ULTRASCALE_PLUS)
+            luts, dsps = f"~{cost.lut:,}", f"~{cost.dsp}"
             if name in SYNTHESISED:
                 found = _synthesised(operator, scratch / operator.name)
                 luts, dsps = f"{found['lut']:,}", str(found["dsp"])

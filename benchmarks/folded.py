@@ -45,7 +45,10 @@ def main(models: Path | None) -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 design.write(Path(scratch, name))
                 found = xilinx_cells(Path(scratch, name))
-            luts = (f"{count:,}" for count in (found["lut"], manifest["estimated_lut"]))
+            luts = (
+                f"{count:,}"
+                for count in (found["lut"] + found["lut_ram"], manifest["estimated_lut"])
+            )
             cells.append(
                 [name, *luts, found["bram18"], found["dsp"], f"{per_clock / found['dsp']:.2f}"]
             )

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fpgaexpr.device.fpga import ULTRASCALE_PLUS
 from fpgaexpr.hardware.netlist.graph import Technology
 from fpgaexpr.hardware.plan import HardwarePlan, prepare_for_streaming
 from fpgaexpr.hardware.schedule.choice import legal_schedules
@@ -29,9 +30,8 @@ def randomly_folded(program, seed):
         narrow = [plan for plan in legal if plan.all_lanes <= rng.choice([4, 40])] or legal[:1]
         plans[task] = narrow[rng.integers(len(narrow))]
     design = fold(flow, plans, input_streams(flow, int(rng.choice([7, 30, 1000]))))
-    return HardwarePlan(
-        program, design, size_buffers(design.actors, minimum_interval(design.actors)), layout.orders
-    )
+    rates = size_buffers(design.actors, minimum_interval(design.actors))
+    return HardwarePlan(program, design, rates, layout.orders, ULTRASCALE_PLUS)
 
 
 def lint(folder, manifest):

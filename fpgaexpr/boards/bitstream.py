@@ -12,10 +12,8 @@ from pathlib import Path
 from typing import Any
 
 from ..device.board import Board
-from ..device.fpga import Device
+from ..device.fpga import DEEPEST_LOGIC_ROM, DEEPEST_SHARED_LOGIC_ROM, Device
 from ..errors import Error, VerificationError
-from ..hardware.estimate.resources import LARGEST_SHARED_LOGIC_ROM
-from ..hardware.netlist.pipeline import LARGEST_LOGIC_ROM
 from ..progress import step
 from ..toolchain import process
 from ..toolchain.yosys import run_yosys
@@ -23,17 +21,17 @@ from ..toolchain.yosys import run_yosys
 
 @dataclass(frozen=True)
 class _Flow:
-    """The words of each command. `{...}` stands for the board's part or one of its settings."""
+    """The commands for one family. In each, `{...}` stands for the board's part or a setting."""
 
-    constraints: str
+    constraints: str  # the file that places the pins
     synthesis: str
     placement: str
     output: str  # nextpnr's option for the file that the packer reads
     packing: str
-    image: str
+    image: str  # the file that the packer writes
     cells: Mapping[str, Mapping[str, int]]  # what each of nextpnr's cells takes of a resource
-    untimed: str = ""
-    with_dsps: str = ""
+    timing_note: str = ""  # for the user, if the design has DSPs that nextpnr does not time
+    with_dsps: str = ""  # these two are options of the synthesis command
     without_dsps: str = "-nodsp"
 
 
@@ -80,7 +78,7 @@ FLOWS = {
 
 _PLACEMENT_SECONDS = 2 * 3600
 # By default, nextpnr looks for an hour for a place that a crowded part does not have.
-_GIVING_UP = ("--placer-heap-cell-placement-timeout", "400")
+_PLACER_LIMIT = ("--placer-heap-cell-placement-timeout", "400")
 _SCRIPT = """\
 hierarchy -top {top}
 proc; flatten; opt_expr; opt_clean; opt_dff; wreduce; opt_clean
@@ -94,7 +92,7 @@ memory_collect
 
 
 def synthesise(work: Path, sources: Sequence[str], top: str, board: Board) -> None:
-    """`work` holds the sources and their memory files, and gains netlist.json."""
+    """Run Yosys in `work`, which holds the sources and their memory files, for netlist.json."""
     flow = FLOWS[board.family]
     multipliers = flow.with_dsps if board.resources["dsp"] else flow.without_dsps
     script = _SCRIPT.format(
@@ -105,28 +103,33 @@ def synthesise(work: Path, sources: Sequence[str], top: str, board: Board) -> No
     run_yosys(work, sources, script)
 
 
-def _memory_styles(fabric: Device) -> Iterator[str]:
-    """Where Yosys would choose badly. It spends near-empty blocks on a short, wide ROM, and prices
-    a table with many readers as if logic held only one copy. `resources` expects these rules."""
-    yield f'setattr -set rom_style "logic" r:SIZE<={LARGEST_LOGIC_ROM} r:WR_PORTS=0 %i'
+def _memory_styles(device: Device) -> Iterator[str]:
+    """Yield the Yosys commands that place the memories which it would place badly by itself.
+
+    It spends near-empty blocks on a short, wide ROM, and prices a table with many readers as if
+    logic held only one copy. `Device.place` predicts by the same rules.
+    """
+    yield f'setattr -set rom_style "logic" r:SIZE<={DEEPEST_LOGIC_ROM} r:WR_PORTS=0 %i'
     shared = "r:RD_PORTS>1 r:WR_PORTS=0 %i"
     yield f'setattr -set rom_style "logic" {shared}'
-    yield f'setattr -set rom_style "block" {shared} r:SIZE>{LARGEST_SHARED_LOGIC_ROM} %i'
-    if fabric.deepest_lut_ram:
-        yield f'setattr -set ram_style "block" r:SIZE>{fabric.deepest_lut_ram} r:WR_PORTS>0 %i'
+    yield f'setattr -set rom_style "block" {shared} r:SIZE>{DEEPEST_SHARED_LOGIC_ROM} %i'
+    if device.lut_ram and device.lut_ram.deepest:
+        yield f'setattr -set ram_style "block" r:SIZE>{device.lut_ram.deepest} r:WR_PORTS>0 %i'
 
 
 def place(work: Path, board: Board, *options: str) -> dict[str, Any]:
-    """nextpnr's report. YoWASP's tools see another temporary folder, so paths are relative."""
+    """Run nextpnr on netlist.json in `work`, and return its report."""
+    # YoWASP's tools see another temporary folder than ours, so every path is relative.
     command = _command(FLOWS[board.family].placement, board)
     common = "--json netlist.json --report report.json --timing-allow-fail -q -l nextpnr.log"
-    command += [*common.split(), *_GIVING_UP, "--freq", str(board.clock_mhz), *options]
+    command += [*common.split(), *_PLACER_LIMIT, "--freq", str(board.clock_mhz), *options]
     process.run(command, cwd=work, timeout=_PLACEMENT_SECONDS, what="nextpnr")
     report: dict[str, Any] = json.loads((work / "report.json").read_text())
     return report
 
 
 def tally(report: Mapping[str, Any], board: Board) -> dict[str, int]:
+    """Return how much of each of the board's resources the cells in nextpnr's report take."""
     counts = report["utilization"]
     return {
         key: sum(counts.get(cell, {"used": 0})["used"] * n for cell, n in cells.items())
@@ -136,10 +139,13 @@ def tally(report: Mapping[str, Any], board: Board) -> dict[str, int]:
 
 
 def make(work: Path, sources: Sequence[str], top: str, board: Board) -> dict[str, Any]:
-    """The figures, with `image` if the design fits and meets its clock, or `crowded` if nextpnr
-    cannot place it."""
+    """Synthesise, place, route and pack a design, and return its resources and its clock rate.
+
+    The result names the `image` only if the design fits and meets its clock. It has `crowded` if
+    there are enough cells, but nextpnr finds no place for some.
+    """
     flow = FLOWS[board.family]
-    packing = _command(flow.packing, board)  # a missing tool is told before the long work
+    packing = _command(flow.packing, board)  # report a missing tool before the long work
     synthesise(work, sources, top, board)
     with step("Counting the cells"):
         figures: dict[str, Any] = tally(place(work, board, "--pack-only"), board)
@@ -154,8 +160,8 @@ def make(work: Path, sources: Sequence[str], top: str, board: Board) -> dict[str
         return {**figures, "crowded": True}
     fmax = min(clock["achieved"] for clock in report["fmax"].values())
     figures["fmax_mhz"] = fmax  # the counts stay: after routing, a Gowin's omit its ALUs' LUTs
-    if figures["dsp"] and flow.untimed:
-        figures["note"] = flow.untimed
+    if figures["dsp"] and flow.timing_note:
+        figures["note"] = flow.timing_note
     if fmax >= board.clock_mhz:
         with step("Packing the bitstream"):
             process.run(packing, cwd=work, what="packing the bitstream")
@@ -164,11 +170,12 @@ def make(work: Path, sources: Sequence[str], top: str, board: Board) -> dict[str
 
 
 def _words(text: str, board: Board) -> list[str]:
+    """Split a command, and fill in the board's part and settings."""
     return [word.format(part=board.part, **board.tool) for word in text.split()]
 
 
 def _command(text: str, board: Board) -> list[str]:
-    """From the `bitstream` extra, or else the user's own build of the same tool."""
+    """Return the arguments that run a tool: the `bitstream` extra's copy, or else one on PATH."""
     name, *arguments = _words(text, board)
     for entry in metadata.entry_points(group="console_scripts", name=name):
         start = f"import sys, {entry.module} as m; sys.exit(m.{entry.attr}())"

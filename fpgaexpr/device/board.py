@@ -7,7 +7,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
-from dataclasses import MISSING, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields, replace
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, get_type_hints
@@ -85,7 +85,7 @@ class Board:
     @property
     def device(self) -> Device:
         assert isinstance(self.kind, Device)
-        return self.kind
+        return replace(self.kind, has_dsps=self.resources["dsp"] > 0)
 
     @property
     def chip(self) -> Chip:

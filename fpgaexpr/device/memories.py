@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 # The depth of an 18-kilobit block RAM, by its width.
 BLOCK_DEPTHS = {1: 16384, 2: 8192, 4: 4096, 9: 2048, 18: 1024, 36: 512}
@@ -17,18 +17,27 @@ _MOST_PIECES = 4  # that one LUT can choose between
 
 @dataclass(frozen=True)
 class Memory:
+    """A RAM or a ROM of `depth` words of `width` bits."""
+
     depth: int
     width: int
     writable: bool
     readers: int = 1
     variety: float = 1  # the share of its contents that would need a LUT, if it is built of logic
-    can_split: bool = True  # whether the back end writes it in `pieces`
+
+    def as_written(self, is_split: bool) -> list[Memory]:
+        """Return the memory's pieces if a back end splits it, and otherwise the memory itself."""
+        split = split_memory(self.depth, self.width) if is_split else []
+        return [replace(self, depth=piece.depth) for piece in split] if len(split) > 1 else [self]
 
 
 @dataclass(frozen=True)
 class Piece:
-    """The rows from `start`, which is a multiple of `depth`. The pieces get smaller, so an address
-    lies in the first piece whose `address_bits` number a 0 bit of it, or else in the last."""
+    """The `depth` rows of a memory from `start`, which is a multiple of `depth`.
+
+    Each piece is smaller than the one before. So an address lies in the first piece for which its
+    bit number `address_bits` is 0, or else in the last piece.
+    """
 
     start: int
     depth: int
@@ -38,14 +47,14 @@ class Piece:
         return self.depth.bit_length() - 1
 
 
-def rounded_depth(depth: int) -> int:
+def _next_power_of_two(depth: int) -> int:
     return 1 << (depth - 1).bit_length()
 
 
 def vivado_blocks(depth: int, width: int) -> int:
     """Return the block RAMs that Vivado takes for one memory on a 7-series part."""
     return min(
-        math.ceil(rounded_depth(depth) / rows) * math.ceil(width / bits)
+        math.ceil(_next_power_of_two(depth) / rows) * math.ceil(width / bits)
         for bits, rows in BLOCK_DEPTHS.items()
     )
 
@@ -56,10 +65,11 @@ def split_memory(depth: int, width: int) -> list[Piece]:
 
 
 def _splits(depth: int) -> Iterator[list[Piece]]:
-    """Round the depth up to ever finer steps. Each set bit of the result is a piece."""
-    step = rounded_depth(depth)
+    """Yield ever finer splits. Each rounds the depth up, and has a piece for each set bit."""
+    step = _next_power_of_two(depth)
     yield [Piece(0, step)]
-    while (step := step // 2) >= min(BLOCK_DEPTHS.values()):
+    while step > min(BLOCK_DEPTHS.values()):
+        step //= 2
         total = math.ceil(depth / step) * step
         sizes = [1 << n for n in reversed(range(total.bit_length())) if total >> n & 1]
         if len(sizes) <= _MOST_PIECES:

@@ -13,7 +13,8 @@ from ..ir import Program
 from ..mode import Infeasible, Mode, require_feasible
 from .choose import domain_points
 
-_LEAST_LUTS_PER_PRODUCT = {4: 1.2, 6: 0.7}  # of an unrolled design at its best, by a LUT's inputs
+# The LUTs for each product in the smallest retuned designs, by the inputs of a LUT.
+_LEAST_LUTS_PER_PRODUCT = {4: 1.7, 6: 0.7}
 _CLOSE_ENOUGH = 1.04  # the search stops at this ratio between intervals that fit and that do not
 _FAR_OVER = 1.25  # a utilisation that no interval between two such designs will bring down to 1
 _MOST_CLOCKS_PER_TERM = 64  # of a float sum, or of a step of a recurrence
@@ -163,8 +164,7 @@ def may_fit_unrolled(program: Program, board: Board) -> bool:
     """Return whether a lower bound on the unrolled design's LUTs is within the board's budget."""
     device, weights = board.device, nonzero_weights(program)
     density = sum(weights.values()) / max(sum(table.data.size for table in weights), 1)
-    each = _LEAST_LUTS_PER_PRODUCT[device.lut_inputs] * (device.per_lut + device.per_register / 2)
-    luts = each * density * program.multiply_accumulates
+    luts = _LEAST_LUTS_PER_PRODUCT[device.lut_inputs] * density * program.multiply_accumulates
     return not program.states and luts <= board.budget["lut"]
 
 

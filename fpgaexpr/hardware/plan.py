@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import ArrayLike
 
+from ..device.fpga import Device
 from ..floats import recognise_functions
 from ..ir import Array, Program, Type
 from ..ir.check import check_typed
@@ -39,6 +40,7 @@ class LaneAssignment:
     design: Unrolled | Folded
     interval: int  # the clocks between inferences that the lanes allow
     orders: Mapping[str, Order]  # the order in which the elements of each value travel
+    device: Device  # the one that the netlists were built for
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,7 @@ class HardwarePlan:
     design: Unrolled | Folded
     rates: Rates
     orders: Mapping[str, Order]
+    device: Device
 
     @staticmethod
     def of(lanes: LaneAssignment) -> HardwarePlan:
@@ -58,7 +61,7 @@ class HardwarePlan:
             rates = Rates(interval=1, latency=design.latency, settling=2)
         else:
             rates = size_buffers(design.actors, lanes.interval)
-        return HardwarePlan(lanes.program, design, rates, lanes.orders)
+        return HardwarePlan(lanes.program, design, rates, lanes.orders, lanes.device)
 
     @property
     def interval(self) -> int:
@@ -78,13 +81,13 @@ def assign_lanes(program: Program, mode: Mode) -> LaneAssignment | Infeasible:
         layout = prepare_for_streaming(program)
         found = fold_to_interval(build_dataflow(layout.program, technology), mode)
         if not isinstance(found, Infeasible):
-            return LaneAssignment(program, *found, layout.orders)
+            return LaneAssignment(program, *found, layout.orders, mode.device)
         if not mode.at_interval(1).is_unrolled:
             return found
     safe = run_passes(program, _common_passes(_range_of_each_field), check_typed)
     unrolled = unroll(safe, replace(technology, uses_compressors=mode.uses_compressors))
     orders = {name: Order.unchanged(value.shape) for name, value in safe.values.items()}
-    return LaneAssignment(program, unrolled, 1, orders)
+    return LaneAssignment(program, unrolled, 1, orders, mode.device)
 
 
 def prepare_for_streaming(program: Program) -> Layout:

@@ -179,6 +179,7 @@ class VerilogStageEntry(Entry, kw_only=True):
     rom_bits: int
     estimated_lut: int
     estimated_memory_lut: int
+    estimated_ram_blocks: int | None = None
     clocks: int | None = None  # these two are for a folded stage
     lanes: Mapping[str, int] | None = None
 
@@ -206,6 +207,7 @@ class VerilogManifest(HardwareManifest, kw_only=True):
     rom_bits: int
     estimated_lut: int
     estimated_memory_lut: int
+    estimated_ram_blocks: int | None = None
     settling_frames: int  # after these, the interval is steady and can be measured
     keeps_state: bool
     ports: tuple[ModulePort, ...] | None = None

@@ -6,7 +6,8 @@ import json
 import re
 import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import msgspec
@@ -15,6 +16,7 @@ from ..errors import VerificationError
 from ..folder.manifest_file import MANIFEST
 from ..toolchain.yosys import run_yosys
 
+# Maps everything but the carry chains to six-input LUTs, for the least area.
 _ONLY_LUTS = """
 read_verilog -lib +/xilinx/cells_sim.v
 hierarchy -check -top {top}
@@ -26,7 +28,7 @@ opt_expr -fine; opt_merge; opt_dff -nodffe -nosdff; opt_clean -purge
 abc -lut 6 -script +strash;if,-a,-K,6
 opt_clean -purge
 """
-_XILINX = "synth_xilinx -family xcup -flatten -noiopad -noclkbuf -top {top}"
+_XILINX = "synth_xilinx {options} -noiopad -noclkbuf -top {top}; flatten"
 
 # For each resource, the cells that use it and how much of it each takes.
 _ONLY_LUTS_CELLS = {"lut": {r"\$lut": 1}, "ff": {r"\$_\w*DFF\w*": 1}, "carry4": {"CARRY4": 1}}
@@ -56,35 +58,44 @@ class _Sources(msgspec.Struct):
 
 
 def count_luts(folder: Path) -> dict[str, int]:
-    """`lut`, `ff` and `carry4` of an unrolled design. Multipliers and memories become six-input
-    LUTs and each adder gets one carry chain, so nothing hides in a hard block."""
-    return _tally(_synthesise(folder, _ONLY_LUTS), _ONLY_LUTS_CELLS)
+    """Return the `lut`, `ff` and `carry4` counts of the unrolled design in a folder.
+
+    Multipliers and memories become six-input LUTs, and each adder gets one carry chain, so nothing
+    hides in a hard block.
+    """
+    with _copy_of_sources(folder) as (work, sources, top):
+        return _count(work, sources, _ONLY_LUTS.format(top=top), _ONLY_LUTS_CELLS)
 
 
-def xilinx_cells(folder: Path) -> dict[str, int]:
-    """The resources of any design on UltraScale+, with DSPs and block RAM inferred."""
-    return _tally(_synthesise(folder, _XILINX), _XILINX_CELLS)
+def xilinx_cells(folder: Path, options: str = "-family xcup -flatten") -> dict[str, int]:
+    """Return the LUTs, DSPs and RAMs that `synth_xilinx` makes of the design in a folder."""
+    with _copy_of_sources(folder) as (work, sources, top):
+        return _count(work, sources, _XILINX.format(options=options, top=top), _XILINX_CELLS)
 
 
-def _synthesise(folder: Path, recipe: str) -> dict[str, int]:
+@contextmanager
+def _copy_of_sources(folder: Path) -> Iterator[tuple[Path, list[str], str]]:
+    """Yield a temporary copy of a design's Verilog, its sources' names and its top module's name.
+
+    Memory files are named relative to the sources, so Yosys must run among them.
+    """
     manifest = msgspec.json.decode((folder / MANIFEST).read_bytes(), type=_Sources)
+    names = [Path(source).name for source in manifest.sources]
+    if not all(re.fullmatch(r"\w[\w.]*", name) for name in (manifest.top, *names)):
+        raise VerificationError(f"the manifest in {folder} names no plain Verilog sources")
     with tempfile.TemporaryDirectory(prefix="fpgaexpr-") as scratch:
-        # Memory files are named relative to the sources, so Yosys runs among a copy of them.
-        sources = [Path(name) for name in manifest.sources]
-        work = shutil.copytree(folder / sources[0].parent, Path(scratch, "work"))
-        names = [source.name for source in sources]
-        if not all(re.fullmatch(r"\w[\w.]*", name) for name in (manifest.top, *names)):
-            raise VerificationError(f"the manifest in {folder} names no plain Verilog sources")
-        recipe = recipe.format(top=manifest.top)
-        run_yosys(work, names, f"{recipe}\ntee -q -o cells.json stat -json")
-        counted = json.loads((work / "cells.json").read_text())
-    cells: dict[str, int] = counted["design"]["num_cells_by_type"]
+        work = shutil.copytree((folder / manifest.sources[0]).parent, Path(scratch, "work"))
+        yield work, names, manifest.top
+
+
+def _count(
+    work: Path, sources: Sequence[str], recipe: str, resources: Mapping[str, Mapping[str, int]]
+) -> dict[str, int]:
+    """Run a recipe, and add up its cells by resource. A cell of no known kind is an error, so that
+    none is left out of a comparison."""
+    run_yosys(work, sources, f"{recipe}\ntee -q -o cells.json stat -json")
+    cells = json.loads((work / "cells.json").read_text())["design"]["num_cells_by_type"]
     cells.pop("$scopeinfo", None)
-    return cells
-
-
-def _tally(cells: Mapping[str, int], resources: Mapping[str, Mapping[str, int]]) -> dict[str, int]:
-    """Fails on a cell that no resource covers, so that none is left out of a comparison."""
     totals = dict.fromkeys(resources, 0)
     kinds = [(name, *kind) for name, patterns in resources.items() for kind in patterns.items()]
     for cell, count in cells.items():

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 
 from fpgaexpr.accuracy.checks import Clause
 from fpgaexpr.accuracy.screening import Calibration
+from fpgaexpr.device.dsp import packing_shift
 from fpgaexpr.errors import Error, GoalError, Notice
 from fpgaexpr.frontend.torch import trace
-from fpgaexpr.hardware.netlist.products import packing_shift
 from fpgaexpr.ir import Op
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.intervals import prove_intervals

@@ -5,8 +5,10 @@ from torch import nn
 
 import fpgaexpr as fx
 from fpgaexpr.accuracy.screening import Calibration
+from fpgaexpr.device.fpga import ULTRASCALE_PLUS
 from fpgaexpr.frontend.torch import trace
-from fpgaexpr.hardware.estimate.cost import unrolled_costs
+from fpgaexpr.hardware.estimate.inventory import take_inventory
+from fpgaexpr.hardware.estimate.resources import price
 from fpgaexpr.hardware.netlist.graph import Technology
 from fpgaexpr.hardware.schedule.unrolled import unroll
 from fpgaexpr.ir.check import check_lowered
@@ -90,7 +92,7 @@ def outputs(lowered, x):
 
 def luts(lowered):
     design = unroll(lowered.program, Technology((18, 18)))
-    return sum(cost.luts for cost in unrolled_costs(design).values())
+    return sum(price(parts, ULTRASCALE_PLUS).lut for parts in take_inventory(design).values())
 
 
 def classes(y):

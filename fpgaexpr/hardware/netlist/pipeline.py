@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 
+from ...device.fpga import DEEPEST_LOGIC_ROM
 from ...ir import Expr, Op
 from ...ir.expr import COMPARISONS, walk
 from .graph import (
@@ -17,8 +18,6 @@ from .graph import (
     OperatorCall,
     Timing,
 )
-
-LARGEST_LOGIC_ROM = 64  # entries; a longer ROM is a memory, and is read synchronously
 
 MEMORY_OUTPUT_DELAY = 1.5  # from the clock edge to a memory's data
 _GATE = 0.6  # one LUT with no carry chain
@@ -64,7 +63,7 @@ def is_registered(net: Netlist, node: Expr) -> bool:
     """Return whether a node always ends in a register of its own, as DSPs and memories do."""
     cell = net.cells.get(node)
     if isinstance(cell, Column):
-        return len(cell.values) > LARGEST_LOGIC_ROM
+        return len(cell.values) > DEEPEST_LOGIC_ROM
     return node.op is Op.MUL or isinstance(cell, Accumulator)
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...device.dsp import packing_shift, product_range, signed_bits
 from ...ir import Array, Expr, Op
 from ...ir.types import bit_width
 from .graph import Column, LowBits, Netlist, Range, hull
@@ -63,7 +64,7 @@ def multiply(net: Netlist, a: Expr, b: Expr, accumulated: bool = True) -> Linear
         # A product that needs several multipliers is split here, so that its sum is pipelined.
         wide, narrow = net.technology.dsp
         for factor, rest, port in ((other, short, wide), (short, other, narrow)):
-            if _signed_bits(net.range(factor)) > port:
+            if signed_bits(*net.range(factor)) > port:
                 low = net.make(Op.AND, factor, (1 << (port - 1)) - 1)
                 halves = [
                     multiply(net, x, rest, accumulated)
@@ -95,24 +96,15 @@ class DspPacking:
 
     @staticmethod
     def of(own: Range, shared: Range, dsp: tuple[int, int]) -> DspPacking | None:
-        """Return the packing of two factors in the range `own`, or None if it does not fit."""
+        """Return the packing of two factors in the range `own`, or None if it does not fit.
+
+        Products with a very short factor are not packed either, since adders build them better.
+        """
         shift = packing_shift(own, shared, dsp)
-        if shift is None:
+        if shift is None or min(bit_width(*own), bit_width(*shared)) <= _SHORT_FACTOR_BITS:
             return None
-        low, high = _product(own, shared)
+        low, high = product_range(own, shared)
         return DspPacking(shift, max(((1 << (shift - 1)) - 1) // max(-low, high), 1))
-
-
-def packing_shift(own: Range, shared: Range, dsp: tuple[int, int]) -> int | None:
-    """Return how many bits apart two factors sit in a signed multiplier's wide port.
-
-    Return None if their products would overlap, or if they are better built from adders.
-    """
-    if min(bit_width(*own), bit_width(*shared)) <= _SHORT_FACTOR_BITS:
-        return None
-    shift = dsp[0] - bit_width(min(own[0], 0) - 1, own[1])  # the high factor, less a borrow
-    fits = _signed_bits(shared) <= dsp[1] and _signed_bits(_product(own, shared)) <= shift
-    return shift if fits else None
 
 
 def packed_sums(net: Netlist, left: Array, right: Array) -> Array:
@@ -150,7 +142,7 @@ def _paired_sums(
     low_parts: list[object] = [multiply(net, factor, low) for factor, low, _ in separate]
     high_parts: list[object] = [multiply(net, factor, high) for factor, _, high in separate]
     if packing is not None:
-        (least, most), shift = _product(own, shared), packing.shift
+        (least, most), shift = product_range(own, shared), packing.shift
         for start in range(0, len(packed), packing.terms):
             group = packed[start : start + packing.terms]
             products = [net.make(Op.MUL, x, _pack(net, low, high, shift)) for x, low, high in group]
@@ -189,11 +181,3 @@ def _pack(net: Netlist, low: Expr, high: Expr, shift: int) -> Expr:
         lower = net.make(Op.AND, low, (1 << shift) - 1)
         return net.make(Op.OR, net.make(Op.SHL, upper, shift), lower)
     return net.make(Op.ADD, net.make(Op.SHL, high, shift), low)
-
-
-def _signed_bits(limits: Range) -> int:
-    return bit_width(min(limits[0], -1), limits[1])
-
-
-def _product(a: Range, b: Range) -> Range:
-    return hull((x * y, x * y) for x in a for y in b)

@@ -8,11 +8,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...device.fpga import ULTRASCALE_PLUS
 from .window import Window
 
-_MUX_INPUTS_PER_LUT = 3
 _LUTS_PER_BANK = 8  # its address and its write enable
-_BITS_PER_LUT = 64
 _BANK_COUNTS_TRIED = 4  # of those without a collision; a larger one may have fewer phases
 # A second copy of a larger ring, such as a line buffer, costs more than any rotation's logic.
 _MOST_COPIED_BITS = 2048
@@ -50,11 +49,15 @@ class Banks:
         return sum(len(self.used(copy)) for copy in self.copies) * self.word * self.rows(depth)
 
     def cost(self, depth: int, bits: int) -> float:
-        """Return a rough count of LUTs for a ring of `depth` elements of `bits` bits."""
-        muxes = sum(map(len, self.copies)) * self.word * bits * (self.phases - 1)
+        """Return a rough count of six-input LUTs for a ring of `depth` elements of `bits` bits."""
+        read_bits = sum(map(len, self.copies)) * self.word * bits
         banks = len(self.copies) * self.count
-        memory = self.stored_elements(depth) * bits / _BITS_PER_LUT
-        return muxes / _MUX_INPUTS_PER_LUT + banks * _LUTS_PER_BANK + memory
+        memory = self.stored_elements(depth) * bits / ULTRASCALE_PLUS.lut_bits
+        return (
+            ULTRASCALE_PLUS.multiplexer_luts(read_bits, self.phases)
+            + banks * _LUTS_PER_BANK
+            + memory
+        )
 
 
 def choose_banks(window: Window, beat: int, short_beat: int, bits: int) -> Banks:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 
+from ...device.dsp import Ports, multipliers_for, packing_shift
 from ...mode import DEFAULT_LANES
 from .context import QuantisationContext, Widths, WidthVariable
 
@@ -75,13 +76,9 @@ def _folded_memory_bits(stored: int, bits: int, is_weights: bool) -> float:
     return (held + 1) * bits
 
 
-def _half_dsps(ports: tuple[int, int], value_bits: int, weight_bits: int) -> int:
-    """Return twice the DSPs that one product takes, given the widths of a DSP's two ports.
-
-    Two weights share a multiplier if a product fits between them on the wide port.
-    """
-    wide, narrow = ports
-    if 2 * weight_bits + value_bits <= wide and value_bits < narrow:
+def _half_dsps(ports: Ports, value_bits: int, weight_bits: int) -> int:
+    """Return twice the DSPs of an unsigned value times a symmetric weight: 1 if two share one."""
+    largest = (1 << weight_bits - 1) - 1
+    if packing_shift((-largest, largest), (0, (1 << value_bits) - 1), ports):
         return 1
-    short, long = sorted((value_bits + 1, weight_bits))
-    return 2 * math.ceil(long / wide) * math.ceil(short / narrow)
+    return 2 * multipliers_for((value_bits + 1, weight_bits), ports)

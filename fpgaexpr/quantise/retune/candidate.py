@@ -7,6 +7,7 @@ from copy import copy
 
 import numpy as np
 
+from ...device.fpga import LUTS_PER_ADDER_BIT
 from ...ir import Array
 from ...ir.affine import extent
 from ..allocate.context import QuantisationContext
@@ -179,9 +180,9 @@ def _with_bias(figures: Array) -> Array:
 
 def _luts_per_digit(adder_bits: Array) -> Array:
     """Return the LUTs of one signed digit, given its adders' bits summed over all positions."""
-    return np.asarray(_ADDERS_PER_DIGIT * np.maximum(adder_bits, 1))
+    return np.asarray(_ADDERS_PER_DIGIT * LUTS_PER_ADDER_BIT * np.maximum(adder_bits, 1))
 
 
 def _luts_per_value_bit(adders: Array) -> Array:
     """Return the LUTs of one bit of a value: one in each adder that it feeds, and its clamp."""
-    return adders + _CLAMP_LUTS
+    return np.asarray(LUTS_PER_ADDER_BIT * adders + _CLAMP_LUTS)

@@ -1,31 +1,34 @@
-"""Predicts the resources of an HLS design."""
+"""Predicts what an HLS design takes of a board.
+
+The multipliers and the memories are counted from the C++. The logic is a guess, since no HLS tool
+has been run to fit it to: that of the Verilog for the same lanes, and some for each task and FIFO.
+"""
 
 from __future__ import annotations
 
-from ...hardware.estimate.resources import ResourceEstimate, request_memory
+from ...device.board import Board
+from ...hardware.estimate.inventory import combine, take_inventory
+from ...hardware.estimate.resources import link_inventory, price_on_board
 from . import parts
 from .design import HlsPlan
 from .unrolled import Pipeline
 
-_LUTS_PER_TASK, _LUTS_PER_FIFO = 60, 30  # in HLS, for the handshakes and the counters: a guess
+# Guesses at the LUTs, and as many flip-flops, of the handshakes and counters that HLS adds.
+_LOGIC_PER_TASK, _LOGIC_PER_FIFO = 60, 30
 
 
-def estimate(design: HlsPlan) -> ResourceEstimate:
-    """The multipliers and memories are those of the C++. No HLS tool has been run to fit the
-    logic to, so that is the Verilog's for the same lanes, plus each task's and FIFO's own."""
-    lanes, region = ResourceEstimate.of(design.hardware), design.region
-    products, memories = parts.products(region), list(parts.memories(region))
-    if any(isinstance(task, Pipeline) for task in region.tasks):  # it prints the same netlists
-        products, memories = list(lanes.products), [*memories, *lanes.memories[:-1]]
-    frame = sum(bus.port.count * bus.port.scalar.size for bus in design.inputs)
+def estimate_on_board(plan: HlsPlan, board: Board) -> dict[str, int]:
+    """Predict what a plan takes of each of a board's resources, with its link to the host."""
+    inventory, region = combine(take_inventory(plan.hardware.design).values()), plan.region
+    if not any(isinstance(task, Pipeline) for task in region.tasks):  # which prints the netlists
+        inventory.products, inventory.memories = parts.products(region), []
+    inventory.memories += parts.memories(region)
+    frame_bytes = sum(bus.port.count * bus.port.scalar.size for bus in plan.inputs)
+    beat_bytes = sum(bus.framing.beat * bus.port.scalar.size for bus in plan.inputs)
+    inventory = combine([inventory, link_inventory(frame_bytes, 8 * beat_bytes)])
     control = sum(
-        _LUTS_PER_TASK * len(each.tasks) + _LUTS_PER_FIFO * len(each.channels)
+        _LOGIC_PER_TASK * len(each.tasks) + _LOGIC_PER_FIFO * len(each.channels)
         for each in region.with_inner()
     )
-    return ResourceEstimate(
-        lanes.logic + control,
-        lanes.registers,
-        products,
-        [*memories, request_memory(frame)],
-        lanes.flip_flops + control,
-    )
+    used = price_on_board(inventory, board)
+    return {key: n + control if key in ("lut", "ff") else n for key, n in used.items()}

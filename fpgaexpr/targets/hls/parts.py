@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 
+from ...device.dsp import Product
 from ...device.memories import Memory
 from ...hardware.schedule.loops import Schedule
 from ...ir import Expr, Op, Table, Type
 from ...ir.expr import is_reduction, walk
-from ...ir.types import bit_width
 from .regions import Region
 from .roms import RomShape, table_words
 from .stages import StageTask
@@ -21,20 +21,20 @@ _FLOAT_DSPS = {
 }
 
 
-def products(region: Region) -> list[tuple[int, int]]:
-    """Return the widths of each multiplier's factors, the wider first."""
-    found = []
+def products(region: Region) -> list[Product]:
+    """Return the multipliers. Each DSP of a float core is given as one that fills a DSP."""
+    found, full_dsp = [], Product(region.planning.dsp, sum(region.planning.dsp))
     for task in _stage_tasks(region):
         paired = {node.args[0]: pairing for node, pairing in task.pairings.items()}
         for node, _, lanes in _operations(task.plan):
             if node.type is not Type.INT:
                 cores = -(-lanes // task.pace)  # a slow loop shares them
-                found += [region.planning.dsp] * cores * _FLOAT_DSPS[node.type].get(node.op, 0)
+                found += [full_dsp] * cores * _FLOAT_DSPS[node.type].get(node.op, 0)
             elif pairing := paired.get(node):
                 factors = pairing.packed_range(task.ranges), task.ranges[pairing.shared]
-                found += [_widths(*factors)] * pairing.multipliers(task.plan)
+                found += [Product.of(*factors)] * pairing.multipliers(task.plan)
             elif node.op is Op.MUL and not any(map(_is_shift, node.args)):
-                found += [_widths(*(task.ranges[arg] for arg in node.args))] * lanes
+                found += [Product.of(*(task.ranges[arg] for arg in node.args))] * lanes
     return found
 
 
@@ -43,16 +43,16 @@ def memories(region: Region) -> Iterator[Memory]:
     for each in region.with_inner():
         for channel in each.channels:
             for count in channel.streams.values():
-                yield Memory(channel.depth, count * channel.element.bits, True, can_split=False)
+                yield Memory(channel.depth, count * channel.element.bits, True)
     for task in _stage_tasks(region):
         for ring in (tap.ring for tap in task.taps.values() if tap.ring.distance):
-            bank = Memory(ring.rows, ring.banks.word * ring.bits, True, can_split=False)
+            bank = Memory(ring.rows, ring.banks.word * ring.bits, True)
             yield from [bank] * (ring.stored_bits // (bank.depth * bank.width))
         readers: Counter[Table] = Counter()
         for node, plan, lanes in _operations(task.plan):
             if is_reduction(node) and plan.slots > 1:
                 bits = region.unit.element(task.partials.get(node, node.type)).bits
-                yield from [Memory(plan.slots, bits, True, can_split=False)] * plan.results
+                yield from [Memory(plan.slots, bits, True)] * plan.results
             elif node.op is Op.LOOKUP:
                 readers[node.table] += lanes
             elif node.op is Op.LOAD and isinstance(table := node.load.source, Table):
@@ -60,7 +60,7 @@ def memories(region: Region) -> Iterator[Memory]:
                 yield from RomShape.of(words, node.type, region.unit.splits_memories).memories
         for table, count in readers.items():
             bits = 8 * RomShape.of(table.data.reshape(-1, 1), table.type, False).scalar.size
-            yield Memory(table.data.size, bits, False, count, can_split=False)
+            yield Memory(table.data.size, bits, False, count)
 
 
 def _stage_tasks(region: Region) -> list[StageTask]:
@@ -84,8 +84,3 @@ def _copies(node: Expr, plan: Schedule) -> int:
 
 def _is_shift(factor: Expr) -> bool:
     return factor.op is Op.CONST and int(abs(factor.number)).bit_count() <= 1
-
-
-def _widths(first: tuple[int, int], second: tuple[int, int]) -> tuple[int, int]:
-    narrow, wide = sorted((bit_width(*first), bit_width(*second)))
-    return wide, narrow

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...hardware.choose import domain_points
-from ...hardware.estimate.cost import Cost, folded_costs, unrolled_costs
+from ...hardware.estimate.inventory import combine, take_inventory
 from ...hardware.schedule.unrolled import Unrolled
 from ...lowered import Lowered
 from ...request import Request
@@ -27,8 +27,7 @@ def emit(plan: HlsPlan, lowered: Lowered, request: Request, vectors: Vectors) ->
     name, stateful = request.name, bool(lowered.program.states)
     top = f"{name}_step" if stateful else f"{name}_run"
     lanes = plan.lanes.design
-    costs = unrolled_costs(lanes) if isinstance(lanes, Unrolled) else folded_costs(lanes)
-    total = sum(costs.values(), Cost())
+    total = combine(take_inventory(lanes).values())
     manifest = HlsManifest(
         **common_fields(lowered, request),
         top=top,

@@ -48,7 +48,7 @@ class RomShape:
     def memories(self) -> list[Memory]:
         """Return the memories that the table takes. A single row is wired in, and takes none."""
         memory = Memory(self.rows, 8 * self.scalar.size * self.columns, writable=False)
-        return [memory] * self.groups if self.rows > 1 else []
+        return memory.as_written(len(self.pieces) > 1) * self.groups if self.rows > 1 else []
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ...hardware.estimate.cost import Cost, folded_costs, unrolled_costs
+from ...hardware.estimate.resources import Estimate, estimate
 from ...hardware.plan import HardwarePlan
 from ...hardware.schedule.unrolled import Unrolled
 from ...lowered import Lowered
@@ -20,18 +20,22 @@ from .folded import folded_core
 from .unrolled import unrolled_core
 from .usage import describe_usage
 
+_EXACT = ("multipliers", "other_multipliers", "buffer_bits", "rom_bits")
+_ESTIMATED = ("lut", "memory_lut", "dsp", "ram_blocks")
+
 
 def emit(plan: HardwarePlan, lowered: Lowered, request: Request, vectors: Vectors) -> Emitted:
     """Print a scheduled design as Verilog, with a test bench that replays the vectors."""
     design, rates, name = plan.design, plan.rates, request.name
     if isinstance(design, Unrolled):
-        core, costs = unrolled_core(design, name, plan.orders), unrolled_costs(design)
+        core = unrolled_core(design, name, plan.orders)
     else:
-        core, costs = folded_core(design, rates, name, plan.orders), folded_costs(design)
+        core = folded_core(design, rates, name, plan.orders)
+    used = estimate(plan, plan.device)
     rtl = {f"rtl/{file}": text for file, text in core.top.files().items()}
     manifest = VerilogManifest(
         **common_fields(lowered, request),
-        **_figures(sum(costs.values(), Cost())),
+        **_figures(used),
         top=core.top.name,
         sources=tuple(file for file in rtl if file.endswith(".v")),
         data=tuple(file for file in rtl if file.endswith(".hex")),
@@ -45,7 +49,7 @@ def emit(plan: HardwarePlan, lowered: Lowered, request: Request, vectors: Vector
         ),
         s_axis=core.inputs,
         m_axis=core.outputs,
-        stages=_stage_entries(plan, costs),
+        stages=_stage_entries(plan, used.stages),
         probes={
             name: SignalProbe(**asdict(plan.orders[name]), type=value.type.value)
             for name, value in plan.program.values.items()
@@ -68,19 +72,17 @@ def emit(plan: HardwarePlan, lowered: Lowered, request: Request, vectors: Vector
     return Emitted(files, manifest, text, _cost_rows(plan, manifest))
 
 
-def _figures(cost: Cost) -> dict[str, Any]:
-    """Return the figures of a cost, rounded and under the manifest's names."""
-    names = {
-        "luts": "estimated_lut",
-        "dsps": "estimated_dsp",
-        "memory_luts": "estimated_memory_lut",
-    }
-    return {names.get(key, key): round(value) for key, value in asdict(cost).items()}
+def _figures(used: Estimate) -> dict[str, Any]:
+    """Return the resources that the manifest publishes, under its names."""
+    figures = {name: getattr(used.parts, name) for name in _EXACT}
+    return figures | {f"estimated_{name}": getattr(used, name) for name in _ESTIMATED}
 
 
-def _stage_entries(plan: HardwarePlan, costs: Mapping[str, Cost]) -> dict[str, VerilogStageEntry]:
+def _stage_entries(
+    plan: HardwarePlan, stages: Mapping[str, Estimate]
+) -> dict[str, VerilogStageEntry]:
     """Return each stage's entry in the manifest: its cost and, if folded, its lanes and clocks."""
-    entries = {name: VerilogStageEntry(**_figures(cost)) for name, cost in costs.items()}
+    entries = {name: VerilogStageEntry(**_figures(used)) for name, used in stages.items()}
     if not isinstance(plan.design, Unrolled):
         for folded in plan.design.units:
             entry = entries[folded.stream.name]

@@ -12,8 +12,8 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from ...device.fpga import DEEPEST_LOGIC_ROM
 from ...device.memories import split_memory
-from ...hardware.netlist.pipeline import LARGEST_LOGIC_ROM
 from ...hardware.schedule.edges import Edge
 from ...hardware.schedule.loops import loop_steps
 from ...ir.affine import row_major
@@ -102,7 +102,7 @@ class RingBuffer:
             address = module.delay(f"jump_{n}_at_{clock}", address)
         columns = [np.array([move[part] for move in moves]) for part in pointer]
         widths = [signal.width for signal in pointer.values()]
-        read = roms.read(f"jump_{n}", columns, widths, address, len(moves) > LARGEST_LOGIC_ROM)
+        read = roms.read(f"jump_{n}", columns, widths, address, len(moves) > DEEPEST_LOGIC_ROM)
         entry = module.delay(f"jump_{n}", read)
         held = {part: module.delay(f"before_jump_{n}_{part}", pointer[part]) for part in pointer}
         move = {"row": entry[: widths[0]]}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...hardware.estimate.resources import ResourceEstimate
+from ...hardware.estimate.resources import board_inventory, price_on_board
 from ...hardware.plan import schedule_hardware
 from ..target import Target
 from .project import emit
@@ -12,7 +12,7 @@ TARGET = Target(
     schedule=lambda lowered, _, mode: schedule_hardware(lowered.program, mode),
     emit=emit,
     run=run,
-    estimate=lambda plan, board: ResourceEstimate.of(plan).on(board),
+    estimate=lambda plan, board: price_on_board(board_inventory(plan), board),
     check_protocol=check_protocol,
     has_bus_wrappers=True,
 )

@@ -19,12 +19,12 @@ from c_programs import (
 )
 
 import fpgaexpr as fx
+from fpgaexpr.device.board import find_board
 from fpgaexpr.hardware.choose import choose_mode
 from fpgaexpr.hardware.plan import HardwarePlan
 from fpgaexpr.ir import Type
 from fpgaexpr.passes.stateful import run_steps
 from fpgaexpr.targets.c.run import native
-from fpgaexpr.targets.hls.estimate import estimate
 from fpgaexpr.targets.hls.target import TARGET
 from fpgaexpr.targets.target import Vectors
 from fpgaexpr.verify.execution import expected_outputs
@@ -105,7 +105,7 @@ def test_a_plan_is_a_value_that_emit_leaves_unchanged(name):
     first = TARGET.emit(plan, lowered, request, vectors)
     # Only the estimate sizes the Verilog's buffers.
     assert not any(isinstance(field, HardwarePlan) for field in vars(plan).values())
-    estimate(plan)
+    TARGET.estimate(plan, find_board("arty-a7-35"))
     second = TARGET.emit(plan, lowered, request, vectors)
     assert (first.files, first.manifest) == (second.files, second.manifest)
 
