@@ -113,7 +113,7 @@ class Device:
             cost = math.inf if depth > DEEPEST_SHARED_LOGIC_ROM else 0
         stacked = math.ceil(depth / self.lut_bits)
         luts = bits * stacked + self.multiplexer_luts(bits, stacked)
-        return Placement(cost, 0, memory.variety * luts)
+        return Placement(cost, 0, memory.variety[1 if self.lut_inputs >= 6 else 0] * luts)
 
     def _as_lut_ram(self, memory: Memory) -> Placement:
         """Return a RAM in LUTs, or in the flip-flops of whole logic cells if LUTs cannot store."""

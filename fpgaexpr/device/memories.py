@@ -23,7 +23,7 @@ class Memory:
     width: int
     writable: bool
     readers: int = 1
-    variety: float = 1  # the share of its contents that would need a LUT, if it is built of logic
+    variety: tuple[float, float] = 1, 1  # the share that needs LUTs: four-input, and six-input
 
     def as_written(self, is_split: bool) -> list[Memory]:
         """Return the memory's pieces if a back end splits it, and otherwise the memory itself."""

@@ -22,7 +22,6 @@ from ..schedule.folded import Folded, FoldedStage
 from ..schedule.rates import Actor
 from ..schedule.unrolled import Unrolled
 
-_ROM_RUN = 16  # the rows of one bit of a ROM that a four-input LUT stores
 _LIVE_IN_FLOATS = 0.7  # the share of a float operator that is read, and so survives synthesis
 
 
@@ -266,13 +265,14 @@ def _roms(net: Netlist, timing: Timing) -> Iterator[Memory]:
         equal[tuple(values.tobytes() for values, _ in columns)].append(columns)
     for columns, *others in equal.values():
         depth, width = len(columns[0][0]), sum(bits for _, bits in columns)
-        yield Memory(depth, width, False, 1 + len(others), _variety(columns))
+        variety = _variety(columns, 16), _variety(columns, 64)
+        yield Memory(depth, width, False, 1 + len(others), variety)
 
 
-def _variety(columns: list[tuple[Array, int]]) -> float:
-    """Return the share of a ROM's runs of bits that need a LUT: not constant, and no repeat."""
-    runs = []
+def _variety(columns: list[tuple[Array, int]], rows: int) -> float:
+    """Return the share of a ROM's runs of `rows` bits that are neither constant nor repeats."""
+    runs, places = [], np.uint64(1) << np.arange(rows, dtype=np.uint64)
     for values, bits in columns:
-        rows = np.pad(values, (0, -len(values) % _ROM_RUN), "edge").reshape(-1, _ROM_RUN)
-        runs += [(rows >> bit & 1) @ (1 << np.arange(_ROM_RUN)) for bit in range(bits)]
-    return len(np.setdiff1d(runs, [0, (1 << _ROM_RUN) - 1])) / np.size(runs)
+        padded = np.pad(values, (0, -len(values) % rows), "edge").reshape(-1, rows)
+        runs += [(padded >> bit & 1).astype(np.uint64) @ places for bit in range(bits)]
+    return len(np.setdiff1d(runs, np.array([0, places.sum()], np.uint64))) / np.size(runs)
