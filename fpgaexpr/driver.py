@@ -16,14 +16,16 @@ from threadpoolctl import threadpool_limits
 
 from .device import capacity
 from .device.board import Board
-from .errors import Notice
+from .errors import Error, Notice
 from .folder.compiled import Compiled
 from .hardware import fit
 from .hardware.choose import choose_mode
-from .job import Job
+from .job import TYPICAL_WINDOWS, Job
+from .lowered import Lowered
 from .mode import Mode, require_feasible
 from .progress import step
 from .quantise.arithmetic import quantise
+from .quantise.windowed import stream_lowered
 from .request import Request, Requirements
 from .samples.calibration import shipped_rows
 from .targets.target import Emitted, find_target
@@ -90,10 +92,29 @@ def _quantise(job: Job, request: Request, mode: Mode) -> Compiled:
     # The search makes many small matrix calls. On a busy machine, BLAS threads that wait for each
     # other slow it many times over, and the result should not depend on how many there are.
     with step(f"Choosing the {request.number} arithmetic"), threadpool_limits(1, "blas"):
-        lowered = quantise(model, job.data, request, mode)
+        lowered = _choose_arithmetic(job, request, mode)
     notes, cautions = job.trace.notes + lowered.notes, job.trace.warnings + lowered.warnings
     rows = job.typical if request.keep_samples else shipped_rows(model, job.data, job.typical)
     return Compiled(model, replace(lowered, notes=notes, warnings=cautions), request, rows)
+
+
+def _choose_arithmetic(job: Job, request: Request, mode: Mode) -> Lowered:
+    """Quantise a job's model. One that slides a window keeps that window's bits, if it can."""
+    if job.step is None:
+        return quantise(job.model, job.data, request, mode)
+    lowered = None
+    if window := job.window:
+        # Retuning for an unrolled window would give each position weights and widths of its own.
+        plain = replace(request, keep_weights=True)
+        whole = quantise(window.model, window.data, plain, mode)
+        lowered = stream_lowered(whole, job.step, [x[:TYPICAL_WINDOWS] for x in window.typical])
+        if lowered is None and window.data.labels is not None:
+            raise Error(
+                "the arithmetic that suits these windows differs along time, so it cannot stream",
+                help="give the samples as steps, with a label for each step",
+            )
+    lowered = lowered or quantise(job.model, job.data, request, mode)
+    return replace(lowered, hop=job.step.hop, warm_up=job.step.warm_up)
 
 
 def _refuse_hopeless_interval(job: Job, request: Request, mode: Mode) -> None:

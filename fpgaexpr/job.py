@@ -7,19 +7,24 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from . import ir
 from .accuracy.screening import Calibration
 from .errors import Error
 from .frontend.traced import TracedModel
 from .passes.pipeline import record
 from .passes.simplify import simplify
-from .passes.stateful import extract_step
+from .passes.streaming import Step, extract_step, find_time_dimensions
 from .progress import step
 from .request import Requirements
 from .samples import ReadOptions, read_labels, read_samples
 from .samples.batch import as_steps, input_shapes
-from .samples.calibration import each_input, make_calibration, typical_rows, validate_samples
+from .samples.calibration import each_input, make_calibration, typical_rows
+from .samples.signals import as_windows, cut_windows, join_as_steps, widen_range
 from .verify.trace import TraceCheck, check_trace
+
+TYPICAL_WINDOWS = 8  # whose mean a streamed design starts from
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,6 +65,9 @@ class Job:
     data: Calibration
     typical: tuple[ir.Array, ...]  # a few inputs of the model
     trace: TraceCheck = field(default_factory=TraceCheck)
+    step: Step | None = None  # how `model` was streamed, if it was
+    # The traced model, if `model` slides it along the signal. Its arithmetic then serves for both.
+    window: Job | None = None
 
     @staticmethod
     def of(
@@ -67,40 +75,73 @@ class Job:
     ) -> Job:
         """Read and validate the data, and hold the trace to its source model."""
         wide = requirements.number in ("float80", "float128")  # folding would round constants
-        full = model = simplify(traced.program, exact=True) if wide else simplified
+        streams = requirements.streams and not simplified.states
+        full = simplify(traced.program, wide, streams) if wide or streams else simplified
         samples, labels = given.read(full)
-        if requirements.stateful and not full.states:
-            model, samples = _stepwise(full, samples)
-        elif full.states and samples is not None:
-            samples = _as_calls(full, samples)
-        data = make_calibration(model, requirements, samples, given.input_range, labels)
-        typical = typical_rows(model, data, traced.example if model is full else None)
-        is_guessed = data.samples is None and data.input_range is None
-        data = replace(data, guessed_rows=typical if is_guessed else None, epsilon=traced.epsilon)
+        if full.states and requirements.time_axis is not None:
+            raise Error(
+                "the model keeps its own state, so time_axis does not apply", "leave it out"
+            )
+        if full.states and samples is not None:
+            samples = as_steps(full.inputs, each_input(full, samples), several_sequences=True)
+        given = replace(given, samples=samples, labels=labels)
+        if streams:
+            job, whole = _stream(full, traced, requirements, given)
+        else:
+            job = whole = _with_data(full, traced, requirements, given)
         if traced.reference is None:
-            return Job(model, data, typical)
-        rows = typical if model is full else typical_rows(full, Calibration(), traced.example)
+            return job
         with step("Checking the trace against the source model"):
             if traced.reset_reference is not None:
                 traced.reset_reference()
             check = check_trace(
-                full, traced.reference, rows, traced.rounds_its_own_way, traced.tolerance
+                full, traced.reference, whole.typical, traced.rounds_its_own_way, traced.tolerance
             )
-            return Job(model, data, typical, check)
+            return replace(job, trace=check)
 
 
-def _stepwise(full: ir.Program, samples: Any) -> tuple[ir.Program, Any]:
-    """Return one step of a recurrent model, and the samples as consecutive steps. They may be given
-    as sequences, as the model was traced, or as steps already."""
-    found = extract_step(full)
-    if samples is not None:
-        try:
-            samples = found.rows(validate_samples(full, samples))
-        except Error:
-            samples = _as_calls(found.program, samples)
-    return simplify(record("one_step", found.program)), samples
+def _with_data(
+    model: ir.Program, traced: TracedModel, requirements: Requirements, given: Data
+) -> Job:
+    """Return the job for a model, whose data has been read and has the shapes of its inputs."""
+    data = make_calibration(model, requirements, given.samples, given.input_range, given.labels)
+    typical = typical_rows(model, data, traced.example)
+    is_guessed = data.samples is None and data.input_range is None
+    data = replace(data, guessed_rows=typical if is_guessed else None, epsilon=traced.epsilon)
+    return Job(model, data, typical)
 
 
-def _as_calls(program: ir.Program, samples: Any) -> tuple[object, ...]:
-    """Return the samples of a program with states as rows, with any streams joined end to end."""
-    return as_steps(program.inputs, each_input(program, samples), several_sequences=True)
+def _stream(
+    full: ir.Program, traced: TracedModel, requirements: Requirements, given: Data
+) -> tuple[Job, Job]:
+    """Return the jobs for one step of a model and for the whole of it, from the same samples.
+
+    Labels go to the whole model if there is one for each window, and otherwise to the steps.
+    """
+    time = find_time_dimensions(full, requirements.time_axis)
+    guessed = typical_rows(full, Calibration(), traced.example)
+    outline = extract_step(full, time, [x[:1] for x in guessed])  # which gives the ports' shapes
+    steps = windows = None
+    labels_windows = False
+    if given.samples is not None:
+        arrays = each_input(full, given.samples)
+        steps, windows = join_as_steps(outline, arrays), as_windows(full, arrays)
+        if windows is not None and given.labels is not None and outline.slides_window:
+            labels_windows = np.shape(given.labels)[:1] == (len(windows[0]),)
+        windows = windows or cut_windows(outline, steps)
+
+    unlabelled = replace(requirements, max_drop=None), replace(given, labels=None)
+    goal, data = unlabelled if labels_windows else (requirements, given)
+    job = _with_data(
+        outline.program, replace(traced, example=None), goal, replace(data, samples=steps)
+    )
+    ranges = job.data.input_range and [
+        [widen_range(outline, position, end) for end in ends]
+        for position, ends in enumerate(job.data.input_range)
+    ]
+    goal, data = (requirements, given) if labels_windows else unlabelled
+    whole = _with_data(full, traced, goal, replace(data, samples=windows, input_range=ranges))
+
+    found = extract_step(full, time, [x[:TYPICAL_WINDOWS] for x in whole.typical])
+    window = whole if found.slides_window and job.data.labels is None else None
+    return replace(job, model=record("one_step", found.program), step=found, window=window), whole

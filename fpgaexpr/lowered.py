@@ -76,6 +76,8 @@ class Lowered:
     is_retuned: bool = False  # whether the weights were changed by more than rounding
     notes: tuple[str, ...] = ()  # on how the design came about, for the report
     warnings: tuple[str, ...] = ()  # what the user must act on, for the summary
+    hop: int = 1  # with states, the samples that a step takes
+    warm_up: int = 1  # the first step, from 1, that gives the model's result
 
     def encode(self, real: Sequence[Array]) -> tuple[Array, ...]:
         return tuple(map(Encoding.encode, self.inputs, real, self.program.inputs))

@@ -86,7 +86,16 @@ class Requirements:
     ] = None
     keep_weights: Annotated[Flag, Option("only round the weights, and never retune them")] = False
     keep_samples: Annotated[Flag, Option("let DIR hold some rows of the samples")] = False
-    stateful: Annotated[Flag, Option("compile one step of a recurrent model")] = False
+    stateful: Annotated[Flag, Option("compile one step of a model of a signal")] = False
+    time_axis: Annotated[
+        Annotated[int, Meta(description="the number of an axis, such as 2")] | None,
+        Option("the inputs' axis that --stateful steps along (default: inferred)", "AXIS"),
+    ] = None
+
+    @property
+    def streams(self) -> bool:
+        """Whether a model of a whole signal is to become one step."""
+        return self.stateful or self.time_axis is not None
 
     @property
     def decides(self) -> bool:

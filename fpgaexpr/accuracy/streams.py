@@ -8,6 +8,7 @@ import numpy as np
 
 from ..ir import Array, Program
 from ..ir.evaluate import Observer, evaluate
+from ..passes.stateful import advance_streams, reset_states
 
 LONGEST_MEMORY = 2730  # steps; a model that remembers for longer is taken never to forget
 _MEMORIES_A_STREAM = 3
@@ -22,14 +23,10 @@ def run_streams(
     """Return the outputs. With states, the rows are streams of `steps` each, from a reset."""
     if not program.states:
         return evaluate(program, inputs, observe)
-    streams = [x.reshape(-1, steps, *x.shape[1:]) for x in inputs]
-    states, outputs = _reset(program, len(streams[0])), []
-    for t in range(steps):
-        results = evaluate(program, [*(x[:, t] for x in streams), *states], observe)
-        outputs.append(results[: len(program.outputs)])
-        states = results[len(program.outputs) :]
-    stacked = (np.stack(output, axis=1) for output in zip(*outputs, strict=True))
-    return tuple(output.reshape(-1, *output.shape[2:]) for output in stacked)
+    streams = [x.reshape(-1, steps, *x.shape[1:]).swapaxes(0, 1) for x in inputs]
+    states = reset_states(program, streams[0].shape[1])
+    outputs, _ = advance_streams(program, streams, states, observe)
+    return tuple(y.swapaxes(0, 1).reshape(-1, *y.shape[2:]) for y in outputs)
 
 
 def pick_rows(count: int, wanted: int, steps: int, seed: int) -> Array:
@@ -49,7 +46,7 @@ def memory_length(program: Program, samples: Sequence[Array]) -> int:
         return 1
     count, rng = len(samples[0]), np.random.default_rng(0)
     apart, together = rng.integers(count, size=2 * _PAIRS), rng.integers(count, size=_PAIRS)
-    states, widest = _reset(program, 2 * _PAIRS), np.zeros(())
+    states, widest = reset_states(program, 2 * _PAIRS), np.zeros(())
     for t in range(-_WARM_UP, LONGEST_MEMORY):
         rows = ((apart if t < 0 else np.tile(together, 2)) + t) % count
         states = evaluate(program, [*(x[rows] for x in samples), *states])[len(program.outputs) :]
@@ -65,13 +62,3 @@ def memory_length(program: Program, samples: Sequence[Array]) -> int:
 def stream_length(program: Program, memory: int) -> int:
     """Return the steps after each reset on which a design is judged."""
     return max(_MEMORIES_A_STREAM * memory, _SHORTEST_STREAM) if program.states else 1
-
-
-def _reset(program: Program, streams: int) -> Sequence[Array]:
-    """Return the initial value of each state, for a batch of streams."""
-    return [
-        np.broadcast_to(
-            0 if state.initial is None else state.initial, (streams, *state.input.shape)
-        )
-        for state in program.states
-    ]

@@ -96,7 +96,7 @@ def explore(
 
     subject = (
         job.model,
-        [getattr(job.data, f.name) for f in fields(job.data)],
+        [getattr((job.window or job).data, f.name) for f in fields(job.data)],
         target,
         first.board,
         __version__,

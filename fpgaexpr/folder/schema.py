@@ -53,7 +53,8 @@ _RECORDS = {
     "Program": _stored(ir.Program, "inputs nodes outputs states"),
     "Encoding": _stored(Encoding, "dtype scale zero_point"),
     "Lowered": _stored(
-        Lowered, "program number inputs outputs values accuracy is_retuned notes warnings"
+        Lowered,
+        "program number inputs outputs values accuracy is_retuned notes warnings hop warm_up",
     ),
     "Accuracy": _stored(record.Accuracy, "goal samples metrics widened"),
     "Goal": _stored(
@@ -80,7 +81,7 @@ _RECORDS = {
     "Options": _stored(
         Request,
         "target number name agreement tolerance max_drop threshold keep_weights keep_samples "
-        "interval lanes dsp lut_inputs cpu ram syntax closed stateful board",
+        "interval lanes dsp lut_inputs cpu ram syntax closed stateful time_axis board",
     ),
     "Compiled": _stored(Compiled, "model lowered options:request samples fitted_interval"),
 }

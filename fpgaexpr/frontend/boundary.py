@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import traceback
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import PurePath
@@ -19,7 +19,10 @@ from .traced import Reference, ReferenceUnavailable
 from .tracer import Tracer
 from .values import Sink, Value, assemble, in_layer
 
-STATE_HELP = "take any state or noise as an input and return the new state, or use a GRU or LSTM"
+STATE_HELP = (
+    "take any noise as an input; keep any state in a registered buffer, or pass it in and out and "
+    "tie it with `states`"
+)
 
 # The paths of stack frames that are not the user's own code.
 _LIBRARIES = re.compile(
@@ -100,11 +103,22 @@ def _next_value(state: TracedState) -> Value:
         return cast(state.next.reshape(current.shape), current.dtype).as_value()
 
 
-def require_repeatable(reference: Reference, example: Sequence[Array]) -> None:
-    """Refuse a model that remembers earlier calls, since a trace would freeze what it remembers."""
+def require_repeatable(
+    reference: Reference, example: Sequence[Array], reset: Callable[[], object] | None = None
+) -> None:
+    """Refuse a model that remembers earlier calls, since a trace would freeze what it remembers.
+
+    What `reset` makes it forget is state that the trace has.
+    """
+
+    def call(inputs: Sequence[Array]) -> list[Array]:
+        if reset is not None:
+            reset()
+        return [y.copy() for y in reference(inputs)]
+
     other = [x + 1 if x.dtype.kind == "f" else x for x in example]
     try:
-        first, _, again = [[y.copy() for y in reference(x)] for x in (example, other, example)]
+        first, _, again = map(call, (example, other, example))
     except ReferenceUnavailable:
         return
     if not all(map(partial(np.allclose, atol=0, equal_nan=True), first, again)):

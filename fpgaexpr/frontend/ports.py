@@ -11,6 +11,7 @@ from ..errors import Error
 from ..ir import Array, Axis, Input, Layer, Stage
 from ..ir.expr import broadcast_constant
 from .options import LoadOptions
+from .ties import tie_states
 from .traced import TracedModel
 
 
@@ -25,7 +26,7 @@ def apply_options(traced: TracedModel, options: LoadOptions) -> TracedModel:
                 help="leave it out, or make the model again with that shape",
             )
     if options.states:
-        raise Error("states cannot be tied in a model of this kind")
+        traced = tie_states(traced, options)
     if options.constants:
         traced = _fix_inputs(traced, options)
     return _keep_outputs(traced, options) if options.outputs else traced

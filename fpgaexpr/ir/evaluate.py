@@ -86,7 +86,7 @@ def all_values(
 ) -> dict[str, Array]:
     """Run on a batch as `evaluate` does, but return every one of `program.values` by name."""
     given = zip(program.sources, sources, strict=True)
-    values = {source.name: _conform_input(source, x, bool(emulation)) for source, x in given}
+    values = {source.name: conform_input(source, x, bool(emulation)) for source, x in given}
     rows = len(sources[0])
     for node in program.nodes:
         if isinstance(node, Stage):
@@ -178,7 +178,7 @@ def _load_positions(node: Expr, stage: Stage) -> Array | None:
     return np.array(gather(node.load, np.arange(size)[None], stage.domain)[0])
 
 
-def _conform_input(source: Input, array: Array, is_emulated: bool) -> Array:
+def conform_input(source: Input, array: Array, is_emulated: bool = False) -> Array:
     """Give a batch the shape and the type of an input, clamping integers to its range."""
     array = array.reshape(len(array), *source.shape)
     if source.type is Type.INT:

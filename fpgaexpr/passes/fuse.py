@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 from ..ir import Affine, Axis, Expr, Node, Op, Program, Stage
 from ..ir.expr import load, replace_nodes, substitute, walk
@@ -83,9 +84,12 @@ def _move_padding(producer: Stage, node: Expr, reader: Stage) -> tuple[Expr, flo
     return (inner, fill) if views.padding_passes_through(node.load, producer, inner.load) else None
 
 
-def fuse(program: Program) -> Program:
-    """Merge each stage that has one reader with that reader, where no work is then repeated."""
-    for merge in (_fuse_elementwise, _fuse_product):
+def fuse(program: Program, keeps_axes: bool = False) -> Program:
+    """Merge each stage that has one reader with that reader, where no work is then repeated.
+
+    With `keeps_axes`, a stage stays apart from a reader that takes one position along its axis.
+    """
+    for merge in (partial(_fuse_elementwise, keeps_axes=keeps_axes), _fuse_product):
         readers = Counter(name for node in program.nodes for name in node.reads)
         readers.update(program.sinks)
         names: dict[str, str] = {}
@@ -143,7 +147,7 @@ def _only_moves_data(stage: Stage) -> bool:
     return all(not n.args or n.op is Op.SELECT or is_position_test(n) for n in nodes)
 
 
-def _fuse_elementwise(stage: Stage, node: Expr, producer: Stage) -> Stage | None:
+def _fuse_elementwise(stage: Stage, node: Expr, producer: Stage, keeps_axes: bool) -> Stage | None:
     """Fuse a producer with a reader that loads each element at most once, outside its reductions.
 
     So an activation becomes the epilogue of a sum. Return None if the two cannot be one stage.
@@ -161,6 +165,8 @@ def _fuse_elementwise(stage: Stage, node: Expr, producer: Stage) -> Stage | None
     if found is None:
         return None
     stage, node = found
+    if keeps_axes and not all(index.axes for index in node.load.index):
+        return None
     if not _keeps_producer_name(producer, stage):
         return stage.replace_nodes({node: views.element_of(producer, node.load)})
 

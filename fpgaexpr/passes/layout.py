@@ -135,7 +135,7 @@ def _dimension_depths(program: Program, name: str) -> list[int]:
             if node.load.source != name or [n for n in node.load.view if n > 1] != sizes:
                 continue
             if stage.reduce_axes:
-                found = [_index_depth(stage, i) for i in index]
+                found = [index_depth(stage, i) for i in index]
             else:
                 later = dict(zip(stage.axes, _dimension_depths(program, stage.name), strict=True))
                 found = [max((later[axis] for axis in i.axes), default=0) for i in index]
@@ -143,7 +143,7 @@ def _dimension_depths(program: Program, name: str) -> list[int]:
     return [0] * len(shape)
 
 
-def _index_depth(stage: Stage, index: Index) -> int:
+def index_depth(stage: Stage, index: Index) -> int:
     """Return whether a reducing stage's index slides a window, or picks a position or channel."""
     tables = [n for n in walk(*stage.reductions) if n.reads_table]
     moving = set(index.axes) & set(stage.axes)

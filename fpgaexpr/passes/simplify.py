@@ -27,20 +27,21 @@ from .spectra import simplify_spectra
 from .views import align_load, is_plain_copy, squeeze
 
 
-def simplify(program: Program, exact: bool = False) -> Program:
+def simplify(program: Program, exact: bool = False, keeps_axes: bool = False) -> Program:
     """Return an equivalent program with its views inlined, stages fused and constants folded.
 
     `exact` forbids the folding that would round constants to float64, as wider formats need.
+    `keeps_axes` forbids cutting a stage down to the one position that is read, as streaming needs.
     """
-    return run_passes(program, [*_passes(exact), ("renumber_stages", _renumber_stages)])
+    return run_passes(program, [*_passes(exact, keeps_axes), ("renumber_stages", _renumber_stages)])
 
 
-def _passes(exact: bool) -> list[Pass]:
+def _passes(exact: bool, keeps_axes: bool = False) -> list[Pass]:
     """Return the passes that simplify a program, or the step of a scan."""
     inline_and_fuse: list[Pass] = [
         ("inline_views", partial(_inline_views, exact=exact)),
         ("remove_copies", lambda program: remove_dead_code(_remove_copies(program))),
-        ("fuse", fuse),
+        ("fuse", partial(fuse, keeps_axes=keeps_axes)),
     ]
     return [
         ("remove_dead_code", remove_dead_code),
@@ -95,7 +96,19 @@ def remove_dead_code(program: Program) -> Program:
     return replace(program, nodes=tuple(reversed(kept)))
 
 
-def _squeeze_stage(stage: Stage) -> Stage:
+def remove_dead_states(program: Program) -> Program:
+    """Remove the states on which no output ever depends, and all that only they need."""
+    kept = replace(program, states=())
+    while True:
+        live = remove_dead_code(kept)
+        read = {*live.sinks, *(name for node in live.nodes for name in node.reads)}
+        states = tuple(state for state in program.states if state.input.name in read)
+        if len(states) == len(kept.states):
+            return live
+        kept = replace(program, states=states)
+
+
+def squeeze_stage(stage: Stage) -> Stage:
     """Remove the axes and the dimensions of size 1, and any reduction over a single term."""
     axes, reduce_axes = (
         tuple(axis for axis in group if axis.size > 1) for group in (stage.axes, stage.reduce_axes)
@@ -116,9 +129,9 @@ def _inline_views(program: Program, exact: bool) -> Program:
     tables: dict[str, Table] = {}
 
     def inline(stage: Stage) -> Stage:
-        stage = _read_from_tables(_squeeze_stage(stage), tables, constants, only_plain=True)
+        stage = _read_from_tables(squeeze_stage(stage), tables, constants, only_plain=True)
         stage = _read_from_tables(inline_free(stage, producers), tables, constants)
-        stage = fold_constants(_squeeze_stage(stage), exact)
+        stage = fold_constants(squeeze_stage(stage), exact)
         stage = fold_constants(codes.compute_on_codes(stage, producers), exact)
         if not stage.reads and not (exact and may_round(stage.value)):
             constants[stage.name] = stage

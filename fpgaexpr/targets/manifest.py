@@ -61,6 +61,8 @@ class Manifest(Entry, kw_only=True):
     sources: tuple[str, ...]
     inputs: tuple[PortEntry, ...]
     outputs: tuple[PortEntry, ...]
+    hop: int | None = None  # of a stateful design, the samples that a step takes
+    warm_up: int | None = None  # the first step, from 1, that gives the model's result
     identity: str | None = None  # a hash of the code, which a board reports over its link
     board: str | None = None
     clock_mhz: int | float | None = None
@@ -231,8 +233,9 @@ RECORDS: Mapping[str, type[Manifest]] = {
 
 def common_fields(lowered: Lowered, request: Request) -> dict[str, Any]:
     """Return the fields of `Manifest` that follow from the arithmetic and the request."""
-    accuracy = lowered.accuracy
+    accuracy, is_step = lowered.accuracy, lowered.program.states or request.streams
     return {
+        **({"hop": lowered.hop, "warm_up": lowered.warm_up} if is_step else {}),
         "format": FORMAT,
         "name": request.name,
         "target": request.target,

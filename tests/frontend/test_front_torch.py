@@ -115,16 +115,6 @@ def with_weight(value):
     return model
 
 
-class Counter(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.register_buffer("total", torch.zeros(4))
-
-    def forward(self, x):
-        self.total += x[0]
-        return x + self.total
-
-
 class Smoother(nn.Module):
     def __init__(self):
         super().__init__()
@@ -140,7 +130,6 @@ class Smoother(nn.Module):
     [
         (with_weight(np.nan), r"NaN in 0.weight at \[1, 2\]"),
         (with_weight(np.inf), "infinity in 0.weight"),
-        (Counter(), "'total' changes from one call to the next"),
         (Smoother(), "changes from one call to the next"),
         (
             nn.Sequential(nn.Linear(5, 2)),

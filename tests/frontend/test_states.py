@@ -2,6 +2,9 @@
 
 import numpy as np
 import pytest
+import torch
+from scipy.signal import lfilter
+from torch import nn
 
 import fpgaexpr as fx
 from fpgaexpr.frontend.boundary import TracedState, build_program, state_input, typed_input
@@ -61,3 +64,76 @@ def test_declared_state_compiles_as_stateful(target, number):
 def test_the_trace_is_checked_on_consecutive_calls():
     with pytest.raises(fx.VerificationError, match="differs from the source model"):
         fx.compile(declared_echo(first_level=1000.0), "c")
+
+
+class Cached(nn.Module):
+    """A causal convolution that keeps its past in a buffer, and a level that leaks."""
+
+    def __init__(self, assigns):
+        super().__init__()
+        torch.manual_seed(0)
+        self.conv, self.assigns = nn.Conv1d(2, 3, 4), assigns
+        self.register_buffer("past", torch.zeros(1, 2, 3))
+        self.register_buffer("level", torch.full((1, 3), 0.5))
+        self.eval()
+
+    def forward(self, x):
+        window = torch.cat([self.past, x[..., None]], 2)
+        if self.assigns:
+            self.past = window[:, :, 1:]
+            self.level = 0.5 * self.level + self.conv(window)[..., 0]
+        else:
+            self.past.copy_(window[:, :, 1:])
+            self.level.mul_(0.5).add_(self.conv(window)[..., 0])
+        return self.level * 2
+
+
+@pytest.mark.parametrize("assigns", [False, True])
+def test_buffers_that_forward_updates_are_state(assigns):
+    model, calls = Cached(assigns), torch.tensor(CALLS[:20], dtype=torch.float32)
+    design = fx.compile(fx.trace(model, calls[:1]), "c")
+    assert not model.past.any() and torch.all(model.level == 0.5)
+    with torch.no_grad():
+        expected = torch.cat([model(x[None]) for x in calls])
+    np.testing.assert_allclose(design(calls), expected, atol=1e-5)
+
+
+def leaky(level, x):
+    level = 0.9 * level + 0.1 * x
+    return np.tanh(level), level
+
+
+def leaked():
+    return np.tanh(lfilter([0.1], [1, -0.9], CALLS, axis=0))
+
+
+@pytest.mark.parametrize("states", [{0: 1}, {"level": "y1"}, {0: -1}])
+def test_an_output_is_tied_to_an_input(states):
+    program = fx.trace(leaky, CALLS[0], CALLS[0], states=states)
+    np.testing.assert_allclose(program(CALLS), leaked(), atol=1e-12)
+
+
+def test_tied_state_is_quantised_in_closed_loop():
+    program = fx.trace(leaky, CALLS[0], CALLS[0], states={0: 1})
+    design = fx.compile(program, "c", number="fixed", tolerance=0.01, samples=CALLS)
+    assert [port["name"] for port in design.manifest["inputs"]] == ["x"]
+    assert np.quantile(np.abs(design.simulate(CALLS) - leaked()), 0.99) < 0.01
+
+
+@pytest.mark.parametrize(
+    ("states", "message"),
+    [
+        ({2: 0}, "the model has 2 input"),
+        ({"lever": 1}, "no input of the model"),
+        ({0: 1, "level": 0}, "one input twice"),
+        ({0: 0, 1: 1}, "no input"),
+    ],
+)
+def test_a_wrong_tie_is_refused(states, message):
+    with pytest.raises(fx.Error, match=message):
+        fx.trace(leaky, CALLS[0], CALLS[0], states=states)
+
+
+def test_ports_of_different_shapes_cannot_be_tied():
+    with pytest.raises(fx.Error, match=r"ties the input 'h', real \(2,\), to the output"):
+        fx.trace(lambda x, h: (x + h, h.sum()), CALLS[0], CALLS[0], states={1: 1})

@@ -15,7 +15,8 @@ from fpgaexpr.ir import Op
 from fpgaexpr.ir.evaluate import evaluate
 from fpgaexpr.ir.intervals import prove_intervals
 from fpgaexpr.passes.simplify import simplify
-from fpgaexpr.passes.stateful import extract_step, run_steps
+from fpgaexpr.passes.stateful import run_steps
+from fpgaexpr.passes.streaming import extract_step
 from fpgaexpr.quantise.allocate.costs import WidthCosts
 from fpgaexpr.quantise.lower.rounding import round_by_gptq
 from fuzz import networks, promise
@@ -158,7 +159,9 @@ def test_a_range_is_enough_and_holds_at_its_corners(rng):
 
 def test_a_stepped_model_keeps_its_goal_over_a_long_stream(rng):
     model = Net(lambda net, x: net.rnn(x)[0], rnn=nn.GRU(2, 3, batch_first=True))
-    program = simplify(extract_step(traced(model, np.zeros((1, 4, 2)))).program)
+    program = extract_step(
+        traced(model, np.zeros((1, 4, 2))), [1], [np.zeros((1, 1, 4, 2))]
+    ).program
     samples, stream = (shaped(program, [rng.normal(size=(400, 2))]) for _ in range(2))
     lowered = quantise_for(program, request_for("c", "fixed"), Calibration(samples))
     expected = run_steps(program, stream)[0][0]

@@ -165,10 +165,23 @@ def _translate(
     tensors = tensors_in(arguments)
     program = translate_graph(exported, tensors, options)
     reference, example = _reference(model, arguments), tuple(map(array_of, tensors))
-    require_repeatable(reference, example)
+    reset = _buffer_restorer(model) if program.states else None
+    require_repeatable(reference, example, reset)
     is_double = any(tensor.dtype == torch.float64 for tensor in tensors)
     epsilon = torch.finfo(torch.float64 if is_double else torch.float32).eps
-    return TracedModel(program, reference, example, epsilon)
+    return TracedModel(program, reference, example, epsilon, reset)
+
+
+def _buffer_restorer(model: Any) -> Callable[[], None]:
+    """Return a function that gives the model new buffers, with the values that they have now."""
+    first = {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+    def restore() -> None:
+        for name, value in first.items():
+            owner, _, attribute = name.rpartition(".")
+            setattr(model.get_submodule(owner), attribute, value.clone())
+
+    return restore
 
 
 def _convert_example(model: torch.nn.Module, example: Any) -> Any:

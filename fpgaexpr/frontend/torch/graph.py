@@ -15,7 +15,7 @@ from torch.utils import _pytree as pytree
 
 from ...errors import Error
 from ...ir import Array, Layer, Program
-from ..boundary import STATE_HELP, build_program, source_line, typed_input
+from ..boundary import STATE_HELP, TracedState, build_program, source_line, state_input, typed_input
 from ..layers.complex import COMPLEX_OUTPUT_HELP, Complex
 from ..layers.pointwise import cast
 from ..options import LoadOptions
@@ -26,7 +26,7 @@ from .call import Call, Operator, bind_arguments
 from .operators import OPERATORS
 from .signals import complex_entry
 
-_MUTATIONS = ("BUFFER_MUTATION", "PARAMETER_MUTATION")  # by name, since torch 2.8 has only one
+_PARAMETER_MUTATION = "PARAMETER_MUTATION"  # by name, since torch 2.8 lacks it
 DATA_DEPENDENT_SIZE = "has a size that depends on the data", "mask with torch.where instead"
 _FAILED = object()  # in place of a value with a refusal upstream
 
@@ -96,6 +96,8 @@ def translate_graph(
     pending = iter(examples)
     *nodes, last = exported.graph.nodes
     used = _ancestors(last)
+    updated = {o.target for o in signature.output_specs if o.kind is OutputKind.BUFFER_MUTATION}
+    kept: dict[str, Tracer] = {}  # the buffers that `forward` updates, as a call finds them
     for node in nodes:
         values[node] = _FAILED
         spec = specs.get(node.name) if node.op == "placeholder" else None
@@ -112,14 +114,21 @@ def translate_graph(
         elif spec and node in used:
             name = spec.target or node.name
             with refusals.building(Layer(name.rpartition(".")[0] or name), "its weights"):
-                values[node] = _constant(stored[name], name)
+                if name in updated:
+                    buffer = stored[name]
+                    values[node] = kept[name] = state_input(name, buffer.shape, dtype_of(buffer))
+                else:
+                    values[node] = _constant(stored[name], name)
         elif node.op == "call_function" and node in used:
             with refusals.building(_layer_of(node), _operator_name(node)):
                 values[node] = _apply(node, values, refusals)
 
-    outputs = []
+    outputs, states = [], []
     for output, result in zip(signature.output_specs, last.args[0], strict=True):
-        if output.kind.name in _MUTATIONS:
+        if output.kind is OutputKind.BUFFER_MUTATION:
+            if (name := str(output.target)) in kept:  # or else it is only ever written
+                states.append(TracedState(kept[name], values[result], array_of(stored[name])))
+        elif output.kind.name == _PARAMETER_MUTATION:
             refusals.add(Layer(str(output.target)), "changes from one call to the next", STATE_HELP)
         elif output.kind is OutputKind.USER_OUTPUT and isinstance(result, Node):
             outputs.append(values[result])
@@ -128,7 +137,7 @@ def translate_graph(
     refusals.raise_if_any()
     if not inputs:
         raise Error("the example holds no tensor", "pass a tensor or an array for each input")
-    return build_program(inputs, [output for output in outputs if isinstance(output, Tracer)])
+    return build_program(inputs, [x for x in outputs if isinstance(x, Tracer)], states=states)
 
 
 def _ancestors(last: Node) -> set[Node]:

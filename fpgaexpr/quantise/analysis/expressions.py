@@ -167,6 +167,14 @@ def is_integral(node: Expr) -> bool:
     return node.op in (Op.ROUND, Op.FLOOR, Op.TO_FLOAT)
 
 
+def copied_load(node: Expr) -> Expr | None:
+    """Return the load that a node gives as it is, or at times replaces with a constant."""
+    if node.op is Op.SELECT and node.args[2].op is Op.CONST:
+        is_real = any(inner.type is Type.REAL for inner in walk(node.args[0]))
+        node = node if is_real else node.args[1]
+    return node if node.reads_value else None
+
+
 def only_moves_data(node: Expr) -> bool:
     """Return whether each result is an element of one value, or zero, as in max pooling or a copy.
 

@@ -12,11 +12,13 @@ import numpy as np
 
 from ...ir import Array, Expr, Layer, Op, Program, Scan, Stage, Type
 from ...ir.affine import extent
+from ...ir.delay import find_delay_lines, is_feed_forward
 from ...ir.expr import COMPARISONS, walk
 from ...ir.match import sum_of_products
 from ...ir.names import stem
 from ...passes.masks import MASKED
 from .expressions import (
+    copied_load,
     needs_table,
     only_moves_data,
     peel_affine,
@@ -69,8 +71,15 @@ class Structure:
         self.scans = [node for part in parts for node in part.nodes if isinstance(node, Scan)]
         self.sums = {name: tuple(weighted_sums(stage)) for name, stage in self.stages.items()}
         self.readers: dict[str, list[tuple[Stage, Expr]]] = defaultdict(list)
+        # A delay line of a value holds it as it is, so its own state counts as no reader.
+        self.delay_lines = {
+            name: line
+            for name, line in find_delay_lines(program).items()
+            if line.stage.type is Type.INT or copied_load(line.newest.value)
+        }
         for stage in self.stages.values():
-            for node in stage.loads:
+            line = self.delay_lines.get(stage.name)
+            for node in (line.newest if line else stage).loads:
                 self.readers[str(node.load.source)].append((stage, node))
         self.work = evaluation_work(program)  # the time for one row, in multiply-accumulates
         self.states = [state for part in parts for state in part.states]
@@ -82,6 +91,10 @@ class Structure:
             for name, stage in self.stages.items()
             if stage.type is Type.REAL and only_moves_data(stage.value)
         }
+        for name, line in self.delay_lines.items():
+            if line.stage.type is Type.REAL and (copied := copied_load(line.newest.value)):
+                origin = str(copied.load.source)
+                self.format_origins |= {name: origin, line.state.input.name: origin}
         handed = [(state.next, state.input.name) for state in self.states]
         for scan in self.scans:
             slices, states = (
@@ -195,7 +208,11 @@ class Structure:
 
     def _padding(self, name: str) -> list[float]:
         loads = [node.load for member in self.family(name) for _, node in self.readers[member]]
-        return [load.fill for load in loads if load.padded_dimensions]
+        lines = [self.delay_lines[x] for x in self.family(name) if x in self.delay_lines]
+        fills = [
+            line.initial.item(0) for line in lines if np.all(line.initial == line.initial.item(0))
+        ]
+        return fills + [load.fill for load in loads if load.padded_dimensions]
 
     def is_output(self, name: str) -> bool:
         return any(output.source in self.family(name) for output in self.program.outputs)
@@ -261,6 +278,7 @@ class Structure:
         shape = self.values[name].shape
         handed = [initial for scan in self.scans for initial in scan.initial]
         sinks = [sink for part in _with_steps(self.program) for sink in part.sinks]
+        sinks = [sink for sink in sinks if sink not in self.delay_lines]
         allowed = set(self._own_scales.get(name, ()))
         may_vary = sinks.count(name) == 1 and allowed.issuperset(varying_dimensions(scales))
         if name in handed or (name in sinks and not may_vary) or any(self.fills(name)):
@@ -271,7 +289,8 @@ class Structure:
             sums = [s for s in self.sums[stage.name] if s.operand is node]
             if stage.name in self.format_origins:
                 rank = len(stage.axes)
-                if len(stage.loads) > 1 or math.prod(read.shape[rank:]) > 1:
+                is_joined = len(stage.loads) > 1 and stage.name not in self.delay_lines
+                if is_joined or math.prod(read.shape[rank:]) > 1:
                     return ScaleCost.BARRED
                 costs.append(self._read_cost(stage.name, read.reshape(read.shape[:rank])))
             elif any(s.has_integer_weights or not s.covers(read) for s in sums):
@@ -292,8 +311,10 @@ class Structure:
 
 def evaluation_work(program: Program) -> int:
     """Return roughly the time that NumPy takes for one row, in multiply-accumulates."""
-    total = sum(_INPUT_WORK * math.prod(source.shape) for source in program.sources)
-    for node in program.nodes:
+    lines = find_delay_lines(program) if is_feed_forward(program) else {}  # which are only viewed
+    sources = program.inputs if lines else program.sources
+    total = sum(_INPUT_WORK * math.prod(source.shape) for source in sources)
+    for node in (lines[n.name].newest if n.name in lines else n for n in program.nodes):
         if isinstance(node, Scan):
             total += node.length * evaluation_work(node.step)
             continue

@@ -255,12 +255,15 @@ class CalibrationStatistics:
     def _expose_nodes(self, program: Program) -> Program:
         """Return the program with a stage for each real node, so that each can be observed."""
         nodes: list[Stage | Scan] = []
-        self._tails.update({state.input.name: TailEstimator(()) for state in program.states})
+        lines = self._structure.delay_lines  # which take their ranges from what they hold
+        self._tails |= {
+            s.input.name: TailEstimator(()) for s in program.states if s.next not in lines
+        }
         for node in program.nodes:
             if isinstance(node, Scan):
                 nodes.append(replace(node, step=self._expose_nodes(node.step)))
             else:
-                nodes += self._split(node)
+                nodes += [node] if node.name in lines else self._split(node)
         return replace(program, nodes=tuple(nodes))
 
     def _split(self, stage: Stage) -> list[Stage]:

@@ -9,12 +9,13 @@ import numpy as np
 
 from ...ir import Array, Input, Load, Node, PortFormat, Program, Scan, Shape, Stage, State, Type
 from ...ir.affine import numbered_axes
+from ...ir.delay import DelayLine
 from ...ir.expr import load
 from ...ir.intervals import Intervals, add_stage, declared_interval, prove_intervals
 from ...ir.names import Namer
 from ...ir.types import bit_width
 from ...lowered import Encoding, Lowered
-from ..analysis.expressions import compact, peel_affine, reshape_compact, with_rank
+from ..analysis.expressions import compact, copied_load, peel_affine, reshape_compact, with_rank
 from ..analysis.structure import Structure
 from ..calibrate.statistics import CalibrationStatistics
 from ..choices import Choices, FixedFormat
@@ -75,10 +76,16 @@ class _Lowering:
     def program(self, real: Program) -> Program:
         """Return the integer form of the whole program, or of a scan's step."""
         inputs = tuple(map(self._lower_input, real.inputs))
-        states = [(self._lower_input(state.input), state) for state in real.states]
+        lines = self._structure.delay_lines
+        states = [(self._lower_input(s.input), s) for s in real.states if s.next not in lines]
+        delayed: list[State] = []
         nodes: list[Node] = []
         for node in real.nodes:
-            if isinstance(node, Stage):
+            if node.name in lines:
+                line = self._lower_delay_line(lines[node.name])
+                nodes.append(line.stage)
+                delayed.append(line.state)
+            elif isinstance(node, Stage):
                 nodes.append(self._lower_stage(node))
             else:
                 nodes.append(self._lower_scan(node, nodes))
@@ -86,7 +93,7 @@ class _Lowering:
             State(source, self._hand_to_state(state.next, source, nodes), self._initial(state))
             for source, state in states
         ]
-        return Program(inputs, tuple(nodes), real.outputs, tuple(lowered))
+        return Program(inputs, tuple(nodes), real.outputs, (*lowered, *delayed))
 
     def encoding(self, name: str, view: Shape, port: PortFormat | None = None) -> Encoding:
         """Return the C type, the scale and the zero point of a value seen as `view`.
@@ -162,6 +169,29 @@ class _Lowering:
             stage = replace(stage, reduce_axes=())
         add_stage(stage, self._shapes, self._proved)
         return stage
+
+    def _lower_delay_line(self, line: DelayLine) -> DelayLine:
+        """Return the integer form of a delay line, which keeps the format of what it holds."""
+        name, past, newest = line.stage.name, line.state.input, line.newest
+        lowering = StageLowering(line.stage, self._context, self._product_widths(name, 16), None)
+        initial = line.state.initial
+        if past.type is Type.INT:
+            value = lowering.lower_integer(newest.value)
+        else:
+            copied = copied_load(newest.value)
+            assert copied is not None
+            self._formats[name] = self._formats[past.name] = lowering.format_of(copied)
+            value = lowering.lower_to_format(newest.value, self._formats[name])
+            initial = self._formats[name].encode(np.array(initial, ndmin=len(past.shape)))
+        assert initial is not None
+        found = lowering.builder.range(value)
+        low, high = min(found.low, int(initial.min())), max(found.high, int(initial.max()))
+        past = self._lower_input(
+            replace(past, type=Type.INT, low=np.array(low), high=np.array(high))
+        )
+        lowered = DelayLine.of(replace(newest, value=value), past, initial)
+        add_stage(lowered.stage, self._shapes, self._proved)
+        return lowered
 
     def _lower_scan(self, scan: Scan, nodes: list[Node]) -> Scan:
         """Return the integer form of a scan, and add stages for its initial states to `nodes`."""

@@ -11,6 +11,7 @@ import numpy as np
 from ....ir import Program, Scan, Stage, Table
 from ...manifest import ArrayProbe
 from ..plan.plans import CpuPlan
+from ..plan.rings import Ring
 from ..plan.row_pipelines import RowPipeline
 from ..plan.types import Scalar
 from .stages import StageFunction
@@ -81,6 +82,9 @@ class EntryWriter:
             f.stage: pipeline for pipeline in self.plan.pipelines for f in pipeline.firings
         }
         for node in program.nodes:
+            if isinstance(node, Stage) and node.name in self.plan.rings:
+                self._advance_ring(self.plan.rings[node.name])
+                continue
             for name in node.writes:
                 if name not in self.plan.in_place:
                     self.text.line(self.declaration(name))
@@ -96,6 +100,14 @@ class EntryWriter:
                 self._call(node)
             for name in node.writes if depth == 0 else ():
                 self._probe(name)
+
+    def _advance_ring(self, ring: Ring) -> None:
+        """Print the call that adds a frame to a ring, and declare the line that its readers see."""
+        name, function = ring.line.stage.name, self.functions[ring.line.stage.name]
+        self.text.invoke(function.symbol, [ring.array, *function.arrays[1:]])
+        kind = self.unit.type_name(self.plan.buffers[name].scalar)
+        start = f"{ring.array} + *{ring.head}" if ring.is_mirrored else ring.array
+        self.text.line(f"const {kind} *const {name} = {start};")
 
     def _copy(self, to: str, source: str, scalar: Scalar | None = None, start: str = "0") -> None:
         """Copy the value `source`. A destination that is no value of the plan needs `scalar`."""
@@ -113,23 +125,44 @@ class EntryWriter:
                 self._copy(array, output.source, plan.outputs[i])
         self._advance_states(program)
 
+    def state_declarations(self) -> list[str]:
+        """Return the lines that declare a pointer to each array that lasts from call to call."""
+        names = [state.input.name for state in self.plan.program.states]
+        return list(map(self.declaration, names + [ring.head for ring in self.plan.rings.values()]))
+
     def reset_lines(self) -> Iterator[str]:
         """Yield the lines that give each state its first value."""
         for state in self.plan.program.states:
             source, buffer = state.input, self.plan.buffers[state.input.name]
             assert state.initial is not None
             data = np.broadcast_to(state.initial, source.shape).astype(source.type.dtype)
+            ring = self.plan.rings.get(state.next)
+            data = data[-1:] if ring and ring.line.starts_evenly else data
             if data.tobytes() == np.full_like(data, data.flat[0]).tobytes():
                 value = self.unit.literal(data.flat[0].item(), buffer.scalar)
             else:
                 table = Table(f"{source.name}_initial", data, source.type)
                 cast = f"({self.unit.type_name(buffer.scalar)})"
                 value = cast + self.unit.read(table, "element")[0]
-            yield f"{_each_element(buffer.count)} {source.name}[element] = {value};"
+            yield f"{_each_element(data.size)} {source.name}[element] = {value};"
+            if ring:
+                yield from self._reset_ring(ring, data.size)
+
+    def _reset_ring(self, ring: Ring, filled: int) -> Iterator[str]:
+        """Yield the lines that repeat a ring's first elements through it, doubling them each time.
+
+        A mirrored half needs no value, since each frame in it is written before it is read.
+        """
+        copy, array = self.unit.helper("copy"), ring.array
+        while count := min(filled, ring.length - filled):
+            yield f"{copy}({array} + {filled}, {array}, {count} * sizeof *{array});"
+            filled += count
+        yield f"*{ring.head} = 0;"
 
     def _advance_states(self, program: Program) -> None:
         for state in program.states:
-            self._copy(state.input.name, state.next)
+            if state.next not in self.plan.rings:
+                self._copy(state.input.name, state.next)
 
     def _call(self, stage: Stage, *row: str) -> None:
         function = self.functions[stage.name]

@@ -22,6 +22,7 @@ from .forests import ForestWriter
 from .port_macros import varying_run
 from .ports import Port, ports, vector_files
 from .rendering import render
+from .rings import DelayLineWriter
 from .stages import StageFunction, StageWriter
 from .tiles import TileWriter
 from .unit import TranslationUnit
@@ -64,7 +65,7 @@ def emit(plan: CpuPlan, lowered: Lowered, request: Request, vectors: Vectors) ->
         "types": {port.name: unit.type_name(port.scalar) for port in inputs + outputs},
         "plan": plan,
         "entry": entry,
-        "states": [entry.declaration(state.input.name) for state in loops.program.states],
+        "states": entry.state_declarations(),
         "resets": list(entry.reset_lines()),
         "members": dict.fromkeys([*entry.members, UINT32]),  # which aligns the arena
         "by_element": _by_element,
@@ -138,6 +139,8 @@ def _choose_writer(unit: TranslationUnit, plan: LoopPlan, nest: Nest) -> StageWr
     """Return the printer that suits a stage's loops."""
     if nest.walks:
         return ForestWriter(unit, plan, nest)
+    if nest.stage.name in plan.rings:
+        return DelayLineWriter(unit, plan, nest)
     if nest.contractions:
         return TileWriter(unit, plan, nest)
     return (BranchWriter if nest.branches else StageWriter)(unit, plan, nest)

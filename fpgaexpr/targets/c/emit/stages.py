@@ -106,6 +106,17 @@ class StageWriter:
     def affine(self, value: Affine) -> str:
         return affine_text(value, self._variable)
 
+    def offset(self, source: str, address: Affine) -> str:
+        """Return where in a value's array an element lies. In a ring, its frame wraps around."""
+        if source not in self.nest.wrapped:
+            return self.affine(address)
+        ring = self.plan.rings[source]
+        frame, within = ring.split(address)
+        wrap = self.unit.helper("wrap", self.plan.buffers[ring.head].scalar)
+        return plus(
+            f"{wrap}(*{ring.head}, {self.affine(frame)}, {ring.length})", self.affine(within)
+        )
+
     def _variable(self, axis: Axis) -> str:
         """Return the name of an axis's loop variable, which clashes with no other name."""
         if axis.name.startswith("#") and all(own.name != axis.name for own in self.stage.domain):
@@ -213,6 +224,8 @@ class StageWriter:
 
         In a gather, the affine part moves the pointer, so that GCC scales each position only once.
         """
+        if load.source in self.nest.wrapped:
+            return f"{load.source}[{self.offset(str(load.source), load.address)}]"
         if load.is_affine or load.padded_dimensions or load.address == Affine():
             return f"{load.source}[{self._address(load)}]"
         looked_up = tuple(i if isinstance(i, Indirect) else Affine() for i in load.index)
@@ -272,8 +285,11 @@ class StageWriter:
         """Print the function around its body, and return its symbol and its array arguments."""
         stage, unit, words = self.stage, self.unit, set(re.findall(r"\w+", body))
         arrays = {stage.name: _parameter(unit, stage.name, self.buffer.scalar, True)}
-        for name in filter(words.__contains__, stage.reads):
-            arrays[name] = _parameter(unit, name, self.plan.buffers[name].scalar, False)
+        heads = (ring.head for ring in self.plan.rings.values())
+        for name in filter(words.__contains__, [*stage.reads, *heads]):
+            arrays[name] = _parameter(
+                unit, name, self.plan.buffers[name].scalar, name == f"{stage.name}_head"
+            )
         for name, (scalar, _) in self.nest.scratch.items():
             arrays[scratch_name(stage, name)] = _parameter(unit, name, scalar, True)
         row = [f"int {self._variable(self.nest.row)}"] if self.nest.row else []

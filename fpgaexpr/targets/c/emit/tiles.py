@@ -64,7 +64,7 @@ class TileWriter(StageWriter):
         """Return a pointer to the operand's first term, or to `more` elements beyond it."""
         load = self.nest.reads[contraction.operand]
         address = load.address.substitute({**binding, **dict.fromkeys(contraction.order, 0)})
-        return plus(str(load.source), self.affine(address + more))
+        return plus(str(load.source), self.offset(str(load.source), address + more))
 
     def _weights(self, contraction: Contraction) -> str:
         """Print the packed weights, and return a pointer to those of the current tile."""

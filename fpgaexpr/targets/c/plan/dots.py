@@ -102,6 +102,7 @@ def _plan_contraction(
         order = tuple(sorted(order, key=lambda axis: -abs(address.step(axis))))
     steps = _merge_loops([(axis.size, address.step(axis)) for axis in order])
     in_place = kernel.operand is None and len(steps) <= _MOST_NESTED_STEPS
+    in_place = in_place and load.source not in nest.wrapped
     if in_place and (not integer or stored.size <= copied.size):
         stride = address.step(nest.pixel) if nest.pixel else 0
         dot = replace(dot, steps=steps, pixel_stride=stride, operand=stored)

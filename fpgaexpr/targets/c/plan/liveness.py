@@ -25,7 +25,7 @@ class _Liveness:
         self.arrays[name] = Lifetime(name, size, first, self.time)
 
     def keep_values(self, names: Iterable[str], first: int) -> None:
-        for name in names:
+        for name in (name for name in names if name not in self.plan.rings):
             self.keep(name, self.plan.buffers[name].size, first)
 
     def visit_stage(self, stage: Stage) -> None:
@@ -51,7 +51,7 @@ class _Liveness:
     def visit_program(self, program: Program) -> None:
         """Visit the nodes of a program, or of a scan's step, and then its outputs and states."""
         ends = {pipeline.firings[-1].stage: pipeline for pipeline in self.plan.pipelines}
-        beginning = self.time + 1
+        beginning, is_outer = self.time + 1, program is self.plan.program
         for node in program.nodes:
             self.time += 1
             if isinstance(node, Scan):
@@ -66,6 +66,7 @@ class _Liveness:
         self.time += 1
         self.keep_values(program.sinks, self.time)
         self.keep_values([state.input.name for state in program.states], beginning)
+        self.keep_values([ring.head for ring in self.plan.rings.values() if is_outer], beginning)
         self.time -= 1
         for source in program.inputs:  # the caller's memory, or a part of a sequence
             self.arrays.pop(source.name, None)

@@ -117,6 +117,7 @@ class Nest:
     columns: tuple[Axis, ...] = ()
     branches: Branches | None = None  # their axes are written out inside the other loops
     walks: tuple[Walk, ...] = ()  # one for each forest, which runs before the loops
+    wrapped: frozenset[str] = frozenset()  # the rings that it reads whose frames are not in order
 
     @property
     def outer(self) -> tuple[Axis, ...]:

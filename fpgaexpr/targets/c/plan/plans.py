@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 from ....device.cpu import Cpu
@@ -15,6 +15,7 @@ from ....passes.layout import Order
 from .arena import Arena
 from .buffers import Buffer
 from .nest import Nest
+from .rings import Ring
 from .row_pipelines import Firing, RowPipeline
 from .types import Range, Scalar
 
@@ -30,6 +31,7 @@ class LoopPlan:
     ranges: Mapping[str, Range]  # of integer values
     nests: Mapping[str, Nest]  # by stage
     pipelines: tuple[RowPipeline, ...] = ()
+    rings: Mapping[str, Ring] = field(default_factory=dict)  # by delay line
 
     @cached_property
     def firings(self) -> dict[str, Firing]:
@@ -46,7 +48,7 @@ class LoopPlan:
     @property
     def operations(self) -> int:
         """Estimate the scalar operations of one inference."""
-        return _count_operations(self.program)
+        return _count_operations(self.program.map_outer_stages(lambda x: self.nests[x.name].stage))
 
     @property
     def port_bytes(self) -> int:

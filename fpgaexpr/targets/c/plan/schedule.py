@@ -27,6 +27,7 @@ from .loops import reorder_tables, tune_loops
 from .nest import Nest
 from .plans import CpuPlan, LoopPlan
 from .port_order import channels_last_inside, separate_states
+from .rings import plan_rings
 from .row_pipelines import RowPipeline, find_row_pipelines
 from .types import BY_DTYPE, FLOATS, Scalar, narrowest_type
 
@@ -80,8 +81,10 @@ def _candidates(plain: LoopPlan, cpu: Cpu) -> Iterator[CpuPlan]:
         return CpuPlan(cpu, loops, allocate_arena(loops, cpu), stack, most_scratch < math.inf)
 
     crossing, tried = _crossing_bytes(plain), []
+    lines = [n for n, node in enumerate(plain.program.nodes) if node.name in plain.rings]
     for most in sorted({0, *crossing}, reverse=True):
         cuts = {position for position, size in enumerate(crossing) if size <= most}
+        cuts.update(lines, (position + 1 for position in lines))  # a ring takes whole frames
         tried.append(candidate(tuple(find_row_pipelines(plain.program, cuts))))
         yield tried[-1]
     smallest = min(tried, key=lambda plan: plan.ram_bytes).loops
@@ -96,7 +99,7 @@ def _plain_plan(lowered: Lowered, layout: Layout) -> LoopPlan:
     ranges = {name: (interval.low, interval.high) for name, interval in found.values.items()}
     outputs = tuple(BY_DTYPE[encoding.dtype] for encoding in lowered.outputs)
     buffers: dict[str, Buffer] = {}
-    nests = {}
+    nests, rings = {}, plan_rings(program)
 
     def add(part: Program, given_types: Mapping[str, Scalar]) -> None:
         """Add the buffers and nests of a program or a step. Some values have given types."""
@@ -112,13 +115,22 @@ def _plain_plan(lowered: Lowered, layout: Layout) -> LoopPlan:
             for reduction, partial in found.partials[node.name].items():
                 low, high = proved[reduction]
                 proved[reduction] = min(low, partial.low), max(high, partial.high)
+            node = rings[node.name].line.newest if node.name in rings else node
             reads = {n: n.load for n in walk(node.value) if n.op is Op.LOAD}
             target = Load.of(node.name, node.shape, node.axes)
             nests[node.name] = Nest(node, proved, reads, target, None, node.axes)
 
-    plan = LoopPlan(program, layout.orders, outputs, buffers, ranges, nests)
+    plan = LoopPlan(program, layout.orders, outputs, buffers, ranges, nests, rings=rings)
     ports = {s.name: BY_DTYPE[e.dtype] for s, e in zip(program.inputs, lowered.inputs, strict=True)}
     add(program, ports | {name: outputs[i] for name, i in plan.in_place.items()})
+    for name, ring in rings.items():
+        held = buffers[ring.array].scalar
+        buffers[name] = replace(buffers[name], scalar=held)
+        buffers[ring.array] = Buffer.plain(
+            ring.array, (ring.length * (1 + ring.is_mirrored),), held
+        )
+        counter = narrowest_type((-1, 2 * ring.length), least=2)
+        buffers[ring.head] = Buffer.plain(ring.head, (), counter)
     return plan
 
 
@@ -134,7 +146,7 @@ def _tune(
         buffers.update({n: replace(buffers[n], rows=held) for n, held in pipeline.windows.items()})
         rows.update({firing.stage.name: firing.row for firing in pipeline.firings})
         newest.update(pipeline.newest)
-    nests = {}
+    nests, wrapped = {}, {name for name, ring in plan.rings.items() if not ring.is_mirrored}
     for name, nest in plan.nests.items():
         row, reads = rows.get(name), dict(nest.reads)
         for node in nest.stage.loads:
@@ -143,6 +155,7 @@ def _tune(
         target = buffers[name].locate(nest.target, Affine.of(row or 0))
         loops = tuple(axis for axis in nest.loops if axis != row)
         located = replace(nest, reads=reads, target=target, row=row, loops=loops)
+        located = replace(located, wrapped=frozenset(wrapped.intersection(nest.stage.reads)))
         nests[name] = reorder_tables(tune_loops(located, cpu, buffers, most_scratch), cpu)
     return replace(plan, buffers=buffers, nests=nests, pipelines=pipelines)
 

@@ -1,0 +1,109 @@
+"""Runs a scan for the positions of one step, and keeps its states for the next."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from ...errors import Error
+from ...ir import Affine, Array, Axis, Input, Load, Node, Program, Scan, Stage, State, Type
+from ...ir.affine import numbered_axes
+from ...ir.expr import load, select
+from ...ir.names import Namer
+from ..renaming import redirect_reads
+from .history import History, TappedNode
+from .timeline import Timeline, refusal
+
+
+@dataclass
+class Recurrences:
+    """The builder of a step's recurrences. `typical` has every value of the model on a few rows."""
+
+    timeline: Timeline
+    history: History
+    typical: Mapping[str, Array]
+    namer: Namer
+    states: list[State] = field(default_factory=list)
+    aliases: dict[str, str] = field(default_factory=dict)  # for what an inlined scan wrote
+
+    def build(self, scan: Scan) -> list[TappedNode]:
+        """Return the nodes that advance a scan along time by one step of the stream."""
+        _require_constant_start(self.timeline.program, scan)
+        lead, row = self.timeline.leads[scan.name], Axis("t", self.timeline.per_step(scan.name))
+        if lead > 0:
+            raise refusal(scan.layer, "steps through padding before the first sample")
+        before = self._align_sequences(scan, row, lead)
+        sequences = tuple(each.node.name for each in before) or scan.sequences
+        step = scan.step
+        if lead < 0:
+            flag = self.history.has_started(row, lead, scan.layer)
+            started = Stage(self.namer.value("started"), (row,), (), flag, scan.layer)
+            before.append(TappedNode(started))
+            sequences, step = (*sequences, started.name), self._hold_until_started(scan)
+        shorter = replace(scan, step=step, length=row.size, sequences=sequences)
+        nodes = self._inline(shorter) if row.size == 1 else self._carry(shorter)
+        return [*before, *map(TappedNode, nodes)]
+
+    def _align_sequences(self, scan: Scan, row: Axis, lead: int) -> list[TappedNode]:
+        """Return a stage for each sequence, which delays it to be in step with the latest one."""
+        aligned = []
+        for slide in self.timeline.signals[scan.name].slides:
+            name, read = slide.load.source, slide.load.load
+            node = load(read, self.timeline.program.values[name].type)
+            back = Affine.of(row) + (lead - row.size - self.timeline.leads[name])
+            axes = row, Axis("i", read.view[1])
+            stage = Stage(self.namer.derived(name, "step"), axes, (), node, scan.layer)
+            aligned.append(TappedNode(stage, {node: self.history.tap(slide.load, back)}))
+        return aligned
+
+    def _hold_until_started(self, scan: Scan) -> Program:
+        """Return the scan's step with one more input, which keeps the states still while it is 0.
+
+        A convolution without padding gives nothing of use until it has seen a few samples.
+        """
+        flag = Input(self.namer.input("started"), (), Type.INT, np.array(0), np.array(1))
+        nodes, states = list(scan.step.nodes), []
+        for state in scan.step.states:
+            shape, axes = state.input.shape, numbered_axes(state.input.shape)
+            new, old = (
+                load(Load.of(x, shape, axes), state.input.type)
+                for x in (state.next, state.input.name)
+            )
+            value = select(load(Load.of(flag.name, (), ()), Type.INT), new, old)
+            nodes.append(Stage(self.namer.derived(state.next, "held"), axes, (), value, scan.layer))
+            states.append(replace(state, next=nodes[-1].name))
+        return Program((*scan.step.inputs, flag), tuple(nodes), scan.step.outputs, tuple(states))
+
+    def _first_states(self, scan: Scan) -> list[Array]:
+        pairs = zip(scan.initial, scan.step.states, strict=True)
+        return [self.typical[name][0].reshape(state.input.shape) for name, state in pairs]
+
+    def _inline(self, scan: Scan) -> list[Node]:
+        """Return the step of a scan of one position, whose states become the program's."""
+        step = scan.step
+        pairs = zip(step.inputs, scan.sequences, strict=True)
+        given = {source.name: self.aliases.get(name, name) for source, name in pairs}
+        self.aliases |= {w: given.get(s, s) for w, s in zip(scan.writes, step.sinks, strict=True)}
+        for state, first in zip(step.states, self._first_states(scan), strict=True):
+            self.states.append(State(state.input, given.get(state.next, state.next), first))
+        return [redirect_reads(node, given) for node in step.nodes]
+
+    def _carry(self, scan: Scan) -> list[Node]:
+        """Return a scan of several positions that starts from where it ended the time before."""
+        kept = [replace(s.input, name=self.namer.input(s.input.name)) for s in scan.step.states]
+        self.states += map(State, kept, scan.finals, self._first_states(scan))
+        return [replace(scan, initial=tuple(source.name for source in kept))]
+
+
+def _require_constant_start(program: Program, scan: Scan) -> None:
+    """Refuse a scan whose first states depend on an input."""
+    varying = {source.name for source in program.inputs}
+    for node in program.nodes:
+        varying.update(node.writes if varying.intersection(node.reads) else ())
+    if varying.intersection(scan.initial):
+        raise Error(
+            f"{scan.layer} takes its first state from an input, so it cannot reset itself",
+            help="start from a constant, or tie that input to an output with `states`",
+        )
