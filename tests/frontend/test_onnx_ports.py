@@ -27,6 +27,11 @@ def test_a_size_that_is_given_once_holds_for_every_axis_of_its_name():
     assert [source.shape for source in program.inputs] == [(2, 7, 3), (2, 7, 1), (2, 2, 3)]
 
 
+def test_a_size_of_zero_is_open():
+    model = parsed("g (float[0, 3] x) => (float[] y) { y = Relu(x) }")
+    assert assert_runs_as_onnxruntime(model, shapes={"x": (2, 3)}).outputs[0].shape == (2, 3)
+
+
 def test_a_constant_fixes_the_open_sizes_of_its_input():
     text = "g (float[1, 6] x, int64[K] shape) => (float[A, B] y) { y = Reshape(x, shape) }"
     program = assert_runs_as_onnxruntime(parsed(text), constants={"shape": [3, 2]})

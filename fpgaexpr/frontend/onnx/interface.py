@@ -49,6 +49,9 @@ def settle_interface(model: onnx.ModelProto, options: LoadOptions, name: str) ->
     for info in inputs:
         if not info.type.HasField("tensor_type"):
             raise Error(f"input {text_of(info.name)!r} is not a tensor", "export it as one")
+        for size in info.type.tensor_type.shape.dim:
+            if info.name in options.shapes and size.HasField("dim_value") and not size.dim_value:
+                size.Clear()  # some converters write an open size as 0
     batch_axes = dict(zip((info.name for info in inputs), open_batch_axes(inputs), strict=True))
     for info in inputs:
         value = options.constants.get(info.name)
