@@ -27,6 +27,7 @@ _WITH_UNIT = re.compile(r"\d.*[^\W\d]")  # starts with a digit and ends with a l
 _COMPARED_ROWS = 200  # the most that a doubtful first row is compared with
 _LISTED_TITLES = 12  # the most that an error shows
 _SAY_WHICH = "add --header or --no-header (in Python, header=True or False)"
+TYPED_BY_HAND = str.maketrans("\u2212\u00a0", "- ")  # a Unicode minus and a no-break space
 PICK_COLUMNS = "pick the inputs with --columns, and name the labels with --label-column"
 
 

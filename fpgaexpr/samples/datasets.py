@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import subprocess
+import sys
 from collections.abc import Mapping, Sequence
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +28,16 @@ _MATLAB_NUMBERS = {"double", "single", "logical"} | {
 }
 _HDF5_MATLAB = b"MATLAB 7.3"  # how the files start that are HDF5 underneath
 _MOST_ELEMENT_BYTES = 8
+
+# This runs in a process of its own, since a wrong type code in the file crashes SciPy's reader.
+_LOAD_MATRICES = """
+import io, sys, numpy, scipy.io
+path, *keys = sys.argv[1:]
+matrices, saved = scipy.io.loadmat(path, variable_names=keys), io.BytesIO()
+for key in keys:
+    numpy.save(saved, matrices[key], allow_pickle=False)
+sys.stdout.buffer.write(saved.getbuffer())
+"""
 
 
 def read_datasets(file: SampleFile, inputs: Mapping[str, Shape]) -> tuple[Array, ...]:
@@ -65,7 +78,7 @@ def _read_named(file: SampleFile, names: Sequence[str]) -> tuple[Array, ...]:
 
 def _read_matlab(file: SampleFile, names: Sequence[str]) -> tuple[Array, ...]:
     """Read the numeric variables that are needed from a MATLAB file of version 7 or older."""
-    from scipy.io import loadmat, whosmat
+    from scipy.io import whosmat
 
     path = file.path
     with containers.reporting_damage(path, "a MATLAB file", _SAVE_AGAIN):
@@ -74,8 +87,13 @@ def _read_matlab(file: SampleFile, names: Sequence[str]) -> tuple[Array, ...]:
         keys = match_keys(file, list(shapes), names)
         size = _MOST_ELEMENT_BYTES * sum(math.prod(map(int, shapes[key])) for key in keys)
         containers.require_unpacked_size(path, size, FEWER_ROWS)
-        loaded = loadmat(path, variable_names=list(keys))
-        return tuple(np.asarray(loaded[key]) for key in keys)
+        command = [sys.executable, "-P", "-c", _LOAD_MATRICES, str(path), *keys]
+        child = subprocess.run(command, capture_output=True, stdin=subprocess.DEVNULL)
+        if child.returncode:
+            last_lines = child.stderr.decode(errors="replace").splitlines()[-1:]
+            raise ValueError("".join(last_lines) or "SciPy cannot read it")
+        arrays = BytesIO(child.stdout)
+        return tuple(np.load(arrays) for _ in keys)
 
 
 def _require_matrices(path: Path, found: Mapping[str, Any]) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 
 from ..containers import import_reader, open_zip, reporting_damage, require_unpacked_size
 from ..errors import Error
-from .columns import Row, split_header
+from .columns import TYPED_BY_HAND, Row, split_header
 from .reading import FEWER_ROWS, ReadOptions, SampleFile, require_cells
 
 _SAVE_AGAIN = "save the table again, and check that the whole file was copied"
@@ -17,7 +17,10 @@ _SAVE_AGAIN = "save the table again, and check that the whole file was copied"
 
 def as_row(line: int, values: Iterable[object]) -> Row:
     """Return values as cells of text. A float's text holds all its digits."""
-    return Row(line, ["" if value is None else str(value).strip() for value in values], "\t")
+    cells = ("" if value is None else str(value) for value in values)
+    return Row(
+        line, [(c if c.isascii() else c.translate(TYPED_BY_HAND)).strip() for c in cells], "\t"
+    )
 
 
 def read_workbook(
@@ -98,7 +101,7 @@ def _column_values(column: Any) -> list[object]:
     values: list[object] = []
     for chunk in column.chunks:
         if hasattr(chunk, "dictionary"):
-            words = [str(word).strip() for word in chunk.dictionary.to_pylist()]
+            words = as_row(0, chunk.dictionary.to_pylist()).cells
             values += [None if i is None else words[i] for i in chunk.indices.to_pylist()]
         else:
             values += chunk.to_pylist()

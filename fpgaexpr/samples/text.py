@@ -14,7 +14,15 @@ import numpy as np
 
 from ..errors import Error
 from ..ir import Array
-from .columns import PICK_COLUMNS, Row, find_columns, infer_columns, parse_number, split_header
+from .columns import (
+    PICK_COLUMNS,
+    TYPED_BY_HAND,
+    Row,
+    find_columns,
+    infer_columns,
+    parse_number,
+    split_header,
+)
 from .datasets import DATASET_SUFFIXES, read_matrix
 from .reading import ReadOptions, SampleFile
 from .sheets import read_parquet, read_workbook
@@ -28,7 +36,6 @@ _UNREAD = {
     **dict.fromkeys((".arrow", ".feather"), "an Arrow file"),
     **dict.fromkeys((".pkl", ".pickle", ".pt", ".pth"), "a pickle, which can run code"),
 }
-_TYPED_BY_HAND = str.maketrans("\u2212\u00a0", "- ")  # a Unicode minus and a no-break space
 
 
 def read_table(file: SampleFile, width: int, names: Sequence[str], reading: ReadOptions) -> Array:
@@ -68,7 +75,7 @@ def _parse(file: SampleFile, width: int, reading: ReadOptions) -> tuple[list[str
     path = file.path
     if file.suffix in _UNREAD:
         raise Error(f"{path} is {_UNREAD[file.suffix]}", "save it as .xlsx, .parquet, CSV or .npy")
-    text = path.read_text("utf-8-sig", "replace").translate(_TYPED_BY_HAND)
+    text = path.read_text("utf-8-sig", "replace").translate(TYPED_BY_HAND)
     if "\0" in text:
         raise Error(f"{path} is not UTF-8 text", help="save it as CSV UTF-8, .npy or .npz")
     try:

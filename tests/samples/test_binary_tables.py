@@ -97,6 +97,14 @@ def test_matlabs_arrays_are_read_as_matlab_shows_them(version):
     refused("could be its rows or its columns", "d.mat:square")
 
 
+def test_a_matlab_file_that_would_crash_scipy_is_refused(workspace):
+    savemat("d.mat", {"x": X})
+    data = bytearray((workspace / "d.mat").read_bytes())
+    data[-X.nbytes - 8] = 0  # the type code of the numbers
+    (workspace / "d.mat").write_bytes(data)
+    refused("is damaged", "d.mat")
+
+
 def test_an_hdf5_file_must_hold_its_own_data():
     save_hdf5("other.h5", x=X)
     refused("to another file", save_hdf5("d.h5", x=h5py.ExternalLink("other.h5", "x")))
