@@ -13,6 +13,7 @@ _HEAD_BYTES = 512
 _FROM_PYTHON = "pass it to fpgaexpr.trace; on the command line, return it from FILE.py:FUNCTION"
 _BUILD_IT = f"build the model, load the weights into it, and {_FROM_PYTHON}"
 _FROM_TENSORFLOW = "convert it to .tflite with tf.lite.TFLiteConverter, or to ONNX with tf2onnx"
+_FROM_LIGHTGBM = "trace the fitted estimator, or convert the file to ONNX with onnxmltools"
 _FROM_THE_SOURCE = "export the original model to ONNX instead"
 
 
@@ -49,7 +50,7 @@ _BY_HEAD = {
     rb"\x80[\x02-\x05]": _PICKLE,
     rb".{4}\0{4}\{": _SAFETENSORS,
     rb'binf|\{\s*"learner"|\{L.{8}(learner|Config)|\{\s*"Config"': _XGBOOST,
-    rb"tree\r?\nversion=": FileKind("a LightGBM model", "convert it to ONNX with onnxmltools"),
+    rb"tree\r?\nversion=": FileKind("a LightGBM model", _FROM_LIGHTGBM),
     rb"CBM1": FileKind("a CatBoost model", "save it with save_model(path, format='onnx')"),
     rb"GGUF": FileKind("a GGUF file", _FROM_THE_SOURCE),
     rb"\x93NUMPY": _NUMPY,

@@ -53,6 +53,13 @@ def test_a_saved_model_compiles_with_its_length_from_the_samples(name):
     assert fx.load(name, shapes={"x": (1, 9, 3)}, outputs=["y"]).ir.inputs[0].shape == (1, 9, 3)
 
 
+def test_operations_on_tensors_survive_saving():
+    x = keras.Input((6, 3))
+    model = keras.Model(x, keras.ops.mean(x[:, 1:, ..., None] * np.float32([1, -2]), axis=(1, 2)))
+    model.save("net.keras")
+    np.testing.assert_allclose(fx.load("net.keras")(ROWS), model(ROWS).detach(), atol=1e-6)
+
+
 @BOTH
 def test_a_lambda_is_refused_and_not_run(name):
     saved(name, L.Lambda(lambda x: (open("ran", "w").close(), x)[1], (6, 3), name="mine"))

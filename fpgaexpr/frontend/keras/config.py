@@ -28,8 +28,9 @@ _VALUES = {
 }
 _POLICIES = {"DTypePolicy", "FloatDTypePolicy"}
 _KNOWN = {*LAYERS, *GATES, *OPERATIONS, *_MODELS, *_POLICIES, "InputLayer", "Constant"}
+_KNOWN.add("GroupQueryAttention")  # as files spell the class GroupedQueryAttention
 _KERAS_MODULE = re.compile(r"keras(\.\w+)*")
-_FOR_TRAINING = re.compile(r".*_(regularizer|constraint)|compile_config")
+_FOR_TRAINING = re.compile(r".*_(regularizer|constraint)|compile_config|lora_rank")
 _PLACEHOLDER = "PlaceholderInitializer"
 _SPARE_WEIGHTS = 1 << 16  # that a model may declare beyond twice those that its file holds
 

@@ -34,7 +34,7 @@ from .config import ConfigChecker
 from .graph import first_sentence
 from .model import layers_of, trace_saved
 
-_SAVE_AGAIN = "save the model again with model.save, and check that the whole file was copied"
+_SAVE_AGAIN = "save the model again, as a .keras file, and check that the whole file was copied"
 _WEIGHTS = "model.weights.h5"
 
 

@@ -227,6 +227,8 @@ class LayerWalker:
         args, kwargs = tree.map_structure(as_symbol, (list(args), kwargs))
         try:
             outputs = function(*args, **kwargs)
+        except Unsupported:
+            raise
         except Exception as error:  # this runs the user's own code, which can raise anything
             what = with_failing_line("cannot be traced", error)
             raise Unsupported(f"{what}: {first_sentence(error)}", _WRITE_IN_OPS) from None

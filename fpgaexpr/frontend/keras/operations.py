@@ -113,6 +113,12 @@ def _pad(call: LayerCall) -> Tracer:
     return padded
 
 
+def _subscript(call: LayerCall) -> Tracer:
+    """Build `x[key]`. A list stands for a tuple, which a saved model does not keep."""
+    key = call.get("key")
+    return indexing.subscript(call.x, tuple(key) if isinstance(key, list) else key)
+
+
 def _one_hot(call: LayerCall) -> Tracer:
     positions = movement.unsqueeze(call.x, [call.layer.axis])
     return pw.as_real(indexing.one_hot(positions, call.layer.num_classes, call.layer.axis))
@@ -160,7 +166,7 @@ OPERATIONS: dict[str, Builder] = {
     "Einsum": lambda c: reductions.einsum(c.layer.subscripts, [*map(as_tracer, c.x)]),
     "Elu": lambda c: act.elu(c.x, alpha=c.layer.alpha),
     "Gelu": lambda c: act.gelu(c.x, approximate="tanh" if c.layer.approximate else "none"),
-    "GetItem": _with_settings(indexing.subscript),
+    "GetItem": _subscript,
     "Glu": _with_settings(act.glu, "axis"),
     "HardShrink": lambda c: act.shrink(c.x, limit=c.layer.threshold, bias=0),
     "HardSigmoid": lambda c: act.hard_sigmoid(c.x, slope=1 / 6, offset=0.5),

@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...errors import Error
+from ..values import Unsupported
 from .backend import keras
 
 # Settings that Keras 2 saved for layers which ignored them, and that Keras 3 refuses.
@@ -19,6 +20,7 @@ _IGNORED = {
     "SpatialDropout": ("trainable", "noise_shape"),
     "InputLayer": ("ragged",),
 }
+_CONVERT_IT = "convert the model to .tflite with TensorFlow, or to ONNX with tf2onnx"
 _MODELS = ("Functional", "Model")
 _RECURRENT = ("Bidirectional", "GRU", "LSTM", "RNN", "SimpleRNN")
 _MERGING = (
@@ -78,7 +80,7 @@ def upgrade(item: dict[str, Any]) -> dict[str, Any]:
     if kind == "TFOpLambda" and config["function"] not in _FUNCTIONS:
         raise Error(
             f"layer {config['name']!r} calls tf.{config['function']}, which is not supported",
-            help="convert the model to .tflite with TensorFlow, or to ONNX with tf2onnx",
+            help=_CONVERT_IT,
         )
     for key in ("activation", "recurrent_activation"):
         if config.get(key) == "hard_sigmoid":
@@ -114,13 +116,16 @@ def restore_masking(layers: Iterable[Any]) -> None:
 
     def refuse_mask(inputs: Any, mask: Any = None) -> None:
         if any(part is not None for part in keras.tree.flatten(mask)):
-            raise ValueError("it gets a padding mask, which Keras 2 and 3 treat differently there")
+            raise Unsupported(
+                "gets a padding mask, which Keras 2 and Keras 3 treat differently there",
+                _CONVERT_IT,
+            )
 
     for layer in layers:
         kind = type(layer).__name__
-        if kind in (*_RECURRENT, "TimeDistributed"):
+        if kind in (*_RECURRENT, *_MERGING, "TimeDistributed"):
             layer.supports_masking = True
-        elif kind in _MERGING:
+        if kind in _MERGING:
             layer.compute_mask = refuse_mask
 
 
