@@ -1,5 +1,7 @@
 """Signal processing in each front end, held to NumPy, SciPy, torch and onnxruntime."""
 
+import itertools
+
 import numpy as np
 import pytest
 import scipy.fft
@@ -116,6 +118,30 @@ NUMPY = {
 @pytest.mark.parametrize("name", NUMPY)
 def test_a_function_matches_numpy_and_scipy(name):
     assert_matches(from_numpy.trace(NUMPY[name], [X]), share=1e-10)
+
+
+@pytest.mark.parametrize("starts", [range(0, 29, 7), range(28, -1, -4), [0, 7, 15]])
+def test_a_loop_over_evenly_spaced_frames_is_rolled_up(starts):
+    def spectra(x):
+        frames = [x[i : i + 32] * np.hanning(32) for i in starts]
+        return np.stack([np.abs(np.fft.rfft(f - f.mean())) @ X[:, :17].T for f in frames], 1)
+
+    program = assert_matches(from_numpy.trace(spectra, [X[0]]))
+    assert (len(program.nodes) < 10) == isinstance(starts, range)
+
+
+def test_a_loop_whose_turns_differ_is_not_rolled_up():
+    def loops(x):
+        running = list(itertools.accumulate(x, lambda total, row: np.tanh(total + row)))
+        return (
+            np.stack(running),
+            np.stack([x[1] + 1 for _ in range(3)]),
+            np.stack([x[i] * i for i in range(3)]),
+            np.stack([x[i] * X[i] for i in range(3)]),
+            np.stack([x[i, :: i + 1][:9] for i in range(3)]),
+        )
+
+    assert_matches(from_numpy.trace(loops, [X]))
 
 
 def test_scipy_is_found_in_a_closure_and_is_put_back():

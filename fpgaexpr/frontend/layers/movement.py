@@ -14,6 +14,7 @@ from ...ir import Affine, Array, Axis, Indirect, Op, Table, Type
 from ...ir.expr import apply, index, select, select_by_position
 from ..tracer import Tracer, TracerLike, as_tracer, axes_for, check_shape, compute
 from ..values import Unsupported, current_layer
+from .loops import roll_up
 from .pointwise import promote, where
 
 _MOST_RUNS = 5  # of evenly spaced positions; a gather with more reads an index table
@@ -109,6 +110,8 @@ def concatenate(parts: Sequence[TracerLike], axis: int) -> Tracer:
 
 def stack(parts: Sequence[TracerLike], axis: int) -> Tracer:
     """Join tensors of one shape along a new axis."""
+    if (rolled := roll_up([*map(as_tracer, parts)])) is not None:
+        return moveaxis(rolled, 0, axis)
     return concatenate([unsqueeze(as_tracer(part), [axis]) for part in parts], axis)
 
 

@@ -136,6 +136,12 @@ def _hstack(tup: Sequence[Any]) -> Tracer:
     return movement.concatenate([_at_least(1, x) for x in tup], int(np.ndim(tup[0]) > 1))
 
 
+def _vstack(tup: Sequence[Any]) -> Tracer:
+    if all(np.ndim(x) == 1 for x in tup):
+        return movement.stack(tup, 0)
+    return movement.concatenate([_at_least(2, x) for x in tup], 0)
+
+
 def _splitting(split: Function) -> Function:
     """Return the traced form of `np.split` or `np.array_split`, whose parts are views."""
 
@@ -252,7 +258,7 @@ FUNCTIONS: dict[str, Function] = {
     "tril": lambda m, k=0: movement.triangle(m, k, upper=False),
     "triu": lambda m, k=0: movement.triangle(m, k, upper=True),
     "var": _variance,
-    "vstack": lambda tup: movement.concatenate([_at_least(2, x) for x in tup], 0),
+    "vstack": _vstack,
 }
 
 # These give a view of their first argument, through which it can be written.
