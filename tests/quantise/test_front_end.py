@@ -35,6 +35,14 @@ def test_the_logarithm_is_right_from_silence_to_full_scale(gain, floor):
     assert np.quantile(np.abs(design.simulate(rows[400:]) - program(rows[400:])), 0.99) < 0.05
 
 
+def test_a_clip_far_quieter_than_the_samples_keeps_its_spectrum():
+    level = np.abs(CLIPS).max(1)
+    loud, program = CLIPS[level > 0.03], fx.trace(log_mel(128, 8, floor=1e-10), CLIPS[0])
+    design = fx.compile(program, "c", number="int8", samples=np.vstack([loud, 0 * loud[:9]]))
+    quiet = CLIPS[(level > 0.003) & (level < 0.03)]
+    assert np.mean(np.abs(design.simulate(quiet) - program(quiet))) < 0.2
+
+
 def test_verilog_is_folded_and_exact_and_meets_a_tolerance(need):
     need("verilator")
     program = fx.trace(log_mel(32, 4), SEEN[0, :32])

@@ -17,6 +17,8 @@ from .sensitivity import round_one
 
 _WORK, _FEWEST_ROWS, _MOST_ROWS = 1e9, 16, 256  # multiply-accumulates and rows, in each trial
 _MOST_STEPS = 200
+_ATTENUATION = 1 / 16  # 24 dB
+_WORST_POWER = 8  # times the RMS error that is allowed; a band that vanishes errs by far more
 _LEAST_BITS = 16  # a byte is no quicker beside wide values, and its errors are spurs in a spectrum
 _FINEST_BITS = 12  # of the features; a 16-bit recording holds no more
 
@@ -43,18 +45,24 @@ def widen_front_end(context: QuantisationContext, uniform: Widths, bits: int) ->
             found = run_streams(remove_dead_code(replace(program, outputs=outputs)), inputs, steps)
         return list(found)
 
-    expected = features(context.program, rows)
+    # A quiet room may be quieter than any sample. What the input can still tell apart must not
+    # vanish further on, so inner values are tried on attenuated rows too.
+    quiet = tuple(np.concatenate([x, x * _ATTENUATION if x.dtype.kind == "f" else x]) for x in rows)
+    expected = features(context.program, quiet)
     # A format spans about 7 deviations, and its RMS error is 1 / sqrt(12) of a step.
     share = 2.0 ** (1 - min(bits, _FINEST_BITS))
-    limits = [share * np.std(y, where=np.isfinite(y)) for y in expected]
+    limits = [share * np.std(y[np.isfinite(y)]) for y in (y[: len(picked)] for y in expected)]
     coarse = context.apply(context.choose(uniform))
 
     def is_enough(variable: WidthVariable, width: int) -> bool:
-        got = features(*round_one(context, coarse, variable, width, rows))
-        errors = (
-            np.mean(np.square(absolute_errors(y, e))) for y, e in zip(got, expected, strict=True)
-        )
-        return all(error <= limit**2 for error, limit in zip(errors, limits, strict=True))
+        is_power = variable.name in front_end.powers and not variable.weights
+        tried = rows if variable.weights or variable.name in structure.inputs else quiet
+        got = features(*round_one(context, coarse, variable, width, tried))
+        for y, wanted, limit in zip(got, expected, limits, strict=True):
+            errors = absolute_errors(y, wanted[: len(y)])
+            if np.mean(errors**2) > limit**2 or (is_power and errors.max() > _WORST_POWER * limit):
+                return False
+        return True
 
     widths = dict(uniform)
     for variable, least in uniform.items():

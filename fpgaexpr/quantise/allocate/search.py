@@ -259,7 +259,7 @@ def word_widths(context: QuantisationContext, variable: WidthVariable) -> list[i
         return [8, 16, 24]
     structure = context.structure
     if variable.name in structure.front_end.powers and not structure.is_output(variable.name):
-        return [8, 16, 24, FACTOR_BITS, WIDEST_VALUE, WIDEST_POWER]
+        return [8, 16, 24, FACTOR_BITS, WIDEST_POWER]  # any width above a word costs the same
     is_port = variable.name in structure.inputs or structure.is_output(variable.name)
     return [8, 16, 24, FACTOR_BITS] if is_port else [8, 16, 24, FACTOR_BITS, WIDEST_VALUE]
 

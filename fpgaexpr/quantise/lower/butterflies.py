@@ -15,7 +15,7 @@ from ...ir.expr import const, load, rewrite
 from ...ir.match import is_literal
 from ...passes.butterflies import Butterfly
 from ..choices import FixedFormat
-from .linear import IntegerBuilder, ScaledSum, shift_right
+from .linear import WORD, IntegerBuilder, ScaledSum, shift_right
 
 _WORD_LIMIT = 2**31
 _GUARD_BITS = 3  # below the result's step, which absorb the truncation of the products
@@ -27,18 +27,18 @@ def lower_butterfly(
 ) -> ScaledSum | None:
     """Return a butterfly to within about `scale`, with twiddle factors of `bits` bits.
 
-    Return None unless its operands have one format, `source`, and its results fit a word.
+    Return None unless its operands have one format, `source`, and its products fit 64 bits.
     """
     if source.scale.size > 1 or source.zero_point.size > 1:
         return None
     zero_point, unit = int(source.zero_point.item()), source.scale.item() * butterfly.gain
     size = max(int(source.high.max()) - zero_point, zero_point - int(source.low.min()), 1)
     # A complex term adds at most the root of 2 to a part, and proved intervals are looser still.
-    headroom = math.floor(math.log2(_WORD_LIMIT / (2 * butterfly.radix * size)))
-    if headroom < 0:
+    largest, fraction = 2 * butterfly.radix * size, bits - 2  # a twiddle factor may be 1 or -1
+    if largest.bit_length() + fraction > WORD:
         return None
+    headroom = max(math.floor(math.log2(_WORD_LIMIT / largest)), 0)
     shift = int(np.clip(math.ceil(math.log2(unit / scale.min())) + _GUARD_BITS, 0, headroom))
-    fraction = bits - 2  # a factor may be 1 or -1
 
     def to_integer(node: Expr) -> Expr:
         if node.type is Type.INT:
