@@ -159,7 +159,7 @@ class Tracer:
         if not self.is_constant:
             raise Unsupported(
                 "turns a traced value into a plain array",
-                "drop np.array and np.asarray; join traced values with np.stack or np.concatenate",
+                "join traced values with np.stack or np.concatenate; see docs/operators.md",
             )
         return np.array(self.value, dtype)
 

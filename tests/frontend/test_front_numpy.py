@@ -114,7 +114,7 @@ def fill_a_plain_array(x):
         (lambda x: max(x[0, 0], 0), "branches on a traced value"),
         (lambda x: math.tan(x[0, 0]), "into a plain number"),
         (fill_a_plain_array, "into a plain number"),
-        (lambda x: np.asarray(x) + 1, "into a plain array"),
+        (lambda x: np.ascontiguousarray(x) + 1, "into a plain array"),
         (lambda x: np.sort(x), "calls sort"),
         (lambda x: x.sum(where=W.T[0] > 0), "calls sum in a form"),
         (lambda x: x[x > 0], "known only when the model runs"),

@@ -61,7 +61,16 @@ def strided_frames(x):
     return as_strided(x[0], (6, 16), (8 * x.strides[1], x.strides[1])) * np.hanning(16)
 
 
+def plain_constructors(x):
+    alias, copy = np.asarray(x), np.array(x)
+    alias[0] = 0
+    frames = np.array([copy[0, i : i + 16] for i in range(0, 40, 8)], dtype=float)
+    spectra = np.array([np.fft.rfft(frame) for frame in frames])
+    return x, np.abs(spectra), np.array([[x[1, 0], 2], [1, frames.std()]]), np.asarray(x > 0, int)
+
+
 NUMPY = {
+    "constructors": plain_constructors,
     "options": lambda x: [
         parts(np.fft.rfft(x, 64, norm="ortho")),
         parts(np.fft.fft(x, n=2, axis=0, norm="forward")),

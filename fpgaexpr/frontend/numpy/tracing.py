@@ -15,7 +15,7 @@ from ..layers.complex import COMPLEX_OUTPUT_HELP
 from ..traced import ReferenceUnavailable, TracedModel
 from ..tracer import as_tracer
 from ..values import Unsupported
-from .interception import intercepting_scipy
+from .interception import intercepting
 from .tensor import ComplexTensor, Tensor
 
 
@@ -40,7 +40,7 @@ def trace(function: Callable[..., Any], examples: Sequence[Any]) -> TracedModel:
 
     boundary.require_repeatable(reference, arrays)
     try:
-        with intercepting_scipy(function):
+        with intercepting(function):
             results = _flatten_results(function(*(Tensor.copy_of(typed) for _, typed in pairs)))
         if any(isinstance(result, ComplexTensor) for result in results):
             raise Unsupported("returns complex values", COMPLEX_OUTPUT_HELP)
