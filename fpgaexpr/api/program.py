@@ -154,16 +154,16 @@ def trace(
     if not examples:
         raise Error("tracing needs an example of each input", help="call trace(model, example)")
     with step("Tracing the model"):
-        # On its torch backend, a Keras layer is a torch module too.
-        if isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
-            from ..frontend.keras.model import trace as from_keras
-
-            return _finish(*from_keras(model, examples, options))
         return _finish(_trace(model, examples, options), options)
 
 
 def _trace(model: Any, examples: Sequence[object], options: LoadOptions) -> TracedModel:
     """Trace a model with the front end for its framework, which the user has imported."""
+    # Keras comes first, since on its torch backend a layer is a torch module too.
+    if isinstance(model, getattr(sys.modules.get("keras"), "Layer", ())):
+        from ..frontend.keras.model import trace as from_keras
+
+        return from_keras(model, examples, options)
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(model, torch.nn.Module | torch.jit.ScriptFunction):
         from ..frontend import torch as from_torch

@@ -69,7 +69,7 @@ FORMULAS = ModelFormat("formula", (".fx",), _load_formulas)
 FORMATS = (
     FORMULAS,
     ModelFormat("ONNX", (".onnx",), _load_onnx, ("shapes", "constants", "outputs")),
-    ModelFormat("Keras", (".keras", ".h5", ".hdf5"), _load_keras, ("shapes", "outputs"), "keras"),
+    ModelFormat("Keras", (".keras", ".h5", ".hdf5"), _load_keras, ("shapes",), "keras"),
     ModelFormat("TFLite", (".tflite",), _load_tflite, ("shapes", "constants", "outputs", "states")),
     ModelFormat("torch.export", (".pt2",), _load_exported, extra="torch", runs_code=True),
     ModelFormat(

@@ -34,6 +34,14 @@ def normal(*shape):
     return RNG.normal(size=(3, *shape)).astype(np.float32)
 
 
+class LeakyCell(keras.Layer):
+    state_size = 3
+
+    def call(self, x, states):
+        level = 0.5 * states[0] + ops.tanh(x)
+        return level, [level]
+
+
 FIRST = {"data_format": "channels_first"}
 ACTIVATIONS = """celu elu exponential gelu glu hard_shrink hard_sigmoid hard_silu hard_tanh
     leaky_relu log_sigmoid log_softmax mish relu relu6 selu sigmoid silu soft_shrink softmax
@@ -126,6 +134,7 @@ SIDE_BY_SIDE = {
             L.GRU(2, reset_after=False, recurrent_activation="hard_sigmoid"),
             L.LSTM(2, use_bias=False, return_sequences=True, return_state=True),
             L.RNN(L.LSTMCell(2)),
+            L.RNN(LeakyCell()),
             L.Bidirectional(L.GRU(2, return_sequences=True)),
             L.Bidirectional(L.LSTM(2, return_state=True), merge_mode="ave"),
         ],

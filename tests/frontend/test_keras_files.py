@@ -60,6 +60,15 @@ def test_operations_on_tensors_survive_saving():
     np.testing.assert_allclose(fx.load("net.keras")(ROWS), model(ROWS).detach(), atol=1e-6)
 
 
+def test_a_tied_output_feeds_its_state_though_it_is_not_kept():
+    x, h = keras.Input((6, 3), name="x"), keras.Input((3,), name="h_in")
+    total = L.Add(name="h_out")([L.GlobalAveragePooling1D()(x), h])
+    keras.Model([x, h], [L.ReLU(name="y")(total), total]).save("net.keras")
+    program = fx.load("net.keras", states={"h_in": "h_out"}, outputs=["y"])
+    expected = ROWS.mean(1, np.float64).cumsum(0).clip(0)
+    np.testing.assert_allclose(fx.compile(program, "formula")(ROWS), expected, atol=1e-6)
+
+
 @BOTH
 def test_a_lambda_is_refused_and_not_run(name):
     saved(name, L.Lambda(lambda x: (open("ran", "w").close(), x)[1], (6, 3), name="mine"))

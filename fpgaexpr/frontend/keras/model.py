@@ -36,10 +36,8 @@ class _Port:
 _Packer = Callable[[Sequence[Any]], Sequence[Any]]
 
 
-def trace(
-    model: Any, examples: Sequence[Any], options: LoadOptions
-) -> tuple[TracedModel, LoadOptions]:
-    """Trace a model or a layer on examples. Return it, and the options left to apply."""
+def trace(model: Any, examples: Sequence[Any], options: LoadOptions) -> TracedModel:
+    """Trace a model, or a single layer, in the shapes of an example of each input."""
     arrays = [_example_array(leaf) for leaf in _flatten_examples(model, examples)]
     parameters = inspect.signature(model.call).parameters.values()
     required = [p.name for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
@@ -56,11 +54,10 @@ def trace(
         if len(arrays) != len(graph.inputs):
             raise Error(f"the model has {len(graph.inputs)} input(s), and {len(arrays)} were given")
         shapes = {x.name: example.shape for x, example in zip(graph.inputs, arrays, strict=True)}
-        traced = _trace_graph(model, shapes, options, tuple(arrays))
-        return traced, options.without(["outputs"])
+        return _trace_graph(model, shapes, options, tuple(arrays))
     names = required if len(required) == len(arrays) else boundary.default_names("x", len(arrays))
     ports = [_Port(name, x.shape, x.dtype) for name, x in zip(names, arrays, strict=True)]
-    return _trace(model, ports, pack, (), tuple(arrays)), options
+    return _trace(model, ports, pack, (), tuple(arrays))
 
 
 def trace_saved(model: Any, options: LoadOptions) -> TracedModel:
@@ -72,7 +69,8 @@ def trace_saved(model: Any, options: LoadOptions) -> TracedModel:
     declared = {x.name: (x.shape[0] or 1, *x.shape[1:]) for x in graph.inputs}
     shapes: dict[str, Any] = declared | dict(options.shapes)
     if any(None in shape for shape in shapes.values()):
-        free = {name: shape for name, shape in shapes.items() if name not in options.constants}
+        taken = {*options.constants, *options.states}
+        free = {name: shape for name, shape in shapes.items() if name not in taken}
         raise OpenSizeError(free if any(None in shape for shape in free.values()) else shapes)
     return _trace_graph(model, shapes, options, None)
 
@@ -116,7 +114,8 @@ def _trace_graph(
     if options.outputs:
         inner = _inner_values(model)
         options.require_outputs(outputs, inner)
-        outputs = {name: (inner | outputs)[name] for name in options.outputs}
+        wanted = {name: (inner | outputs)[name] for name in options.outputs}
+        outputs = outputs | wanted if options.states else wanted  # a state needs its own output
     with _quietly(), _explaining_errors():
         # This runs the same layers on flat lists, whatever nesting the model itself wants.
         function = keras.Model(list(model.inputs), list(outputs.values()))
