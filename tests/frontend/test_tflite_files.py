@@ -213,6 +213,17 @@ def test_open_sizes_constants_and_inner_outputs(tmp_path):
         fx.load(path, outputs=["scale"], **options)
 
 
+def test_a_tied_quantised_port_is_a_state_in_its_own_format(tmp_path):
+    graph = Graph()
+    x, total = (graph.input((1, 2), "int8", (0.5, 3), name) for name in ("x", "total"))
+    new = graph.op("ADD", [x, total], graph.tensor((), "int8", (0.5, 3), "new"), "Add")
+    graph.returns(graph.op("RELU", [new], graph.tensor((), "int8", (0.5, 3), "y")), new)
+    program = fx.load(graph.save(tmp_path / "a.tflite"), states={"total": "new"}, outputs=["y"])
+    design, rows = fx.compile(program, "c"), np.tile([1.5, -1.0], (50, 1))
+    assert "The trace is within 0 of" in notes(design)
+    np.testing.assert_array_equal(design(rows), np.cumsum(rows, 0).clip(0, 62))
+
+
 def damaged(change):
     graph = dense()
     change(graph.own)

@@ -29,9 +29,10 @@ def load(path: Path, options: LoadOptions) -> TracedModel:
     file = read(path)
     graph, labels = file.subgraphs[0], _labels(file)
     options, kept_layers = _with_labels(options, graph, labels)
-    outputs = _chosen_outputs(graph, labels, options)
+    names, outputs = _chosen_outputs(graph, labels, options)
     positions = needed_operators(graph, outputs)
     used = {*outputs, *(index for p in positions for index in graph.operators[p].inputs)}
+    used.update(index for index in graph.inputs if labels[index] in options.states)
     ports = [index for index in graph.inputs if index in used or not options.outputs]
     inputs = [index for index in ports if labels[index] not in options.constants]
     if not inputs:
@@ -64,7 +65,6 @@ def load(path: Path, options: LoadOptions) -> TracedModel:
     walker.refusals.raise_if_any()
     _report_cleared_layers(variables, path)
 
-    names = options.outputs or [labels[index] for index in outputs]
     program = build_program(given, results, names, variables.states)
     program = program.with_formats(map(formats.get, inputs), map(formats.get, outputs))
     cleared = [index for tensors in variables.cleared.values() for index in tensors]
@@ -79,7 +79,7 @@ def load(path: Path, options: LoadOptions) -> TracedModel:
         is_quantised=_is_quantised(graph, positions, inputs),
         rounds_its_own_way=any(graph.tensors[index].quantisation for index in values),
     )
-    return apply_options(traced, options.without(["shapes", "constants", "outputs"]))
+    return apply_options(traced, options.without(["shapes", "constants"]))
 
 
 def _labels(file: ModelFile) -> dict[int, str]:
@@ -123,13 +123,22 @@ def _with_labels(
     return renamed, layers
 
 
-def _chosen_outputs(graph: Subgraph, labels: Mapping[int, str], options: LoadOptions) -> list[int]:
-    """Return the tensors that the program gives: the model's outputs, or those that were named."""
+def _chosen_outputs(
+    graph: Subgraph, labels: Mapping[int, str], options: LoadOptions
+) -> tuple[list[str], list[int]]:
+    """Return the names and the tensors of the outputs: the model's own, or those that are named.
+
+    An output that feeds a state is always among them.
+    """
     indices = _indices_by_name(graph, labels)
     computed = {index for operator in graph.operators for index in operator.outputs}
     inner = [name for name, index in indices.items() if index in computed]
-    options.require_outputs([labels[index] for index in graph.outputs], inner)
-    return [indices[name] for name in options.outputs] or list(graph.outputs)
+    names = [labels[index] for index in graph.outputs]
+    options.require_outputs(names, inner)
+    if options.outputs:
+        tied = [name for name in names if name in options.states.values()]
+        names = list(dict.fromkeys([*options.outputs, *tied]))
+    return names, [indices[name] for name in names]
 
 
 def _input_shapes(

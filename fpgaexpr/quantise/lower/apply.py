@@ -61,6 +61,9 @@ class _Lowering:
         self._structure, self._choices, self._product_widths = structure, choices, rule
         self._shapes = {name: value.shape for name, value in structure.values.items()}
         self._formats = dict(choices.formats)
+        for source in (state.input for state in structure.states):
+            if source.format and source.format.is_short:  # it was a port, until `states` tied it
+                self._formats[source.name] = FixedFormat.of_port(source.format)
         for name, state in structure.state_writers.items():
             if state in self._formats:
                 self._inherit(name, state)
