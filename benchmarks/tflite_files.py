@@ -28,6 +28,7 @@ AS_ONNX = {
     "resnet8_int8": "resnet8",
     "vww_int8": "vww",
 }
+_SIMULATED_ROWS = 20
 
 
 def _measure(path: Path) -> tuple[fx.Design, list[object]]:
@@ -47,6 +48,15 @@ def _measure(path: Path) -> tuple[fx.Design, list[object]]:
     return design, [path.stem, len(found), f"{seconds:.2f}", *distances, same, right]
 
 
+def _simulate_verilog(path: Path) -> str:
+    """Say how many of a file's first rows give LiteRT's bytes in simulated Verilog."""
+    data = np.load(path.with_suffix(".npz"))
+    design = fx.compile(fx.load(path), "verilog")
+    found = design.simulate(data["stored"][:_SIMULATED_ROWS])
+    same = np.all(found == data["expected"][:_SIMULATED_ROWS], 1).sum()
+    return f"{path.stem} in Verilog: {same} of {len(found)} rows have LiteRT's bytes"
+
+
 def _report(files: Path, models: Path | None) -> None:
     rows, speeds = [], []
     for path in sorted(files.glob("*.tflite")):
@@ -63,6 +73,8 @@ def _report(files: Path, models: Path | None) -> None:
     print(table(header, rows) if rows else "skipped: no .tflite files")
     if speeds:
         print(table(["Cortex-M4", "cycles", "from ONNX", "ratio"], speeds))
+    if (path := files / "kws_int8.tflite").exists():
+        print(_simulate_verilog(path))
 
 
 def main(models: Path | None) -> None:

@@ -24,6 +24,7 @@ from ..calibrate.input_ranges import InputRanges
 from ..calibrate.statistics import SAFE_MARGIN, CalibrationStatistics
 from ..choices import Choices
 from ..lower.apply import apply_choices
+from ..lower.linear import Rescaling
 from ..lower.products import ProductWidths
 from .formats import FormatChooser
 
@@ -123,9 +124,11 @@ class QuantisationContext:
     def apply(self, choices: Choices) -> Lowered:
         """Return the integer program that the choices stand for."""
         number, widths = self.requirements.number, self.product_widths
-        lowered = apply_choices(
-            self.structure, self.statistics, choices, widths, number, not self.mode.is_hardware
-        )
+        # One tipped code in a deep network can move an output by more than a tolerance allows.
+        holds_values = number == "fixed" or self.requirements.tolerance is not None
+        is_strict = holds_values and self.structure.declares_ranges
+        rescaling = Rescaling(not self.mode.is_hardware, is_strict)
+        lowered = apply_choices(self.structure, self.statistics, choices, widths, number, rescaling)
         values = dict(lowered.values)
         for name, offset in self._offsets.items():
             values[name] = replace(values[name], zero_point=np.array(offset))

@@ -19,6 +19,7 @@ from ..analysis.expressions import compact, copied_load, peel_affine, reshape_co
 from ..analysis.structure import Structure
 from ..calibrate.statistics import CalibrationStatistics
 from ..choices import Choices, FixedFormat
+from .linear import Rescaling
 from .products import ProductWidths
 from .stage import LoweringContext, StageLowering
 
@@ -31,13 +32,13 @@ def apply_choices(
     choices: Choices,
     rule: WidthRule,
     number: str,
-    for_processor: bool,
+    rescaling: Rescaling,
 ) -> Lowered:
     """Return the integer form of the structure's program, with the encoding of every value.
 
     `rule` gives the widths inside each weighted sum, and `number` names the format.
     """
-    lowering, real = _Lowering(structure, stats, choices, rule, for_processor), structure.program
+    lowering, real = _Lowering(structure, stats, choices, rule, rescaling), structure.program
     return Lowered(
         lowering.program(real),
         number,
@@ -56,7 +57,7 @@ class _Lowering:
         stats: CalibrationStatistics,
         choices: Choices,
         rule: WidthRule,
-        for_processor: bool,
+        rescaling: Rescaling,
     ) -> None:
         self._structure, self._choices, self._product_widths = structure, choices, rule
         self._shapes = {name: value.shape for name, value in structure.values.items()}
@@ -72,7 +73,7 @@ class _Lowering:
                 self._formats[output.source] = FixedFormat.of_port(output.format)
         self._proved = proved = Intervals()
         self._context = LoweringContext(
-            self._shapes, self._formats, proved, stats, structure.sums, for_processor
+            self._shapes, self._formats, proved, stats, structure.sums, rescaling
         )
         self._namer = Namer(structure.values)
 

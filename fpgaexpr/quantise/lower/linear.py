@@ -22,6 +22,20 @@ _TRIED_FACTORS = 64  # by which a sum may be magnified to fill that word
 _SHORT_MULTIPLIER = 255  # a multiplier up to this is cheap, however wide its operand
 # The error that inexact multipliers may add to a result, in steps, for NEAR and for the others.
 _NEAR_SLACK, _EXACT_SLACK = 0.25, 2.0**-16
+_FINEST_SLACK = 2.0**-22  # which a multiplier of 31 bits can keep, for a byte
+
+
+@dataclass(frozen=True)
+class Rescaling:
+    """What a design asks of the arithmetic that requantises."""
+
+    for_processor: bool  # whether to prefer the forms that are fast with 32-bit registers
+    is_strict: bool  # whether hardly any input may tip one of the model's own quantisers
+
+    @property
+    def exact_slack(self) -> float:
+        """The error, in steps, that is allowed in front of such a quantiser."""
+        return _FINEST_SLACK if self.is_strict else _EXACT_SLACK
 
 
 class Rounding(Enum):
@@ -60,15 +74,12 @@ class ScaledSum:
 
 
 class IntegerBuilder:
-    """Builds the integer nodes of one stage, and knows the proved range of each.
-
-    `for_processor` prefers the forms that are fast with 32-bit registers.
-    """
+    """Builds the integer nodes of one stage, and knows the proved range of each."""
 
     def __init__(
-        self, stage: Stage, shapes: Mapping[str, Shape], found: Intervals, for_processor: bool
+        self, stage: Stage, shapes: Mapping[str, Shape], found: Intervals, rescaling: Rescaling
     ) -> None:
-        self.stage, self._shapes, self._for_processor = stage, shapes, for_processor
+        self.stage, self._shapes, self._rescaling = stage, shapes, rescaling
         self._scratch = Intervals(dict(found.values))
         self._known: dict[Expr, Interval] = {}
 
@@ -108,7 +119,7 @@ class IntegerBuilder:
     def times(self, node: Expr, values: ArrayLike) -> Expr:
         """Multiply a node by integers over the domain, by a shift or a choice if possible."""
         factor = self.constant(values, "scale")
-        if self._for_processor and node.op is Op.LT:
+        if self._rescaling.for_processor and node.op is Op.LT:
             return select(node, factor, 0)
         if factor.op is Op.CONST and factor.number > 0 and int(factor.number).bit_count() == 1:
             return shift_right(node, 1 - int(factor.number).bit_length())
@@ -143,7 +154,8 @@ class IntegerBuilder:
         if not terms:
             return self.constant(np.clip(np.floor(offset + 1e-9), target.low, target.high), "value")
 
-        slack = (_NEAR_SLACK if rounding is Rounding.NEAR else _EXACT_SLACK) / len(terms)
+        slack = _NEAR_SLACK if rounding is Rounding.NEAR else self._rescaling.exact_slack
+        slack /= len(terms)
         # A lone term need not be accurate where it saturates.
         useful = limit + np.abs(offset) if len(terms) == 1 else np.asarray(np.inf)
         headroom = WORD - int(np.ceil(np.log2(np.max(span + np.abs(offset)) + 1)))
@@ -157,7 +169,9 @@ class IntegerBuilder:
             for (used, m, own), (e, gain) in pairs
         )
         is_wide = np.max(span + np.abs(offset)) * 2.0**shift >= _REGISTER
-        is_slow = self._for_processor and rounding is Rounding.EVEN and is_wide and not exact
+        is_slow = (
+            self._rescaling.for_processor and rounding is Rounding.EVEN and is_wide and not exact
+        )
         if is_slow and (result := self._high_word_product(terms, offset, limit)) is not None:
             return self.clamp(result, target.low, target.high)
         if rounding is Rounding.DOWN and not exact:
@@ -174,7 +188,7 @@ class IntegerBuilder:
         self, terms: Mapping[Expr, Array], offset: Array, limit: Array
     ) -> Expr | None:
         """Return the floor of a scaled sum as `(total * multiplier) >> shift`, with a shift of 32
-        or more, or None if that cannot be as accurate as `_EXACT_SLACK` within `limit`.
+        or more, or None if that cannot be as accurate as asked within `limit`.
 
         The total is in units of the widest term's gain, magnified to fill a register, and has the
         offset in it. So there is no 64-bit addition or shift, and one instruction gives the result.
@@ -198,7 +212,7 @@ class IntegerBuilder:
             gain = unit / factor
             error = sum(_rounding_error(r * factor, 0) * sizes[e] for e, r in ratios.items()) * gain
             error = error + gain / 2 + _rounding_error(gain, shift) / gain * limit
-            if 32 <= shift <= WORD and np.max(error) <= _EXACT_SLACK:
+            if 32 <= shift <= WORD and np.max(error) <= self._rescaling.exact_slack:
                 total = self._weighted_total([(e, np.rint(r * factor)) for e, r in ratios.items()])
                 total = self.plus(total, np.rint(offset / gain))
                 return self.times(total, np.rint(gain * 2.0**shift)) >> shift

@@ -53,7 +53,7 @@ from ..choices import FixedFormat, Weights
 from .butterflies import lower_butterfly
 from .forests import lower_forest, round_leaves
 from .functions import approximate, divide, find_active_range
-from .linear import WORD, IntegerBuilder, Rounding, ScaledSum
+from .linear import WORD, IntegerBuilder, Rescaling, Rounding, ScaledSum
 from .magnitudes import FACTOR_BITS, WIDEST_POWER, Magnitudes
 from .products import ProductWidths, round_and_sum, sum_over_terms, sum_with_weights
 
@@ -76,7 +76,7 @@ class LoweringContext:
     intervals: Intervals
     statistics: CalibrationStatistics
     sums: Mapping[str, tuple[WeightedSum, ...]]  # the weighted sums in each stage
-    for_processor: bool
+    rescaling: Rescaling
 
 
 class StageLowering:
@@ -91,9 +91,7 @@ class StageLowering:
     ) -> None:
         self._stage, self._context, self._widths, self._weights = stage, context, widths, weights
         self._sums = {product.node: product for product in context.sums.get(stage.name, ())}
-        self.builder = IntegerBuilder(
-            stage, context.shapes, context.intervals, context.for_processor
-        )
+        self.builder = IntegerBuilder(stage, context.shapes, context.intervals, context.rescaling)
         self._sizes = Magnitudes(stage, context.statistics)
         self._built: dict[Expr, tuple[Array, ScaledSum]] = {}  # with the scale that was asked for
         self._integers: dict[Expr, Expr] = {}
