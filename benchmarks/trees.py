@@ -7,6 +7,7 @@ training. It returns only the label, by majority vote, while ours also gives the
 
 from __future__ import annotations
 
+import gc
 import tempfile
 import time
 import warnings
@@ -62,7 +63,10 @@ def emulate(folder: Path, manifest, rows: np.ndarray, wanted: np.ndarray) -> Cos
     options = ["-O2", f"-I{emlearn.includedir}"]
     job = _BuiltOnce(folder, manifest, compilers.cross(CPU), options, folder)
     records = (to_records([row[None]], [manifest.inputs[0].dtype]) for row in rows)
-    traces = [machine.execute(job, [record]) for record in records]
+    traces = []
+    for record in records:
+        traces.append(machine.execute(job, [record]))
+        gc.collect()  # each emulator holds a gigabyte of address space until it is collected
     labels = [np.frombuffer(t.results[0], manifest.outputs[0].dtype, 1)[0] for t in traces]
     cycles = round(np.mean([trace.cycles.total() for trace in traces]))
     return Cost(cycles, traces[0].flash_bytes, float(np.mean(labels == wanted)))
@@ -130,6 +134,7 @@ def main(models: Path | None) -> None:
         print(f"skipped: {missing}")
         return
     warnings.simplefilter("ignore")  # that the data sets have few samples
+    gc.freeze()  # so that the collections skip the imported modules
     found = {(name, *size): compare(name, *size) for name in DATA for size in FORESTS}
     sides = list(next(iter(found.values())))
     rows = [

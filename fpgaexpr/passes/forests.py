@@ -11,7 +11,6 @@ from functools import partial, reduce
 import numpy as np
 
 from ..ir import Array, Axis, Expr, Load, Op, Program, Stage, Table, Type
-from ..ir.affine import Affine
 from ..ir.expr import apply, const, forest_sum, index, load, lookup, select, walk
 from ..ir.forest import Forest, ordered_keys
 from ..ir.names import Namer
@@ -186,18 +185,20 @@ def _on_keys(node: Expr, add: _AddStage) -> Expr:
     keyed = {}
     for (source, size), count in Counter((x.source, math.prod(x.view)) for x in reads).items():
         if count > 1:
-            side, element = Axis("side", len(used_sides)), Axis("i", size)
-            goes_left = index(side) if side.size > 1 else const(used_sides[0], Type.INT)
-            value = _key(load(Load.of(source, (size,), [element]), type), goes_left)
-            axes = (side, element) if side.size > 1 else (element,)
-            keyed[source] = partial(Load.of, add("keys", axes, value).source, (side.size * size,))
+            element, side = Axis("i", size), Axis("side", len(used_sides))
+            x = load(Load.of(source, (size,), [element]), type)
+            value, axes = _key(x, used_sides[0]), [element]
+            if side.size > 1:
+                value = select(apply(Op.LT, index(side), 1), value, _key(x, used_sides[1]))
+                axes.append(side)
+            keyed[source] = partial(Load.of, add("keys", tuple(axes), value).source, (side.size * size,))
 
     def key(feature: int, side: int) -> Expr:
         x = features[feature]
         if not is_plain[feature] or x.load.source not in keyed:
-            return _key(x, const(side, Type.INT))
-        start = Affine.of(used_sides.index(side) * math.prod(x.load.view))
-        return load(keyed[x.load.source]([start + x.load.address]), Type.INT)
+            return _key(x, side)
+        place = x.load.address * len(used_sides) + used_sides.index(side)
+        return load(keyed[x.load.source]([place]), Type.INT)
 
     changed = replace(
         forest.with_values(ordered_keys(forest.thresholds.data), Type.INT, forest.leaves),
@@ -207,15 +208,11 @@ def _on_keys(node: Expr, add: _AddStage) -> Expr:
     return forest_sum(changed, column, [key(*divmod(pair, 2)) for pair in pairs.tolist()])
 
 
-def _key(x: Expr, nan_goes_left: Expr) -> Expr:
+def _key(x: Expr, nan_goes_left: int) -> Expr:
     """Compute `ordered_keys` of a float. A NaN gets the least key or the greatest."""
     greatest = (1 << 8 * x.type.dtype.itemsize - 1) - 1
     infinity = int(ordered_keys(np.array(np.inf, x.type.dtype)))
     bits = Expr(Op.TO_BITS, Type.INT, (x,))
     size = bits & greatest
-    if nan_goes_left.op is Op.CONST:
-        for_nan = const(-greatest if nan_goes_left.number else greatest, Type.INT)
-    else:
-        for_nan = select(nan_goes_left, -greatest, greatest)
     signed = select(apply(Op.LT, greatest, bits), -size, size)
-    return select(apply(Op.LT, infinity, size), for_nan, signed)
+    return select(apply(Op.LT, infinity, size), -greatest if nan_goes_left else greatest, signed)

@@ -109,9 +109,10 @@ def pair_signs(classes: int) -> Array:
 
 def count_votes(scores: Tracer, classes: int) -> Tracer:
     """Return how many of its pairs each class wins. A positive score is a win for the first."""
-    signs = pair_signs(classes).astype(np.int64)
-    wins = linear(pw.greater(scores, 0.0), Tracer.constant(signs, "pairs"), role="votes")
-    return pw.add(wins, np.sum(signs < 0, 1))
+    signs = pair_signs(classes)
+    own_pairs = np.nonzero(signs)[1].reshape(classes, -1)
+    is_first = np.take_along_axis(signs, own_pairs, 1) > 0
+    return total(pw.equal(take(pw.greater(scores, 0.0), own_pairs, 1), is_first), 2, role="votes")
 
 
 def couple_pairs(scores: Tracer, slopes: Array, offsets: Array, classes: int) -> Tracer:
