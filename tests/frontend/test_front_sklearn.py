@@ -12,6 +12,7 @@ from sklearn import (
     linear_model,
     naive_bayes,
     preprocessing,
+    random_projection,
     svm,
     tree,
 )
@@ -77,7 +78,7 @@ REGRESSORS = [
     linear_model.Ridge(),
     scaled(linear_model.SGDRegressor(random_state=0)),
     linear_model.PoissonRegressor(),
-    scaled(svm.SVR()),
+    *(scaled(kind()) for kind in (svm.SVR, svm.NuSVR, svm.LinearSVR)),
     scaled(MLPRegressor(hidden_layer_sizes=(5,), max_iter=20, random_state=0)),
     tree.DecisionTreeRegressor(random_state=0),
     ensemble.RandomForestRegressor(**FEW),
@@ -100,6 +101,8 @@ TRANSFORMERS = [
     preprocessing.FunctionTransformer(np.log1p),
     SimpleImputer(missing_values=0, add_indicator=True),
     make_union(decomposition.PCA(2, whiten=True), decomposition.TruncatedSVD(2)),
+    decomposition.IncrementalPCA(2),
+    random_projection.SparseRandomProjection(3, random_state=0),
     feature_selection.SelectKBest(k=2),
     make_pipeline(discriminant_analysis.LinearDiscriminantAnalysis(), linear_model.Ridge()),
 ]

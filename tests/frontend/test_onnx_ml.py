@@ -31,7 +31,7 @@ def run_both(model, rows, folder):
     ]
     design = fx.compile(fx.load(folder / "model.onnx"), "c", samples=np.nan_to_num(rows))
     assert "not checked" not in str(design)
-    ours = design.simulate(rows)
+    ours = design(rows)
     return theirs, ours if isinstance(ours, tuple) else (ours,)
 
 

@@ -14,6 +14,8 @@ from .node import OnnxNode
 
 FLOAT_TYPE = "#float_type"  # an attribute that is added to each node: the type of the inputs
 
+_MOST_TARGETS = 1 << 14  # since every leaf is given a value for each
+
 # The tests of a split, in the order in which opset 5 numbers them.
 _MODES = [f"BRANCH_{test}" for test in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ", "MEMBER")]
 _AT_MOST, _BELOW, _AT_LEAST, _ABOVE, _EQUAL, _UNEQUAL, _MEMBER = range(len(_MODES))
@@ -71,6 +73,8 @@ def numbered_trees(node: OnnxNode) -> TreeNodes:
     sets = dict(
         zip(np.flatnonzero(modes == _MEMBER).tolist(), (x[:-1] for x in groups[:-1]), strict=True)
     )
+    if not all(map(len, sets.values())):
+        raise ValueError("a test of membership has no members")
     roots, thresholds = np.array(_integers(node, "tree_roots")), numbers(node, "nodes_splits")
     if np.any((modes < 0) | (modes >= len(_MODES))) or np.any(roots < 0):
         raise ValueError("a tree has an unknown mode or root")
@@ -85,6 +89,8 @@ def _leaf_values(
     count: int, columns: int, owners: Array, targets: Sequence[int], weights: Array
 ) -> Array:
     """Return `(count, columns)`, with each weight added at its node and its target."""
+    if columns > _MOST_TARGETS:
+        raise ValueError(f"it has {columns:,} targets, past the limit of {_MOST_TARGETS:,}")
     if min(targets) < 0:
         raise ValueError("a leaf has a negative target")
     values = np.zeros(check_shape([count, columns]))
