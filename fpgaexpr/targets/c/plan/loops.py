@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from ....device.cpu import Cpu
-from ....ir import Stage, Table, Type
+from ....ir import Op, Stage, Table, Type
 from ....ir.affine import extent
 from ....ir.domain import gather
 from ....ir.expr import element, walk
@@ -20,6 +20,7 @@ from .walks import plan_walk
 _MOST_UNROLLED_TERMS = 32  # of a reduction that is written out, so that the loop around vectorises
 # Without vectors, unrolling costs flash, so only small things are unrolled.
 _WIDEST_UNROLLED_WINDOW = 7  # terms
+_LONGEST_UNROLLED_ARGMAX = 16  # scores; beside a small forest, its loops are a third of the time
 _LARGEST_UNROLLED_EXPRESSION = 24  # nodes
 
 
@@ -32,7 +33,8 @@ def tune_loops(nest: Nest, cpu: Cpu, buffers: Mapping[str, Buffer], most_scratch
     stage = nest.stage
     if stage.forests:
         walks = (plan_walk(node, nest.reads, nest.ranges, buffers, cpu) for node in stage.forests)
-        return replace(nest, walks=tuple(walks))
+        lanes = cpu.epilogue_lanes if _most_lanes(stage, cpu) > 1 else 1
+        return replace(nest, walks=tuple(walks), lanes=lanes)
     if branches := Branches.find(stage, nest.loops):
         return replace(nest, branches=branches)
     width = _most_lanes(stage, cpu)
@@ -49,6 +51,9 @@ def tune_loops(nest: Nest, cpu: Cpu, buffers: Mapping[str, Buffer], most_scratch
         loops = tuple(sorted(loops, key=lambda axis: axis not in tabled))
         if width > 1 and nest.inner and nest.inner[-1].size <= _WIDEST_UNROLLED_WINDOW:
             unrolled = len(nest.inner) if terms <= _WIDEST_UNROLLED_WINDOW else 1
+        only_compares = all(node.op in (Op.LARGEST, Op.SMALLEST) for node in stage.reductions)
+        if width > 1 and not stage.axes and only_compares and terms <= _LONGEST_UNROLLED_ARGMAX:
+            unrolled = len(nest.inner)
     size = loops[-1].size if loops else 1
     strips = math.ceil(size / width)  # as few as the width allows, and then as even as can be
     return replace(nest, unrolled=unrolled, loops=loops, lanes=math.ceil(size / strips))
@@ -56,7 +61,7 @@ def tune_loops(nest: Nest, cpu: Cpu, buffers: Mapping[str, Buffer], most_scratch
 
 def _most_lanes(stage: Stage, cpu: Cpu) -> int:
     """Return the most lanes that pay, which is 1 where looping costs little beside arithmetic."""
-    nodes = list(walk(stage.value))
+    nodes = list(walk(stage.value, stop=lambda node: node.op is Op.FOREST))
     in_hardware = all(n.type is Type.INT or n.type.value in cpu.hardware_floats for n in nodes)
     is_cheap = in_hardware and len(nodes) <= _LARGEST_UNROLLED_EXPRESSION
     return cpu.lanes if cpu.vectorises or is_cheap else 1
