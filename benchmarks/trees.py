@@ -31,7 +31,7 @@ from fpgaexpr.toolchain import compilers
 
 CPU, ROWS = "cortex-m4", 20
 DATA = ("wine", "breast_cancer", "digits")
-FORESTS = ((10, None), (20, 6), (50, None))  # trees, and their greatest depth
+FORESTS = ((10, None), (20, 6), (100, None))  # trees, and their greatest depth
 PEERS = (("inline", "int16"), ("loadable", "int16"), ("inline", "float32"))
 NUMBERS = ("int8", "fixed", "float32")
 

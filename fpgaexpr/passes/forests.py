@@ -209,10 +209,10 @@ def _on_keys(node: Expr, add: _AddStage) -> Expr:
 
 
 def _key(x: Expr, nan_goes_left: int) -> Expr:
-    """Compute `ordered_keys` of a float. A NaN gets the least key or the greatest."""
+    """Compute `ordered_keys` of a float. A NaN gets a key beyond either infinity."""
     greatest = (1 << 8 * x.type.dtype.itemsize - 1) - 1
     infinity = int(ordered_keys(np.array(np.inf, x.type.dtype)))
     bits = Expr(Op.TO_BITS, Type.INT, (x,))
     size = bits & greatest
     signed = select(apply(Op.LT, greatest, bits), -size, size)
-    return select(apply(Op.LT, infinity, size), -greatest if nan_goes_left else greatest, signed)
+    return select(apply(Op.LT, infinity, size), -size if nan_goes_left else size, signed)

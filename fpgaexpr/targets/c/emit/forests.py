@@ -111,6 +111,7 @@ def _table_walk(unit: TranslationUnit, walk: Walk) -> Text:
             elif columns == 1:
                 add("0", "-next")
             else:
-                with text.loops([("column", columns)]):
+                hint = unit.helper("unroll") if unit.cpu.epilogue_lanes > 1 else ""
+                with text.loops([("column", columns)], hint):
                     add("column", f"column - {columns} * next")
     return text
