@@ -191,7 +191,9 @@ def _on_keys(node: Expr, add: _AddStage) -> Expr:
             if side.size > 1:
                 value = select(apply(Op.LT, index(side), 1), value, _key(x, used_sides[1]))
                 axes.append(side)
-            keyed[source] = partial(Load.of, add("keys", tuple(axes), value).source, (side.size * size,))
+            keyed[source] = partial(
+                Load.of, add("keys", tuple(axes), value).source, (side.size * size,)
+            )
 
     def key(feature: int, side: int) -> Expr:
         x = features[feature]

@@ -68,9 +68,7 @@ def test_a_stored_forest_gives_the_same_bits_on_another_target(name, number, tar
     first = fx.compile(fx.trace(fitted(name, 60), X[:1]), "c", number=number, samples=X[:500])
     first.write(tmp_path / "first")
     second = fx.Design.read(tmp_path / "first").retarget(target)
-    np.testing.assert_equal(
-        run_files(second, X[500:600]), first.simulate(X[500:600])
-    )
+    np.testing.assert_equal(run_files(second, X[500:600]), first.simulate(X[500:600]))
     if target == "verilog":
         assert second.manifest["interval"] == 1
 
@@ -112,9 +110,7 @@ def test_float32_decides_as_scikit_learn_on_both_sides_of_every_threshold():
             rows.append(X[paths[:, split].argmax()].copy())
             rows[-1][tree.feature[split]] = value
     design = fx.compile(fx.trace(model, X[:1]), "c")
-    np.testing.assert_array_equal(
-        run_files(design, np.array(rows))[0], model.predict(rows)
-    )
+    np.testing.assert_array_equal(run_files(design, np.array(rows))[0], model.predict(rows))
 
 
 def test_values_that_are_thresholds_keep_their_side_in_fixed_point():
