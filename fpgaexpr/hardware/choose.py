@@ -8,6 +8,7 @@ from ..device.fpga import ULTRASCALE_PLUS
 from ..floats import lower_floats
 from ..ir import Program, Scan
 from ..ir.affine import extent
+from ..ir.delay import find_delay_lines
 from ..ir.unroll import count_scalar_operations
 from ..mode import Architecture, Mode
 from ..passes.butterflies import has_spectrum
@@ -28,7 +29,7 @@ def choose_mode(model: Program, request: Request) -> Mode:
     generic = replace(ULTRASCALE_PLUS, dsp=request.dsp, lut_inputs=request.lut_inputs)
     mode = Mode(
         Architecture.FOLDED,
-        can_unroll=not model.states and domain_points(model) <= _MOST_UNROLLED_LANES,
+        can_unroll=has_only_delays(model) and domain_points(model) <= _MOST_UNROLLED_LANES,
         lanes=request.lanes,
         device=board.device if board else generic,
         dsp=request.dsp,
@@ -43,9 +44,14 @@ def choose_mode(model: Program, request: Request) -> Mode:
     return mode
 
 
+def has_only_delays(model: Program) -> bool:
+    """Return whether a pipeline can keep the model's states and take an inference every clock."""
+    return sum(line.starts_evenly for line in find_delay_lines(model).values()) == len(model.states)
+
+
 def is_small(model: Program, number: str) -> bool:
     """Return whether the model is small enough to unroll when the user gives no interval."""
-    if model.states or any(isinstance(node, Scan) for node in model.nodes):
+    if not has_only_delays(model) or any(isinstance(node, Scan) for node in model.nodes):
         return False  # unrolled, a recurrence would grow with its length
     if has_spectrum(model):
         return False  # its values are wide, so a few thousand products take 200,000 LUTs
@@ -60,7 +66,9 @@ def is_small(model: Program, number: str) -> bool:
 
 def domain_points(program: Program) -> int:
     """Return the number of points in all the stages' domains. Unrolled, each takes a lane."""
+    lines = find_delay_lines(program)
+    nodes = (lines[node.name].newest if node.name in lines else node for node in program.nodes)
     return sum(
         node.length * domain_points(node.step) if isinstance(node, Scan) else extent(node.domain)
-        for node in program.nodes
+        for node in nodes
     )

@@ -11,7 +11,7 @@ from ..device.capacity import CapacityError, describe_shortage, nonzero_weights,
 from ..errors import GoalError
 from ..ir import Program
 from ..mode import Infeasible, Mode, require_feasible
-from .choose import domain_points
+from .choose import domain_points, has_only_delays
 
 # The LUTs for each product in the smallest retuned designs, by the inputs of a LUT.
 _LEAST_LUTS_PER_PRODUCT = {4: 1.7, 6: 0.7}
@@ -165,7 +165,7 @@ def may_fit_unrolled(program: Program, board: Board) -> bool:
     device, weights = board.device, nonzero_weights(program)
     density = sum(weights.values()) / max(sum(table.data.size for table in weights), 1)
     luts = _LEAST_LUTS_PER_PRODUCT[device.lut_inputs] * density * program.multiply_accumulates
-    return not program.states and luts <= board.budget["lut"]
+    return has_only_delays(program) and luts <= board.budget["lut"]
 
 
 def likely_interval(program: Program, board: Board) -> int:

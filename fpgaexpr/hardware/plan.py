@@ -27,6 +27,7 @@ from ..passes.reversal import make_scans_forward
 from ..passes.split import isolate_reductions
 from .netlist.graph import Technology, full_range
 from .schedule.dataflow import build_dataflow
+from .schedule.delays import cut_sparse_lines
 from .schedule.folded import Folded
 from .schedule.rates import Rates, size_buffers
 from .schedule.search import fold_to_interval
@@ -98,6 +99,7 @@ def prepare_for_streaming(program: Program) -> Layout:
         ("isolate_reductions", isolate_reductions),
     ]
     after_layout: list[Pass] = [
+        ("cut_sparse_lines", cut_sparse_lines),
         ("merge_reduction_axes", merge_reduction_axes),
         ("make_scans_forward", make_scans_forward),
     ]

@@ -84,6 +84,9 @@ def take_inventory(design: Unrolled | Folded) -> dict[str, Inventory]:
         parts = _netlist(block.net, block.timing, block.results.values())
         lanes = block.stage.multiply_accumulates
         blocks[block.stage.name].append(_with_lanes(parts, block.stage, lanes))
+    for delay in design.delays:
+        width = sum(map(design.wiring.bits, delay.results))
+        blocks[delay.line].append(_delay(delay.inferences, width))
     # Each output waits for the slowest, and then passes a skid buffer.
     ports, outputs = Inventory(), design.program.outputs
     for signal in {s for output in outputs for s in design.values[output.source]} & {*design.ready}:
@@ -121,7 +124,22 @@ def _folded_stage(unit: FoldedStage) -> Inventory:
     parts.counts[Feature.COUNTER_BITS] += sum(bit_width(each.low, each.high) for each in counters)
     if len(paths) > 1 and unit.plan.results > unit.plan.beat:  # the sums wait for their turn
         parts.counts[Feature.LATER_REGISTERS] += sum(map(main.net.bits, main.results))
+    if delay := unit.task.delay:
+        beat, bits = unit.stream.beat, unit.stream.bits
+        words = delay.inferences * delay.line.frame_size // beat
+        parts = combine([parts, _delay(words, beat * bits)])
     return _with_lanes(parts, unit.task.stage, unit.plan.multipliers)
+
+
+def _delay(words: int, width: int) -> Inventory:
+    """Return a delay: one register, or else a ring, its counter and the choice of a first value."""
+    parts = Inventory(buffer_bits=words * width)
+    if words == 1:
+        parts.counts[Feature.LATER_REGISTERS] = width
+    else:
+        parts.memories.append(Memory(words, width, True))
+        parts.counts |= {Feature.COUNTER_BITS: words.bit_length(), Feature.GATE_BITS: width}
+    return parts
 
 
 def _control(actor: Actor) -> Inventory:

@@ -7,7 +7,7 @@ previous step's result.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 import networkx as nx
@@ -20,6 +20,7 @@ from ...passes.renaming import redirect_loads
 from ..netlist.encodings import tabulate, to_encodings, wire_intervals
 from ..netlist.graph import Range, Technology
 from ..netlist.operators import accumulation_clocks
+from .delays import PlainDelay, find_plain_delays
 
 # 1 while a task works on its first frame since the reset. It is a flag, and not a stream.
 FRESH = load(Load("fresh", (), ()), Type.INT)
@@ -39,6 +40,7 @@ class Task:
     carried: bool = False  # the feedback is a frame late; otherwise a step of the first axis late
     needs_full_beats: bool = False  # a port or a recurrence cannot take a partly filled beat
     accumulation_clocks: int = 1  # clocks between two terms of one reduction; more for floats
+    delay: PlainDelay | None = None  # that the results pass through
 
     @property
     def loads(self) -> tuple[Load, ...]:
@@ -77,16 +79,17 @@ class Dataflow:
 def build_dataflow(program: Program, technology: Technology) -> Dataflow:
     """Return the tasks that a program's outputs depend on. Its scans must all run forwards."""
     flow = Dataflow(program, wire_intervals(program), technology)
-    builder = _TaskBuilder(flow)
+    builder = _TaskBuilder(flow, find_plain_delays(program))
     for state in program.states:
-        builder.add_state(state)
+        if state.next not in builder.delays:
+            builder.add_state(state)
     builder.add(program, 1)
     streams = {name: flow.stream(name) for name in flow.aliases}
     tasks = []
     for task in flow.tasks:
         stage = replace(task.stage, value=redirect_loads(task.stage.value, streams))
         feedback = task.feedback and flow.stream(task.feedback)
-        full = bool(feedback) or stage.name in flow.outputs
+        full = bool(feedback or task.delay) or stage.name in flow.outputs
         tasks.append(replace(task, stage=stage, feedback=feedback, needs_full_beats=full))
         for table in (flow.proved.nodes, flow.proved.partials):
             known = table.get(stage.name, {})
@@ -114,6 +117,7 @@ class _TaskBuilder:
     """
 
     flow: Dataflow
+    delays: Mapping[str, PlainDelay]
     constants: dict[str, Table] = field(default_factory=dict)
 
     def add(self, program: Program, repeats: int) -> None:
@@ -121,6 +125,11 @@ class _TaskBuilder:
         for node in program.nodes:
             if isinstance(node, Scan):
                 self._add_scan(node, repeats)
+                continue
+            if delay := self.delays.get(node.name):
+                self.flow.tasks.append(Task(delay.line.newest, delay=delay))
+                self.flow.aliases[delay.result] = node.name
+            if delay or node.name in self.flow.aliases:
                 continue
             clocks = [accumulation_clocks(n, self.flow.technology) for n in node.reductions]
             self.flow.tasks.append(Task(node, repeats, accumulation_clocks=max(clocks, default=1)))

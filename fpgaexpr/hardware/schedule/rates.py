@@ -94,13 +94,27 @@ def _run_until_steady(
     return None
 
 
+def _free_running(actors: Sequence[Actor]) -> set[int]:
+    """Return the positions of the actors that read nothing but states that no input reaches."""
+    fed = set(actors[0].writes)
+    for _ in range(1 + sum(edge.prefilled for actor in actors for edge in actor.reads)):
+        for actor in actors:
+            fed.update(actor.writes if any(edge.stream in fed for edge in actor.reads) else ())
+    return {
+        position
+        for position, actor in enumerate(actors)
+        if all(edge.prefilled and edge.stream not in fed for edge in actor.reads)
+    }
+
+
 def flow_times(
     actors: Sequence[Actor], frames: int, pace: int = 0, bounded: bool = False
 ) -> tuple[Array, Array]:
     """Return the clock in which each actor ends each frame, and the most that each edge holds.
 
-    With `pace`, actors that read nothing spread each frame over that many clocks. Buffers have
-    their real depths only if `bounded`. This packs the design into the arrays of `tokens.simulate`.
+    With `pace`, actors that no input holds back spread each frame over that many clocks. Buffers
+    have their real depths only if `bounded`. This packs the design into the arrays of
+    `tokens.simulate`.
     """
     from .tokens import ACTOR, EDGE, NEVER, simulate  # Numba is slow to import
 
@@ -122,7 +136,10 @@ def flow_times(
             completing.append([loop in stream.completing for loop in nest])
             needed_steps.append(loop_steps(window.needed, nests[reader]))
             dead_steps.append(loop_steps(window.dead, nests[reader]))
-    records = np.array([(actor.rounds, pace > 0 and not actor.reads) for actor in actors], ACTOR)
+    free = _free_running(actors)
+    records = np.array(
+        [(actor.rounds, pace > 0 and n in free) for n, actor in enumerate(actors)], ACTOR
+    )
     sizes = np.array([[loop.size for loop in nest] for nest in nests])
     by_loop = np.array(completing), np.array(needed_steps), np.array(dead_steps)
     ends, peaks = simulate(records, sizes, np.array(edges, EDGE), *by_loop, pace, frames)

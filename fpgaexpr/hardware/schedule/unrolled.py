@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from ...ir import Array, Expr, Op, Program, Scan, Stage, Table
+from ...ir.delay import DelayLine, find_delay_lines
 from ...ir.domain import gather, positions
 from ...ir.expr import walk
 from ...ir.intervals import Intervals
 from ..netlist.encodings import to_encodings, wire_intervals
-from ..netlist.graph import Moment, Netlist, Technology, Timing
+from ..netlist.graph import Moment, Netlist, Technology, Timing, hull
 from ..netlist.operators import Expansion
-from ..netlist.pipeline import schedule_asap
+from ..netlist.pipeline import MEMORY_OUTPUT_DELAY, schedule_asap
 
 _PERIOD = 5.4  # the logic depth of four short adders
 _BISECTIONS = 4  # of the logic depth, which leave it within a few per cent of the least
@@ -32,20 +34,75 @@ class UnrolledStage:
 
 
 @dataclass(frozen=True, eq=False)
+class UnrolledDelay:
+    """A part of a delay line. Its `results` are its `sources` of so many inferences before.
+
+    It moves when an inference reaches its `clock`, so gaps between inferences do not disturb it.
+    """
+
+    line: str
+    name: str
+    inferences: int
+    sources: tuple[Expr, ...]
+    results: tuple[Expr, ...]
+    initial: tuple[int, ...]  # the results after a reset
+    clock: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class _Line:
+    """A delay line before it is known which of its elements are read."""
+
+    name: str
+    signals: Array  # `(frames, elements)`, the oldest frame first
+    initial: Array  # of one frame
+
+    def cut(self, wanted: set[Expr]) -> list[UnrolledDelay]:
+        """Return the delays between the frames that have `wanted` signals, the oldest first."""
+        older = self.signals[:-1]
+        is_read = np.vectorize(lambda x: x in wanted and x.op is not Op.CONST, [bool])(older)
+        frames = [*np.flatnonzero(is_read.any(1)).tolist(), len(older)]
+        delays = []
+        for frame, later in itertools.pairwise(frames):
+            kept = is_read[: frame + 1].any(0)
+            sources, results = (tuple(self.signals[n][kept]) for n in (later, frame))
+            name, initial = (
+                f"{self.name}_ago{len(older) - frame}",
+                tuple(map(int, self.initial[kept])),
+            )
+            delays.append(UnrolledDelay(self.name, name, later - frame, sources, results, initial))
+        return delays
+
+
+Part = UnrolledStage | UnrolledDelay
+
+
+@dataclass(frozen=True, eq=False)
 class Unrolled:
     """An unrolled design: a netlist for each stage, joined by named signals."""
 
     program: Program
     wiring: Netlist  # has a port for each signal between stages, and so knows its range
     values: dict[str, Array]  # the signal or constant for each element of each value
-    blocks: tuple[UnrolledStage, ...]
+    parts: tuple[Part, ...]  # each after those that it reads
     ready: dict[Expr, Moment]  # of each signal that an output depends on
     latency: int
 
+    @property
+    def blocks(self) -> tuple[UnrolledStage, ...]:
+        return tuple(part for part in self.parts if isinstance(part, UnrolledStage))
+
+    @property
+    def delays(self) -> tuple[UnrolledDelay, ...]:
+        return tuple(part for part in self.parts if isinstance(part, UnrolledDelay))
+
 
 def unroll(program: Program, technology: Technology) -> Unrolled:
-    """Build and pipeline a program with a lane for every point of every stage."""
-    builder = _Builder(wire_intervals(program), Netlist(technology))
+    """Build and pipeline a program with a lane for every point of every stage.
+
+    Its only states may be delay lines.
+    """
+    builder = _Builder(wire_intervals(program), Netlist(technology), find_delay_lines(program))
     sources = []
     for source in program.inputs:
         limits = builder.proved.values[source.name]
@@ -59,8 +116,14 @@ def unroll(program: Program, technology: Technology) -> Unrolled:
 
     def pipeline(period: float) -> Unrolled:
         ready: dict[Expr, Moment] = {signal: (0, 0.0) for source in sources for signal in source}
-        placed = []
+        placed: list[Part] = []
         for block in blocks:
+            if isinstance(block, UnrolledDelay):
+                clock = max((ready[x][0] for x in block.sources if x in ready), default=0)
+                depth = MEMORY_OUTPUT_DELAY if block.inferences > 1 else 0.0
+                ready.update(dict.fromkeys(block.results, (clock, depth)))
+                placed.append(replace(block, clock=clock))
+                continue
             timing = schedule_asap(block.net, block.results.values(), period, ready)
             ready.update({signal: timing.ready[root] for signal, root in block.results.items()})
             placed.append(replace(block, timing=timing))
@@ -79,9 +142,14 @@ def unroll(program: Program, technology: Technology) -> Unrolled:
     return best
 
 
-def _prune_stages(blocks: Sequence[UnrolledStage], wanted: set[Expr]) -> Iterator[UnrolledStage]:
+def _prune_stages(blocks: Sequence[UnrolledStage | _Line], wanted: set[Expr]) -> Iterator[Part]:
     """Yield the stages, last first, with only the results that the `wanted` signals need."""
     for block in reversed(blocks):
+        if isinstance(block, _Line):
+            delays = block.cut(wanted)
+            wanted.update(signal for delay in delays for signal in delay.sources)
+            yield from delays
+            continue
         results = {signal: root for signal, root in block.results.items() if signal in wanted}
         if results:
             wanted.update(node for node in walk(*results.values()) if not node.args)
@@ -94,19 +162,37 @@ class _Builder:
 
     proved: Intervals
     wiring: Netlist
-    blocks: list[UnrolledStage] = field(default_factory=list)
+    lines: Mapping[str, DelayLine]
+    blocks: list[UnrolledStage | _Line] = field(default_factory=list)
 
     def add_program(
         self, program: Program, sources: Sequence[Array], suffix: str
     ) -> dict[str, Array]:
         """Return the signals of each value. `suffix` tells the steps of a scan apart in names."""
-        values = {s.name: signals for s, signals in zip(program.sources, sources, strict=True)}
+        given = [*program.inputs, *(s.input for s in program.states if s.next not in self.lines)]
+        values = {source.name: signals for source, signals in zip(given, sources, strict=True)}
         for node in program.nodes:
-            if isinstance(node, Stage):
+            if node.name in self.lines:
+                values[node.name] = self._add_line(self.lines[node.name], values)
+            elif isinstance(node, Stage):
                 values[node.name] = self._add_stage(node, values, node.name + suffix)
             else:
                 values.update(zip(node.writes, self._add_scan(node, values, suffix), strict=True))
         return values
+
+    def _add_line(self, line: DelayLine, values: dict[str, Array]) -> Array:
+        """Add a delay line, and return a signal or a constant for each element of each frame."""
+        name, initial = line.stage.name, to_encodings(line.initial[-1], line.stage.type)
+        newest = self._add_stage(line.newest, values, f"{name}_newest")
+        ranges = [
+            hull([self.wiring.range(x), (int(n),) * 2])
+            for x, n in zip(newest, initial, strict=True)
+        ]
+        older = ranges * (line.frames - 1)
+        ports = [self.wiring.port(f"{name}_{i}", limits) for i, limits in enumerate(older)]
+        signals = np.array([*ports, *newest], object)
+        self.blocks.append(_Line(name, signals.reshape(line.frames, -1), initial))
+        return signals
 
     def _add_scan(self, scan: Scan, values: dict[str, Array], suffix: str) -> list[Array]:
         """Add a copy of the step for each time, and return the results and the final states."""

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from ...floats import expand_functions
 from ...hardware.plan import LaneAssignment
 from ...hardware.schedule.choice import schedules_by_lanes
 from ...hardware.schedule.dataflow import Task
+from ...hardware.schedule.delays import PlainDelay, find_plain_delays
 from ...hardware.schedule.loops import Schedule
 from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
 from ...ir import Input, Layer, Node, Output, Program, Scan, Stage
@@ -55,6 +57,11 @@ class Planning:
         in_order = dict.fromkeys(stage.reduce_axes, 1)
         return next(schedules_by_lanes(Task(stage), clocks, in_order)), _UNSCHEDULED_LATENCY
 
+    @cached_property
+    def delays(self) -> dict[str, PlainDelay]:
+        """Return the plain delays, by the names of their lines."""
+        return find_plain_delays(self.program)
+
     def input_beats(self) -> list[int]:
         """Return the elements in one beat of each input."""
         design = self.lanes.design
@@ -70,12 +77,13 @@ def _unrolled_schedule(block: UnrolledStage) -> tuple[Schedule, int]:
     return Schedule(stage, {axis: axis.size for axis in stage.domain}), max(clocks, 1)
 
 
-def wrap_states_in_scan(program: Program) -> list[Node]:
+def wrap_states_in_scan(program: Program, delays: Mapping[str, PlainDelay]) -> list[Node]:
     """Return the nodes, with those between a state and a next state made a scan of one step.
 
     Tasks of one region may not feed each other back, so the whole loop must be one task. The scan
     has no initial values, because its states last from one inference to the next.
     """
+    program = _without_plain_delays(program, delays)
     if not program.states:
         return list(program.nodes)
     stateful = {state.input.name for state in program.states}
@@ -98,6 +106,16 @@ def wrap_states_in_scan(program: Program) -> list[Node]:
     step = Program(inputs, tuple(inside), outputs, program.states)
     loop = Scan("state", step, 1, False, tuple(given), (), tuple(results), (), Layer("state"))
     return [*before, loop, *after]
+
+
+def _without_plain_delays(program: Program, delays: Mapping[str, PlainDelay]) -> Program:
+    """Return the program with each plain delay as a copy, since its task keeps its own frames."""
+    copies = {
+        delay.result: replace(delay.line.newest, name=delay.result) for delay in delays.values()
+    }
+    nodes = tuple(copies.get(node.name, node) for node in program.nodes if node.name not in delays)
+    states = tuple(state for state in program.states if state.next not in delays)
+    return replace(program, nodes=nodes, states=states)
 
 
 def _expand_functions(program: Program) -> Program:

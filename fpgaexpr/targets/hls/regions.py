@@ -6,13 +6,16 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from ...hardware.schedule.delays import PlainDelay
 from ...hardware.schedule.unrolled import Unrolled
 from ...hardware.schedule.window import Window
 from ...ir import Input, Node, Program, Scan, Stage, Type
 from ...ir.expr import walk
 from ...ir.names import Namer
+from ...passes.views import is_plain_copy
 from ..c.emit.text import Text
 from .channels import Channel, Framing, HlsTask, StreamValue, size_channels, stream_parameters
+from .delays import Delay
 from .movers import Fork, Regroup
 from .planning import Planning, wrap_states_in_scan
 from .recurrence import Recurrence, RecurrenceStep, StateChannels
@@ -80,7 +83,7 @@ class Region:
         design = self.planning.lanes.design
         if isinstance(design, Unrolled) and _integers_only(program):
             return self._add_unrolled(design)
-        self._add_nodes(wrap_states_in_scan(program))
+        self._add_nodes(wrap_states_in_scan(program, self.planning.delays))
         return [output.source for output in program.outputs]
 
     @property
@@ -117,9 +120,12 @@ class Region:
         return own + sum(region.stored_bits for region in self.inner)
 
     def _add_nodes(self, nodes: Sequence[Node]) -> None:
+        delays = {delay.result: delay for delay in self.planning.delays.values()}
         for node in nodes:
             if isinstance(node, Scan):
                 self._add_scan(node)
+            elif node.name in delays:
+                self._add_delay(delays[node.name])
             else:
                 self._add_stage(node)
 
@@ -137,6 +143,18 @@ class Region:
         value = self.add_value(stage.name, stage.type, output_framing(schedule))
         symbol = f"{self.unit.name}_{stage.name}"
         self.tasks.append(StageTask(symbol, planned, taps, value, latency, self.planning))
+
+    def _add_delay(self, delay: PlainDelay) -> None:
+        """Add the task of a plain delay, after a stage for its frame unless that is a copy."""
+        newest, size = delay.line.newest, delay.line.frame_size
+        is_copy = newest.value.reads_value and is_plain_copy(newest.value.load, newest.axes)
+        if not is_copy:
+            self._add_stage(newest)
+        source = newest.reads[0] if is_copy else newest.name
+        framing = Framing.of(size, min(self.values[source].framing.beat, size))
+        channel = self.add_reader(source, framing)
+        value = self.add_value(delay.result, newest.type, framing)
+        self.tasks.append(Delay(self.new_symbol(delay.result, "delay"), delay, channel, value))
 
     def _add_unrolled(self, design: Unrolled) -> list[str]:
         """Add one task for a whole unrolled network, and return the names of its outputs."""

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from ...hardware.netlist.graph import Column, LowBits, Netlist, full_range, hull
-from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
+from ...hardware.schedule.unrolled import Unrolled, UnrolledDelay, UnrolledStage
 from ...ir import Expr, Op, Table, Type
 from ...ir.expr import lookup, walk
 from ..c.emit.expressions import Code, Printer, number
@@ -19,6 +19,7 @@ from ..c.emit.stages import heading
 from ..c.emit.text import Text
 from ..c.plan.types import Scalar, narrowest_type
 from .channels import Access, Channel, HlsTask, StreamValue
+from .delays import print_delay
 from .unit import Element, HlsUnit, partition, pipelined_loop
 
 _SIZED = (Op.ADD, Op.SUB, Op.NEG, Op.MUL, Op.SELECT)  # whose cost follows their declared width
@@ -36,6 +37,8 @@ class Pipeline(HlsTask):
         self.symbol, self.design, self.inputs, self.outputs = symbol, design, inputs, outputs
         self.reads = [Access(channel, np.arange(1)) for channel in inputs]
         self.latency = design.latency
+        held = (d.inferences * design.wiring.bits(x) for d in design.delays for x in d.results)
+        self.stored_bits = sum(held)
 
     def define(self, unit: HlsUnit) -> None:
         design, text = self.design, Text()
@@ -45,8 +48,11 @@ class Pipeline(HlsTask):
                 text.line(f"const {channel.beat_type} {source.name} = {channel.read()};")
                 text.line(f"(void){source.name};")
                 signals.add(source.name, channel.element, design.values[source.name], source=True)
-            for block in design.blocks:
-                signals.print_stage(block, text)
+            for part in design.parts:
+                if isinstance(part, UnrolledDelay):
+                    signals.print_delay(part, text)
+                else:
+                    signals.print_stage(part, text)
             signals.probe(text)
             for output, value in zip(design.program.outputs, self.outputs, strict=True):
                 with text.block(""):
@@ -79,6 +85,19 @@ class _Signals:
         array, i = self.places[signal]
         return f"({self.unit.type_name(scalar)}){self.arrays[array][2]}[{i}]"
 
+    def print_delay(self, delay: UnrolledDelay, text: Text) -> None:
+        """Print a part of a delay line, whose results get an array of their own."""
+        unit, name = self.unit, delay.name
+        element = unit.element(hull(map(self.design.wiring.range, delay.results)))
+        scalar, given = element.scalar, enumerate(zip(delay.initial, delay.sources, strict=True))
+        lanes = [
+            (f"{name}[{i}]", unit.literal(first, scalar), self.read(x, scalar))
+            for i, (first, x) in given
+        ]
+        text.lines([f"{element.name} {name}[{len(lanes)}];", partition(name)])
+        print_delay(unit, text, name, element, delay.inferences, lanes)
+        self.add(name, element, delay.results)
+
     def print_stage(self, block: UnrolledStage, caller: Text) -> None:
         """Print a stage's netlist as a function, and its call into `caller`."""
         unit, name, text = self.unit, block.name, Text()
@@ -103,7 +122,8 @@ class _Signals:
     def probe(self, text: Text) -> None:
         """Print the debug taps on every value. An element that no output needs is shown as 0."""
         text.line(f"#ifdef {self.unit.name.upper()}_WATCH")
-        for name, held in self.design.values.items():
+        lines = {state.next for state in self.design.program.states}  # which only repeat values
+        for name, held in (item for item in self.design.values.items() if item[0] not in lines):
             scalar = narrowest_type(hull(map(self.design.wiring.range, held)))
             there = [signal.op is Op.CONST or signal in self.places for signal in held]
             omitted = [i for i, computed in enumerate(there) if not computed]

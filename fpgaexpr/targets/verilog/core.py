@@ -56,6 +56,7 @@ class StageModules:
 
     def __init__(self, design: str, program: Program) -> None:
         self._design, self._tables = design, table_names(program)
+        self._names = set(program.names())
 
     def new(self, stage: Stage, value: str, *notes: str) -> Module:
         """Return an empty module named after `value`, with `notes` as more lines of its header."""
@@ -65,7 +66,11 @@ class StageModules:
             f"Layer {stage.layer.name} {stage.layer.kind} {stage.layer.line}"
         ).strip()
         lines = [title, stage_formula(stage, tables), *notes]
-        return Module(self._design, f"{stem(value)}_stage", "\n".join(lines))
+        # A state and a layer may differ only in their endings.
+        role = (
+            value if value.endswith("_in") and f"{stem(value)}_out" in self._names else stem(value)
+        )
+        return Module(self._design, f"{role}_stage", "\n".join(lines))
 
 
 def probe_field(bits: Expression, is_signed: bool) -> str:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from ...hardware.netlist.encodings import to_encodings
 from ...hardware.schedule.datapath import Datapath
 from ...hardware.schedule.folded import FoldedStage
 from ...ir import Affine
@@ -16,6 +17,7 @@ from ...ir.types import bit_width
 from .actors import ActorControl, delay_flag
 from .core import StageModules
 from .datapath import NetlistPrinter, port_widths
+from .delays import delay_words, pack_word
 from .loops import LoopNest
 from .module import Module
 from .signals import Expression, Signal, all_of, concat, mux
@@ -48,6 +50,11 @@ def folded_stage_module(folded: FoldedStage, modules: StageModules) -> Module:
         module.assign(module[f"{stream.name}_short"], is_short)
     data = concat(printer.at(node, path.latency).expression(stream.bits) for node in path.results)
     printer.close()
+    if delay := folded.task.delay:
+        module.section(f"Each frame waits here for {delay.inferences} inference(s).")
+        beats = to_encodings(delay.initial, stage.type).reshape(-1, stream.beat)
+        initial = [pack_word(beat.tolist(), [stream.bits] * stream.beat) for beat in beats]
+        data = delay_words(module, "delayed", data, valid, delay.inferences * len(beats), initial)
     module.section("Results")
     control.send(stream, valid, data)
     return module

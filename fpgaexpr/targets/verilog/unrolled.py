@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 from ...hardware.netlist.graph import Range, Timing
-from ...hardware.schedule.unrolled import Unrolled, UnrolledStage
-from ...ir import Op, Output, Type
+from ...hardware.schedule.unrolled import Unrolled, UnrolledDelay, UnrolledStage
+from ...ir import Expr, Op, Output, Type
 from ...passes.layout import Order
 from ..packing import Packing, output_range
 from .core import Core, Probe, StageModules, declare_core, probe_field
 from .datapath import NetlistPrinter, port_name, port_widths
+from .delays import delay_words, pack_word
 from .module import Module
 from .signals import Expression, concat, mux
 
@@ -36,7 +38,10 @@ def unrolled_core(design: Unrolled, name: str, orders: Mapping[str, Order]) -> C
     top, stages = core.top, StageModules(name, program)
     _pipeline_control(top, latency)
     _split_input(core, design)
-    for block in design.blocks:
+    for block in design.parts:
+        if isinstance(block, UnrolledDelay):
+            _add_delay(top, design, block)
+            continue
         top.section(f"Stage {block.name}")
         for node in block.results:
             top.wire(port_name(node), wiring.bits(node))
@@ -65,6 +70,7 @@ def _split_input(core: Core, design: Unrolled) -> None:
     top, data = core.top, core.top["s_axis_tdata"]
     top.section("Inputs")
     wanted = {node for block in design.blocks for node in block.timing.reads}
+    wanted.update(node for delay in design.delays for node in delay.sources)
     wanted.update(n for output in design.program.outputs for n in design.values[output.source])
     for source, fields in zip(design.program.inputs, core.inputs.tensors, strict=True):
         nodes = design.values[source.name]
@@ -102,16 +108,40 @@ def _stage_module(block: UnrolledStage, stages: StageModules) -> Module:
 def _align_outputs(core: Core, design: Unrolled) -> Expression:
     """Delay every element of the outputs to the design's latency, and return them side by side."""
     nodes = [node for output in design.program.outputs for node in design.values[output.source]]
+    widths = [bits for tensor in core.outputs.tensors for bits in tensor.bits]
+    return _align(core.top, design, nodes, widths, design.latency)
+
+
+def _align(
+    module: Module, design: Unrolled, nodes: Sequence[Expr], widths: Sequence[int], clock: int
+) -> Expression:
+    """Delay signals to one clock, and return them side by side in fields of these widths."""
     ready = {node: design.ready[node] for node in nodes if node.op is not Op.CONST}
     timing = Timing({node: clock for node, (clock, _) in ready.items()}, ready)
-    printer = NetlistPrinter(core.top, design.wiring, timing, stalls=True)
-    widths = [bits for tensor in core.outputs.tensors for bits in tensor.bits]
-    fields = concat(
-        printer.at(node, design.latency).expression(width)
-        for node, width in zip(nodes, widths, strict=True)
-    )
+    printer = NetlistPrinter(module, design.wiring, timing, stalls=True)
+    pairs = zip(nodes, widths, strict=True)
+    fields = concat(printer.at(node, clock).expression(width) for node, width in pairs)
     printer.close()
     return fields
+
+
+def _add_delay(top: Module, design: Unrolled, delay: UnrolledDelay) -> None:
+    """Add the module of one part of a delay line, which moves when an inference is at its clock."""
+    comment = f"Holds a frame of {delay.line} for {delay.inferences} inference(s)."
+    module, wiring = Module(top.design, delay.name, comment), design.wiring
+    module.clock_and_reset()
+    moves = module.input("advance") & module.input("valid")
+    for node in dict.fromkeys(node for node in delay.sources if node.op is not Op.CONST):
+        module.input(port_name(node), wiring.bits(node))
+    widths = list(map(wiring.bits, delay.results))
+    newest = _align(module, design, delay.sources, widths, delay.clock)
+    initial = [pack_word(delay.initial, widths)]
+    oldest = delay_words(module, "delayed", newest, moves, delay.inferences, initial)
+    top.section(f"Delay {delay.name}")
+    for node, width, end in zip(delay.results, widths, accumulate(widths), strict=True):
+        module.assign(module.output(port_name(node), width), oldest[end - width : end])
+        top.wire(port_name(node), width)
+    top.instance(module, f"{delay.name}_delay", {"valid": top["valid_at"][delay.clock]})
 
 
 def _skid_buffer(top: Module, fields: Expression) -> None:
