@@ -140,7 +140,8 @@ def _stream(
         for position, ends in enumerate(job.data.input_range)
     ]
     goal, data = (requirements, given) if labels_windows else unlabelled
-    whole = _with_data(full, traced, goal, replace(data, samples=windows, input_range=ranges))
+    data = replace(data, samples=windows, input_range=ranges)
+    whole = _with_data(outline.model, traced, goal, data)
 
     found = extract_step(full, time, [x[:TYPICAL_WINDOWS] for x in whole.typical])
     window = whole if found.slides_window and job.data.labels is None else None

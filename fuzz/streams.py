@@ -23,8 +23,8 @@ BLOCKS = (
 )
 HEADS = ("sequence", "sequence", "latest", "dense", "dense", "average", "maximum", "gru", "lstm")
 WINDOW_HEADS = ("dense", "average", "maximum")
-# Stages without weights may get a scale for each position, and such arithmetic does not stream.
-_MAY_SCALE_BY_POSITION = {"branches", "gated", "difference", "causal_max_pool"}
+# Without stateful, these may get arithmetic that differs along time, and so cannot stream.
+_MAY_SCALE_BY_POSITION = {"branches", "concatenated", "gated", "difference", "causal_max_pool"}
 _MOST_HOP = 4
 _STEPS = 12  # that are compared, after the warm-up
 

@@ -24,7 +24,7 @@ from .result import Finding, Result
 from .rows import Batches, Population, RowKind, RowSource
 from .screening import Calibration
 from .statistics import samples_needed
-from .streams import LONGEST_MEMORY, memory_length, pick_rows, run_streams, stream_length
+from .streams import longest_memory, memory_length, pick_rows, run_streams, stream_length
 
 FEWEST_SAMPLES = 300  # that a design is judged on, however large the model
 SAFETY_FACTOR = 0.6  # the share of each allowance that a search may use up
@@ -88,7 +88,9 @@ class Evaluator:
         given = data.samples or tuple(source.samples for source in sources)
         given = tuple(x.reshape(-1, *s.shape) for x, s in zip(given, sources, strict=True))
         self.sample_count = len(given[0])
-        memory = memory_length(program, given)
+        longest = longest_memory(program, work)
+        memory = memory_length(program, given, longest)
+        self.never_forgets = memory >= longest
         self.steps = stream_length(program, memory)
 
         decides = requirements.decides
@@ -334,9 +336,9 @@ class Evaluator:
     def caveats(self) -> Iterator[str]:
         """Yield the reasons why the figures might not carry over to unseen inputs."""
         goal, count = self.goal, self.sample_count
-        if goal.memory >= LONGEST_MEMORY:
+        if self.never_forgets:
             yield (
-                f"The model still remembers its state after {LONGEST_MEMORY:,} steps, and was "
+                f"The model still remembers its state after {goal.memory:,} steps, and was "
                 f"judged on streams of {self.steps:,}. Reset the design at least that often."
             )
         allowed = min(goal.allowed_share, 1 - WITHIN if goal.holds_values else 1)

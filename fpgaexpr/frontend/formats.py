@@ -11,6 +11,7 @@ from pathlib import Path
 from ..errors import Error
 from .options import LoadOptions
 from .signatures import identify, is_binary
+from .ties import tie_states
 from .traced import TracedModel
 
 
@@ -115,4 +116,7 @@ def load_model(path: Path, options: LoadOptions, trust: bool) -> tuple[TracedMod
             f"{path} is a {format.name} file, and {format.extra} is not installed",
             help=f"pip install 'fpgaexpr[{format.extra}]'",
         )
-    return format.load(path, options), options.without(format.applies)
+    traced, left = format.load(path, options), options.without(format.applies)
+    if left.states and "outputs" in format.applies:  # `outputs` may keep a tied output as a port
+        return tie_states(traced, options), left.without(["states"])
+    return traced, left

@@ -41,6 +41,7 @@ _PASS_ELEMENTS = 1 << 24  # of the values that one pass over the program keeps
 _THREADING_WORK = 1 << 32  # multiply-accumulates, from which threads repay their start
 _THREADS = 2  # each holds a pass's values, so more would soon fill the memory
 _SMALL_LOAD = 512  # elements; up to here, a table of positions is quicker to apply than a view
+_FEW_SUMS = 2048  # up to here, a running sum of floats is quicker than a Python loop over the terms
 _NUMBA_WORK = 1 << 24  # products in one call, for which an ordered float sum repays the import
 
 
@@ -247,6 +248,10 @@ def _evaluate_reduction(
         fits = all(math.prod(shape) <= _LARGEST_FLOAT_FACTOR for shape in shapes)
         if fits and math.prod(_broadcast(*shapes)) >= _NUMBA_WORK:
             stepped = 0
+        elif fits and node.op is Op.SUM and math.prod(_broadcast(*shapes)[:first]) <= _FEW_SUMS:
+            here = compute_all(term.nodes, leaves, emulation)
+            products = operate(Op.MUL, node.type, *(here[factor] for factor in term.factors))
+            return _sum_in_order(products, first, sizes)
     at_once = {first + d: sizes[d] for d in range(stepped, len(sizes))}
 
     combine = partial(operate, REDUCTIONS[node.op], node.type, emulation=emulation)
@@ -276,6 +281,15 @@ def at_point(array: Array, first: int, point: tuple[int, ...]) -> Array:
         for i, n in zip(point, array.shape[first:], strict=False)
     ]
     return array[(slice(None),) * first + tuple(cuts)]
+
+
+def _sum_in_order(terms: Array, first: int, sizes: Sequence[int]) -> Array:
+    """Add up floats one after another from +0, over the dimensions from `first` on."""
+    outer = terms.shape[:first]
+    flat = np.broadcast_to(terms, (*outer, *sizes)).reshape(*outer, -1)
+    with np.errstate(all="ignore"):
+        total = np.add.accumulate(flat, -1)[..., -1] + terms.dtype.type(0)
+    return np.asarray(total.reshape(*outer, *[1] * len(sizes)))
 
 
 def _sum(array: Array, dimensions: Mapping[int, int], type: Type) -> Array:

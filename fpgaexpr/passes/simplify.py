@@ -24,6 +24,7 @@ from .fuse import fuse, inline_free
 from .pipeline import Pass, run_passes
 from .renaming import redirect_reads, rename_values
 from .spectra import simplify_spectra
+from .states import caches_to_delay_lines, inline_single_steps, split_states
 from .views import align_load, is_plain_copy, squeeze
 
 
@@ -33,7 +34,16 @@ def simplify(program: Program, exact: bool = False, keeps_axes: bool = False) ->
     `exact` forbids the folding that would round constants to float64, as wider formats need.
     `keeps_axes` forbids cutting a stage down to the one position that is read, as streaming needs.
     """
-    return run_passes(program, [*_passes(exact, keeps_axes), ("renumber_stages", _renumber_stages)])
+    passes = _passes(exact, keeps_axes)
+    if program.states:  # they can be split only once the views around them are inlined
+        tidy: list[Pass] = [("inline_single_steps", inline_single_steps), *passes]
+        passes = [
+            *tidy,
+            ("split_states", split_states),
+            ("caches_to_lines", caches_to_delay_lines),
+            *passes,
+        ]
+    return run_passes(program, [*passes, ("renumber_stages", _renumber_stages)])
 
 
 def _passes(exact: bool, keeps_axes: bool = False) -> list[Pass]:

@@ -8,7 +8,6 @@ from ..accuracy.checks import Clause
 from ..accuracy.result import Result
 from ..accuracy.rows import RowKind
 from ..accuracy.screening import describe_common_outliers
-from ..accuracy.streams import LONGEST_MEMORY
 from ..accuracy.wording import describe_miss
 from ..errors import GoalError
 from ..lowered import Lowered
@@ -42,7 +41,7 @@ def explain_integer_miss(context: QuantisationContext, result: Result, widths: W
             f"{context.goal.rare_classes[0]} is too rare to judge, so the scores must stay close; "
             "add samples of it or, if this model is a regression, leave out the decision goal"
         )
-    elif context.goal.memory >= LONGEST_MEMORY:
+    elif context.evaluator.never_forgets:
         way_out = "the state never fades, so its errors add up; let it decay, or use a float format"
     elif worst.kind is RowKind.STRETCHED:
         way_out = (

@@ -255,13 +255,7 @@ def test_a_state_with_a_long_memory_does_not_drift(rng):
 
 
 def test_a_state_that_grows_for_ever_is_refused(rng, monkeypatch):
-    for module in (
-        "accuracy.streams",
-        "accuracy.evaluator",
-        "quantise.calibrate.statistics",
-        "quantise.refusals",
-    ):
-        monkeypatch.setattr(f"fpgaexpr.{module}.LONGEST_MEMORY", 100)
+    monkeypatch.setattr("fpgaexpr.accuracy.streams.LONGEST_MEMORY", 100)
     rnn = nn.RNN(1, 1, nonlinearity="relu", bias=False, batch_first=True)
     rnn.weight_ih_l0.data[:], rnn.weight_hh_l0.data[:] = 1, 1
     program = fx.trace(Net(lambda net, x: net.rnn(x)[0], rnn=rnn).eval(), torch.zeros(1, 5, 1))

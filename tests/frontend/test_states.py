@@ -11,6 +11,7 @@ from fpgaexpr.frontend.boundary import TracedState, build_program, state_input, 
 from fpgaexpr.frontend.layers.pointwise import cast
 from fpgaexpr.frontend.numpy.tensor import Tensor
 from fpgaexpr.frontend.traced import TracedModel
+from fpgaexpr.ir.delay import find_delay_lines
 
 CALLS = np.random.default_rng(0).normal(size=(400, 2))
 
@@ -137,3 +138,31 @@ def test_a_wrong_tie_is_refused(states, message):
 def test_ports_of_different_shapes_cannot_be_tied():
     with pytest.raises(fx.Error, match=r"ties the input 'h', real \(2,\), to the output"):
         fx.trace(lambda x, h: (x + h, h.sum()), CALLS[0], CALLS[0], states={1: 1})
+
+
+def test_values_that_share_a_state_get_a_format_each():
+    def packed(x, state):
+        slow, fast = 0.9 * state[:, 0] + 1000 * x, 0.5 * state[:, 1] + x
+        return slow, fast, np.stack([slow, fast], 1)
+
+    program = fx.trace(packed, CALLS[0], np.zeros((2, 2)), states={1: 2})
+    assert [state.input.shape for state in program.ir.states] == [(2,), (2,)]
+    _, fast = fx.compile(program, "c", number="int16", samples=CALLS)(CALLS)
+    np.testing.assert_allclose(fast, lfilter([1], [1, -0.5], CALLS, axis=0), atol=0.005)
+
+
+@pytest.mark.parametrize(("hop", "kept"), [(1, 1), (1, 6), (2, 4)])
+def test_a_cache_of_the_past_becomes_a_delay_line(hop, kept):
+    def cached(x, past):
+        window = np.concatenate([past, np.abs(x)], 1)
+        return window[:, 0] - 2 * window[:, -1] + window.sum(1), window[:, hop:]
+
+    calls, past, expected = CALLS.reshape(-1, 2, hop), np.zeros((2, kept)), []
+    program = fx.trace(cached, calls[0], past, states={1: 1})
+    for x in calls:
+        y, past = cached(x, past)
+        expected.append(y)
+    assert [line.frames for line in find_delay_lines(program.ir).values()] == [kept // hop + 1]
+    design = fx.compile(program, "c", number="int16", samples=calls)
+    np.testing.assert_allclose(design.simulate(calls), expected, atol=0.01)
+    assert design.retarget("verilog", interval=1).manifest["interval"] == 1

@@ -8,11 +8,10 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from ...errors import Error
-from ...ir import Affine, Array, Axis, Input, Load, Node, Program, Scan, Stage, State, Type
+from ...ir import Affine, Array, Axis, Input, Load, Program, Scan, Stage, State, Type
 from ...ir.affine import numbered_axes
 from ...ir.expr import load, select
-from ...ir.names import Namer
-from ..renaming import redirect_reads
+from ...ir.names import Namer, stem
 from .history import History, TappedNode
 from .timeline import Timeline, refusal
 
@@ -26,7 +25,6 @@ class Recurrences:
     typical: Mapping[str, Array]
     namer: Namer
     states: list[State] = field(default_factory=list)
-    aliases: dict[str, str] = field(default_factory=dict)  # for what an inlined scan wrote
 
     def build(self, scan: Scan) -> list[TappedNode]:
         """Return the nodes that advance a scan along time by one step of the stream."""
@@ -43,8 +41,7 @@ class Recurrences:
             before.append(TappedNode(started))
             sequences, step = (*sequences, started.name), self._hold_until_started(scan)
         shorter = replace(scan, step=step, length=row.size, sequences=sequences)
-        nodes = self._inline(shorter) if row.size == 1 else self._carry(shorter)
-        return [*before, *map(TappedNode, nodes)]
+        return [*before, TappedNode(self._carry(shorter))]
 
     def _align_sequences(self, scan: Scan, row: Axis, lead: int) -> list[TappedNode]:
         """Return a stage for each sequence, which delays it to be in step with the latest one."""
@@ -76,25 +73,16 @@ class Recurrences:
             states.append(replace(state, next=nodes[-1].name))
         return Program((*scan.step.inputs, flag), tuple(nodes), scan.step.outputs, tuple(states))
 
-    def _first_states(self, scan: Scan) -> list[Array]:
-        pairs = zip(scan.initial, scan.step.states, strict=True)
-        return [self.typical[name][0].reshape(state.input.shape) for name, state in pairs]
-
-    def _inline(self, scan: Scan) -> list[Node]:
-        """Return the step of a scan of one position, whose states become the program's."""
-        step = scan.step
-        pairs = zip(step.inputs, scan.sequences, strict=True)
-        given = {source.name: self.aliases.get(name, name) for source, name in pairs}
-        self.aliases |= {w: given.get(s, s) for w, s in zip(scan.writes, step.sinks, strict=True)}
-        for state, first in zip(step.states, self._first_states(scan), strict=True):
-            self.states.append(State(state.input, given.get(state.next, state.next), first))
-        return [redirect_reads(node, given) for node in step.nodes]
-
-    def _carry(self, scan: Scan) -> list[Node]:
-        """Return a scan of several positions that starts from where it ended the time before."""
-        kept = [replace(s.input, name=self.namer.input(s.input.name)) for s in scan.step.states]
-        self.states += map(State, kept, scan.finals, self._first_states(scan))
-        return [replace(scan, initial=tuple(source.name for source in kept))]
+    def _carry(self, scan: Scan) -> Scan:
+        """Return the scan starting from where it ended in the step before."""
+        kept = []
+        for state, first, last in zip(scan.step.states, scan.initial, scan.finals, strict=True):
+            kept.append(
+                replace(state.input, name=self.namer.input(f"{stem(state.input.name)}_kept"))
+            )
+            initial = self.typical[first][0].reshape(state.input.shape)
+            self.states.append(State(kept[-1], last, initial))
+        return replace(scan, initial=tuple(source.name for source in kept))
 
 
 def _require_constant_start(program: Program, scan: Scan) -> None:

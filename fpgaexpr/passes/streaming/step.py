@@ -13,7 +13,6 @@ from ...ir.evaluate import all_values, node_values
 from ...ir.expr import load, rewrite
 from ...ir.match import is_position_test, is_static
 from ...ir.names import Namer
-from ..renaming import rename_values
 from ..simplify import remove_dead_states, simplify
 from .history import History, TappedNode
 from .recurrence import Recurrences
@@ -87,7 +86,7 @@ def extract_step(program: Program, time: Sequence[int | None], typical: Sequence
     inputs = tuple(_step_input(timeline, *each) for each in zip(program.inputs, time, strict=True))
     outputs = tuple(_step_output(timeline, output) for output in program.outputs)
     built = Program(inputs, connected, outputs, (*recurrences.states, *history.states))
-    built = remove_dead_states(rename_values(built, recurrences.aliases))
+    built = remove_dead_states(built)
     slides_window = timeline.has_only_summaries and windows.is_exact
     # What is left of a scan is worth simplifying. Elsewhere the stages stay those of the model.
     return Step(

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from ...errors import Error
-from ...ir import Affine, Axis, Expr, Input, Load, Program, Scan, Shape, Stage
+from ...ir import Affine, Axis, Expr, Input, Load, Op, Program, Scan, Shape, Stage
 from ...ir.expr import walk
 from ...ir.types import strides
 
@@ -115,6 +114,7 @@ class _Reach:
     times: dict[str, TimeAxis]
     is_scanned: bool = False  # whether a recurrence steps along it
     is_slid: bool = False  # whether a window slides along it
+    shifts: dict[str, int] = field(default_factory=dict)  # of each value against the input
 
     @staticmethod
     def of(program: Program, source: Input, dimension: int) -> _Reach:
@@ -124,8 +124,19 @@ class _Reach:
                 reach._follow_scan(node, program)
             elif axis := axis_of_time(node, loads := timed_loads(node, reach.times)):
                 reach.times[node.name] = TimeAxis.of(node.shape, node.axes.index(axis))
-                reach.is_slid |= _slides(node, axis, [load for load in loads.values() if load])
+                reach._follow_stage(node, axis, [load for load in loads.values() if load])
         return reach
+
+    def _follow_stage(self, stage: Stage, axis: Axis, loads: Sequence[TimedLoad]) -> None:
+        """Note whether a stage takes neighbouring positions, in one load or by joining several."""
+        moving = [load for load in loads if load.position.step(axis)]
+        shifts = [self.shifts.get(load.source, 0) + load.position.low for load in moving]
+        self.shifts[stage.name] = min(shifts)
+        leaves = [node for node in walk(stage.value) if node.op is Op.INDEX]
+        leaves += [node for node in walk(*stage.reductions) if node.reads_table]
+        if not any(axis in node.axes for node in leaves):  # as a concatenation and groups do
+            is_window = any(len(load.position.axes) > 1 for load in moving)
+            self.is_slid |= is_window or 0 < max(shifts) - min(shifts) < axis.size
 
     def _follow_scan(self, scan: Scan, program: Program) -> None:
         for position, name in enumerate(scan.sequences):
@@ -137,17 +148,6 @@ class _Reach:
 def steps_along(sequence: Load, time: TimeAxis) -> bool:
     """Return whether a scan takes one position of time in each step, given its `scan_load`."""
     return TimeAxis.of(sequence.view, 0) == time
-
-
-def _slides(stage: Stage, axis: Axis, loads: Sequence[TimedLoad]) -> bool:
-    """Return whether a stage takes neighbouring positions, with the same weights everywhere."""
-    if any(node.reads_table and axis in node.axes for node in walk(*stage.reductions)):
-        return False  # these are the groups of a convolution
-    moving = [load for load in loads if load.position.step(axis)]
-    return any(len(load.position.axes) > 1 for load in moving) or any(
-        a.source == b.source and a.position.low < b.position.low <= a.position.high
-        for a, b in itertools.permutations(moving, 2)
-    )
 
 
 def find_time_dimensions(program: Program, given: int | None) -> tuple[int | None, ...]:

@@ -30,6 +30,7 @@ from .formats import FormatChooser
 
 _TIGHT_MARGIN = 2.0  # the range margin where a rare saturation costs less than a coarser scale
 _WIDEST_SHARED = 1 << 14  # an output's range over its narrowest column's, which takes 14 more bits
+_GROWTH_BITS = 8  # for a state that may never fade, of which some elements far outgrow the others
 _SMALL_VALUE = 1024  # elements; a wider type for so few costs next to nothing
 # The factors on ranges from synthetic rows, which excite a trained model less than real ones do.
 _WIDENING = {"int8": 2.5, "int16": 8.0, "fixed": 8.0}
@@ -88,10 +89,13 @@ class QuantisationContext:
         Small values that no weight multiplies, such as logits, get more than `bits`.
         """
         structure = self.structure
+        growing = {s.input.name for s in self.program.states if self.evaluator.never_forgets}
 
         def width(name: str) -> int:
             if structure.is_quantised:  # its own quantisers magnify any error that tips them
                 return 16 if structure.is_output(name) else 24
+            if name in growing and not structure.sums_over(name):
+                return bits + _GROWTH_BITS
             multiplied = name in structure.inputs or structure.sums_over(name)
             is_large = structure.values[name].size > _SMALL_VALUE
             return bits if multiplied or is_large else max(bits, 14)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ...accuracy.evaluator import Evaluator
-from ...accuracy.streams import LONGEST_MEMORY, pick_rows, run_streams
+from ...accuracy.streams import pick_rows, run_streams
 from ...ir import Array, Expr, Load, Op, Program, Scan, Stage, Type
 from ...ir.expr import is_reduction, load, replace_nodes, walk
 from ...ir.match import is_static, sum_of_products
@@ -97,7 +97,7 @@ class CalibrationStatistics:
         work, population = self._structure.work, evaluator.population
         program = self._expose_nodes(self._structure.program)
         count, steps = population.count, evaluator.steps
-        if evaluator.goal.memory >= LONGEST_MEMORY:
+        if evaluator.never_forgets:
             steps //= 3  # so that a state that keeps growing saturates while it is being judged
         elif program.states:
             steps = max(steps, min(count, _STREAM))
