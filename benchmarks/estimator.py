@@ -223,7 +223,8 @@ def cache_path(design: fx.Design, board: Board | None) -> Path:
         if re.fullmatch(r"rtl/.*\.hex", name):
             identity.append(text)
         elif re.fullmatch(r"(rtl|board)/.*\.v", name):
-            tokens = re.findall(r"\d+'\w+|\w+|\S", re.sub("//.*", "", text))
+            logic = re.sub("//.*|IDENTITY = .*", "", text)  # a board's identity hashes the names
+            tokens = re.findall(r"\d+'\w+|\w+|\S", logic)
             order = {token: n for n, token in enumerate(dict.fromkeys(tokens))}
             identity.append(str([order[t] if t.isidentifier() else t for t in tokens]))
     return tools.cache_folder() / "estimator" / hashlib.sha256(str(identity).encode()).hexdigest()
