@@ -91,9 +91,10 @@ def apply_board(request: Request, board: Board, stated: Mapping[str, Any]) -> Re
 
 
 def carry_over(request: Request, target: str, has_new_board: bool) -> dict[str, object]:
-    """Return the options that still apply under another target.
+    """Return the request's options that apply to both its own target and `target`, by keyword.
 
-    A board is left behind with all that it chose, and a new board chooses those afresh.
+    The request's board is never kept, even if the target stays the same. If it has a board, or a
+    new one is given, the options that a board sets, such as `cpu` and `interval`, are dropped too.
     """
     leaves_board = request.board is not None or has_new_board
     return {

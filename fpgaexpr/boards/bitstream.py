@@ -104,10 +104,12 @@ def synthesise(work: Path, sources: Sequence[str], top: str, board: Board) -> No
 
 
 def _memory_styles(device: Device) -> Iterator[str]:
-    """Yield the Yosys commands that place the memories which it would place badly by itself.
+    """Yield the Yosys commands that force some memories into logic, and others into block RAM.
 
-    It spends near-empty blocks on a short, wide ROM, and prices a table with many readers as if
-    logic held only one copy. `Device.place` predicts by the same rules.
+    Left alone, Yosys spends near-empty blocks on a short, wide ROM, and prices a ROM with several
+    read ports as if logic held only one copy. So a shallow ROM goes into logic, and one with
+    several read ports goes into logic or block RAM by its depth. A RAM that is deeper than the
+    device's limit for LUT RAM goes into block RAM. `Device.place` predicts by the same rules.
     """
     yield f'setattr -set rom_style "logic" r:SIZE<={DEEPEST_LOGIC_ROM} r:WR_PORTS=0 %i'
     shared = "r:RD_PORTS>1 r:WR_PORTS=0 %i"

@@ -235,9 +235,10 @@ def _raw_bounds(node: Expr, args: Sequence[Range]) -> Range:
 
 
 def _corners(op: Op, args: Sequence[Range]) -> Range:
-    """Bound an operation by trying every combination of its arguments' ends, rounding outward.
+    """Bound an operation by trying every combination of its arguments' ends.
 
-    That is sound if it is monotonic in each argument while the others are held.
+    That is sound if it is monotonic in each argument while the others are held. The bounds are then
+    moved outward by one unit in the last place, unless the operation never rounds.
     """
     values = [np.asarray(operate(op, Type.REAL, *corner), float) for corner in product(*args)]
     if op is Op.MUL:

@@ -120,7 +120,8 @@ def _try_fusing(
 def _keeps_producer_name(producer: Stage, reader: Stage) -> bool:
     """Return whether a fused stage is named after the producer, and not after the reader.
 
-    It is named after the one that reduces, or else after the first that does arithmetic.
+    It is named after the one that reduces, or else after the first that does arithmetic. If both
+    only move data, it is named after the producer.
     """
     if producer.reductions or reader.reductions:
         return bool(producer.reductions)

@@ -63,9 +63,11 @@ def quantise_to_float(
 
 
 def _sources(program: Program, data: Calibration, work: int) -> list[RowSource]:
-    """Return the rows to evaluate each input on: its samples, or else synthetic rows.
+    """Return a source of rows for each input, on which to evaluate the design.
 
-    Synthetic rows cover the stated range, or the range of an integer type, or else -1 to 1.
+    The rows are the samples or, if there is no stated range either, `data.guessed_rows`. Failing
+    those, synthetic rows cover the stated range, or the range of an integer type, or else -1 to 1.
+    `work` is the cost of evaluating one row, so a larger model gets fewer synthetic rows.
     """
     rows, sources = int(np.clip(_SYNTHETIC_WORK / work, 2, _SYNTHETIC_ROWS)), []
     given = data.samples or (None if data.input_range else data.guessed_rows)

@@ -46,7 +46,10 @@ class Datapath:
         return max(self.timing.registered_clock(self.results), 1)
 
     def count(self, value: Affine) -> Expr:
-        """Return the port of a counter that follows `value`, adding the counter if it is new."""
+        """Return the port of a counter that follows `value`, adding the counter if it is new.
+
+        A constant `value` needs no counter, and is returned as a constant node.
+        """
         name = self.counts.setdefault(value, f"count_{len(self.counts)}") if value.terms else ""
         return self.net.port(name, (value.low, value.high))
 

@@ -130,7 +130,10 @@ class _Writer:
         return "(-0.0)" if text == "-0.0" else self.dialect.negative.format(text[1:])
 
     def load_texts(self, node: Expr, needs: int) -> Array:
-        """Return the name or the number that a load reads, at each point of the domain."""
+        """Return the name or the number that a load reads, at each point of the domain.
+
+        `needs` is the least precedence that the text may have without brackets.
+        """
         source = node.load.source
         if isinstance(source, Table):
             texts = self.numbers(source.data, node.type, needs)

@@ -78,10 +78,12 @@ def _plan_contraction(
     tile: tuple[int, int],
     buffers: Mapping[str, Buffer],
 ) -> Contraction:
-    """Decide whether a kernel reads its operand in place or from a patch, and in what order.
+    """Specialise a kernel to the sum `node` of `weight * operand`, and plan its reads.
 
-    It reads in place if the operand is an affine load within bounds, of a type that the kernel
-    takes and in few enough loops.
+    `tile` gives the pixels and the lanes that the kernel computes together. The operand is read in
+    place if it is an affine load within bounds, of a type that the kernel takes and in few enough
+    loops. Otherwise it is first copied into a patch, as in im2col. The terms of an integer sum may
+    be reordered to follow memory, but a float sum keeps its order.
     """
     integer, order = node.type is Type.INT, nest.inner
     terms = -(-extent(order) // kernel.depth) * kernel.depth
