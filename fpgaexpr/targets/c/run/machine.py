@@ -22,6 +22,7 @@ _REGION_SIZE, _STACK_SIZE = 1 << 27, 1 << 16
 _RETURN = _FLASH + _REGION_SIZE - 16  # the return address, at which emulation stops
 _PAINT = b"\xa5"  # fills the stack, so that its deepest use shows
 _START_SECONDS, _SLOWEST_OPERATIONS_A_SECOND = 15, 1e5
+_PROFILE_SLOWDOWN = 20  # a profile calls Python for every block of instructions
 
 _LINKER_SCRIPT = f"""
 ENTRY(_start)
@@ -115,7 +116,7 @@ class _Machine:
             runs[stage, address, size] += 1
 
         hook = self.engine.hook_add(unicorn.UC_HOOK_BLOCK, count)
-        self.call(seconds)
+        self.call(seconds * _PROFILE_SLOWDOWN)
         self.engine.hook_del(hook)
         for (name, address, size), times in runs.items():
             instructions, cycles = block_cost(bytes(self.engine.mem_read(address, size)), self.cpu)
