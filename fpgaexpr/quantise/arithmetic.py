@@ -41,7 +41,10 @@ def quantise(
 
     context = QuantisationContext(program, requirements, mode, calibration)
     bits = _UNIFORM_BITS.get(requirements.number)
-    if bits is None and context.structure.declares_ranges and calibration.samples is None:
+    has_own_ranges = context.structure.declares_ranges or (
+        context.structure.is_quantised and calibration.input_range is None
+    )
+    if bits is None and calibration.samples is None and has_own_ranges:
         # Synthetic rows may leave the outputs unmoved, and a search would then drop needed bits.
         bits = _UNIFORM_BITS["int16"]
     uniform = None if bits is None else context.uniform_widths(bits)

@@ -7,6 +7,7 @@ from onnx import TensorProto, helper, numpy_helper
 from product import onnx_model, saved
 from test_numbers import outputs
 
+import fpgaexpr as fx
 from fpgaexpr.accuracy.screening import Calibration
 from fpgaexpr.frontend.onnx import load
 from fpgaexpr.ir.evaluate import evaluate
@@ -75,3 +76,30 @@ def test_a_binary_network_takes_one_bit_an_input(tmp_path):
     rows = [rng.integers(0, 5, (500, 12)) / 4]
     np.testing.assert_array_equal(outputs(lowered, rows)[0], evaluate(program, rows)[0])
     assert lowered.program.inputs[0].high - lowered.program.inputs[0].low == 1
+
+
+@pytest.mark.parametrize("number", ["int8", "fixed"])
+def test_a_detector_compiled_without_samples_still_fires(number, tmp_path):
+    pattern = np.random.default_rng(0).choice([-100, 100], (1, 200)).astype("int8")
+    constants = {"w": pattern, "zero": np.int8(0), "bias": np.float32([-8])}
+    constants |= {"sx": np.float32(1 / 127), "sw": np.float32(8e-4), "sy": np.float32(0.07)}
+    nodes = [
+        helper.make_node("QuantizeLinear", ["x", "sx", "zero"], ["xq"]),
+        helper.make_node("DequantizeLinear", ["xq", "sx", "zero"], ["xd"]),
+        helper.make_node("DequantizeLinear", ["w", "sw", "zero"], ["wd"]),
+        helper.make_node("Gemm", ["xd", "wd", "bias"], ["sum"], transB=1),
+        helper.make_node("QuantizeLinear", ["sum", "sy", "zero"], ["yq"]),
+        helper.make_node("DequantizeLinear", ["yq", "sy", "zero"], ["score"]),
+        helper.make_node("Sigmoid", ["score"], ["y"]),
+    ]
+    ports = [helper.make_tensor_value_info("x", TensorProto.FLOAT, [None, 200])]
+    results = [helper.make_tensor_value_info("y", TensorProto.FLOAT, [None, 1])]
+    tensors = [numpy_helper.from_array(np.asarray(v), k) for k, v in constants.items()]
+    graph = helper.make_graph(nodes, "detector", ports, results, tensors)
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
+    (path := tmp_path / "detector.onnx").write_bytes(model.SerializeToString())
+    x = np.float32(np.linspace(0, 1, 50)[:, None] * pattern / 100)
+    (expected,) = onnxruntime.InferenceSession(path).run(None, {"x": x})
+    assert np.ptp(expected) > 0.99
+    design = fx.compile(fx.load(path), "c", number=number)
+    np.testing.assert_allclose(design(x), expected, atol=0.02)

@@ -121,7 +121,8 @@ class CalibrationStatistics:
         if extremes:
             rows = [np.concatenate(parts) for parts in zip(*extremes, strict=True)]
             run_streams(program, rows, steps, self._observe)
-        if self._structure.declares_ranges:
+        is_unsampled = self._structure.is_quantised and evaluator.is_synthetic
+        if self._structure.declares_ranges or is_unsampled:
             given = dict(zip(self._structure.inputs, population.samples, strict=True))
             drawn = int(np.clip(copies, _FEWEST_EXTREMES, _MOST_DECLARED))
             observe_declared_ranges(program, given, drawn, self._observe)
