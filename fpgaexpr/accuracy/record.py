@@ -19,7 +19,7 @@ class Accuracy:
     """The goal of a design, and its metrics on each kind of rows."""
 
     goal: Goal
-    samples: int  # how many of the user's were judged; 0 where the rows were made up
+    samples: int  # how many of the user's were judged; 0 where the rows were synthetic
     metrics: Mapping[str, Metrics]  # by the value of each `RowKind` of rows
     # The bits of each layer's weights or values, where `int8` or `int16` had to be widened.
     widened: Mapping[str, int] = field(default_factory=dict)

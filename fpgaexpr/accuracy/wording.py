@@ -85,7 +85,7 @@ def describe_method(accuracy: Accuracy) -> Iterator[str]:
     goal = accuracy.goal
     counts = [f"{metrics.rows:,} {kind}" for kind, metrics in accuracy.metrics.items()]
     if not accuracy.samples:
-        counts[0] = f"{accuracy.on_samples.rows:,} made-up rows"
+        counts[0] = f"{accuracy.on_samples.rows:,} synthetic rows"
     yield f"The design was judged against the model in float64, on {', '.join(counts)}."
     if any(metrics.weight > 1.01 * metrics.rows for metrics in accuracy.metrics.values()):
         yield (

@@ -66,7 +66,7 @@ def _verdict(lowered: Lowered) -> str:
         return "an earlier release compiled this design, and stored no goal with it."
     if not accuracy.samples:
         rows = accuracy.on_samples.rows
-        return f"judged on {rows:,} made-up rows only. Give `samples` for figures on real inputs."
+        return f"judged on {rows:,} synthetic rows only. Give `samples` for figures on real inputs."
     goal = accuracy.goal
     outcome = "the goal is met" if goal.decides or goal.holds_values else "the accuracy floor holds"
     return f"{outcome} on {accuracy.samples:,} {'sample' if accuracy.samples == 1 else 'samples'}."
