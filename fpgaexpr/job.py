@@ -19,7 +19,7 @@ from .passes.streaming import Step, extract_step, find_time_dimensions
 from .progress import step
 from .request import Requirements
 from .samples import ReadOptions, read_labels, read_samples
-from .samples.batch import as_steps, input_shapes
+from .samples.batch import as_steps, input_features, input_shapes
 from .samples.calibration import each_input, make_calibration, typical_rows
 from .samples.signals import as_windows, cut_windows, join_as_steps, widen_range
 from .verify.trace import TraceCheck, check_trace
@@ -48,7 +48,7 @@ class Data:
         if isinstance(samples, str | os.PathLike):
             if self.label_column is not None:
                 labels = read_labels(samples, reading)
-            samples = read_samples(samples, input_shapes(program), reading)
+            samples = read_samples(samples, input_shapes(program), reading, input_features(program))
         elif reading != ReadOptions():
             raise Error(
                 "columns, label_column, header and pixel_range say how to read a file of samples",

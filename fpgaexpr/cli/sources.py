@@ -17,7 +17,7 @@ from ..api.program import Program, load, trace
 from ..errors import Error
 from ..folder.compiled import STORED
 from ..samples import ReadOptions, read_samples
-from ..samples.batch import Batch, as_steps, input_shapes
+from ..samples.batch import Batch, as_steps, input_features, input_shapes
 from .arguments import LOAD_FLAGS
 
 _FORMS = {
@@ -84,7 +84,7 @@ def reading_of(args: Namespace) -> ReadOptions:
 
 
 def open_samples(path: Path, program: ir.Program, args: Namespace) -> tuple[ir.Array, ...]:
-    return read_samples(path, input_shapes(program), reading_of(args))
+    return read_samples(path, input_shapes(program), reading_of(args), input_features(program))
 
 
 def open_batch(program: ir.Program, args: Namespace) -> Batch:

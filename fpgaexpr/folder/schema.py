@@ -44,7 +44,7 @@ _RECORDS = {
     "Load": _stored(ir.Load, "source view index fill"),
     "Forest": _stored(Forest, "roots features thresholds children missing_left left_shares leaves"),
     "Layer": _stored(ir.Layer, "name kind line"),
-    "Input": _stored(ir.Input, "name shape type low high label format"),
+    "Input": _stored(ir.Input, "name shape type low high label format features"),
     "Output": _stored(ir.Output, "source shape label format"),
     "PortFormat": _stored(ir.PortFormat, "dtype scale zero_point"),
     "State": _stored(ir.State, "input next initial"),

@@ -73,6 +73,7 @@ class Input:
     high: Array | None = None
     label: str = ""  # the user's own name for it
     format: PortFormat | None = None
+    features: tuple[str, ...] = ()  # a name for each element, if the model was fitted on a table
 
 
 @dataclass(frozen=True)

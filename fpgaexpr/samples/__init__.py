@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -25,11 +25,15 @@ _NUMPY_SUFFIXES = (".npy", ".npz")
 
 
 def read_samples(
-    path: str | os.PathLike[str], inputs: Mapping[str, Shape], reading: ReadOptions = _NO_OPTIONS
+    path: str | os.PathLike[str],
+    inputs: Mapping[str, Shape],
+    reading: ReadOptions = _NO_OPTIONS,
+    features: Sequence[str] = (),
 ) -> tuple[Array, ...]:
     """Read one array of samples for each named input, from a file or a folder of images.
 
-    Arrays keep the shapes that they were saved with. A table's columns fill the inputs in order.
+    Arrays keep the shapes that they were saved with. A table's columns fill the inputs in order,
+    unless they are titled as the model's `features`.
     """
     file = SampleFile.named(path)
     path = file.path
@@ -50,7 +54,7 @@ def read_samples(
         if file.suffix in DATASET_SUFFIXES and not reading.is_for_tables:
             return read_datasets(file, inputs)
         sizes = [math.prod(shape) for shape in inputs.values()]
-        columns = read_table(file, sum(sizes), list(inputs), reading)
+        columns = read_table(file, sum(sizes), list(inputs), reading, features)
     parts = np.split(columns, np.cumsum(sizes)[:-1], axis=1)
     return tuple(x.reshape(-1, *shape) for x, shape in zip(parts, inputs.values(), strict=True))
 

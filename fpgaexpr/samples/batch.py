@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,7 @@ import numpy as np
 from ..errors import Error
 from ..ir import Array, Input, Op, Program, Shape, Type
 from ..ir.expr import walk
+from .features import match_features
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +38,7 @@ class Batch:
                 help=f"give one array for each of {', '.join(labels)}",
             )
         names = [f"{what} {input_label(source)!r}" for source in inputs]
-        arrays = list(map(as_array, given, names))
+        arrays = list(map(as_array, map(_select_features, inputs, given, names), names))
         batches = tuple(map(_as_rows, inputs, arrays, names))
         if len({len(batch) for batch in batches}) > 1:
             counts = ", ".join(str(len(batch)) for batch in batches)
@@ -111,6 +113,20 @@ def input_label(source: Input) -> str:
 def input_shapes(program: Program) -> dict[str, Shape]:
     """Return the shape of each input, by the user's name for it."""
     return {input_label(source): source.shape for source in program.inputs}
+
+
+def input_features(program: Program) -> tuple[str, ...]:
+    """Return the titles of the columns that the model was fitted on, if it recorded any."""
+    return program.inputs[0].features if len(program.inputs) == 1 else ()
+
+
+def _select_features(source: Input, value: Any, what: str) -> Any:
+    """Return the columns of a pandas table, or of one of its rows, that the input names."""
+    pandas = sys.modules.get("pandas")
+    if not (source.features and pandas and isinstance(value, pandas.DataFrame | pandas.Series)):
+        return value
+    found = match_features(source.features, [*map(str, value.axes[-1])], what)
+    return value if found is None else value.take(found, axis=value.ndim - 1)
 
 
 def as_steps(

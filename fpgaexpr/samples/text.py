@@ -24,6 +24,7 @@ from .columns import (
     split_header,
 )
 from .datasets import DATASET_SUFFIXES, read_matrix
+from .features import match_features
 from .reading import ReadOptions, SampleFile
 from .sheets import read_parquet, read_workbook
 
@@ -38,26 +39,43 @@ _UNREAD = {
 }
 
 
-def read_table(file: SampleFile, width: int, names: Sequence[str], reading: ReadOptions) -> Array:
+def read_table(
+    file: SampleFile,
+    width: int,
+    names: Sequence[str],
+    reading: ReadOptions,
+    features: Sequence[str] = (),
+) -> Array:
     """Return the samples in a table, as an array of `width` columns.
 
     If the titles of those columns are exactly the inputs' `names`, they are put in that order.
+    Columns that are titled as the model's `features` are found wherever they stand.
     """
     path, (header, rows) = file.path, _parse(file, width, reading)
     count = max(len(header), len(rows[0].cells))
+    # R leaves out the title of its index, so a shorter header does not say where a column is.
+    features = () if any(rows[0].cells[len(header) :]) else features
     if reading.columns is not None:
         columns = find_columns(path, reading.columns, header, count, reading)
         if len(columns) != width:
             raise Error(f"{len(columns)} columns were picked, and the model takes {width} values")
+    elif features and {*features} <= {*header}:
+        columns = [column for column, title in enumerate(header) if title in features]
     else:
         labels = find_columns(path, reading.label_columns, header, count, reading)
         columns = infer_columns(path, header, rows, width, labels)
-        titles = [header[c] if c < len(header) else "" for c in columns]
+        titles = _titles(header, columns)
         if len(names) == width and sorted(titles) == sorted(names):
             columns = [columns[titles.index(name)] for name in names]
         for row in rows:
             _check_width(path, row, columns, width, max([*columns, *labels]) + 1)
+    if found := match_features(features, _titles(header, columns), str(path)):
+        columns = [columns[position] for position in found]
     return _to_array(path, header, rows, columns)
+
+
+def _titles(header: Sequence[str], columns: Sequence[int]) -> list[str]:
+    return [header[column] if column < len(header) else "" for column in columns]
 
 
 def read_label_columns(file: SampleFile, reading: ReadOptions) -> Array:

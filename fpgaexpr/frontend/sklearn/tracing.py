@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,8 @@ def trace(model: Any, examples: Sequence[Any]) -> TracedModel:
         return list(map(to_dense, found))
 
     program, epsilon = build_program([x], shaped, list(outputs)), np.finfo(example.dtype).eps
+    features = tuple(map(str, getattr(model, "feature_names_in_", ())))
+    program = replace(program, inputs=(replace(program.inputs[0], features=features),))
     return TracedModel(program, reference, (example,), float(epsilon), tolerance=tolerance)
 
 
