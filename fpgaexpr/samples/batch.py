@@ -11,9 +11,13 @@ from typing import Any
 import numpy as np
 
 from ..errors import Error
-from ..ir import Array, Input, Op, Program, Shape, Type
+from ..ir import Array, Input, Op, PortFormat, Program, Shape, Type
 from ..ir.expr import walk
 from .features import match_features
+
+# Whole numbers seem to be a port's codes if this share of them lies beyond its real range, with
+# this many different values. Fewer may be real values that are meant to saturate.
+_CODES_BEYOND, _FEWEST_CODES = 0.25, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -200,11 +204,31 @@ def _as_rows(source: Input, array: Array, what: str) -> Array:
         raise Error(f"{what} has no rows")
     rows, port = array.reshape(-1, *shape), source.format
     is_coded = port is not None and (port.scale, port.zero_point) != (1, 0)
-    if port and is_coded and source.type is Type.REAL and rows.dtype == port.dtype:
-        return port.decode(rows)
+    if port and is_coded and source.type is Type.REAL:
+        if rows.dtype == port.dtype:
+            return port.decode(rows)
+        _refuse_untyped_codes(port, rows, what)
     if source.type is Type.INT and rows.dtype.kind == "f":
         refuse_elements(~np.isfinite(rows) | (rows != np.rint(rows)), what, "not a whole number")
     return rows
+
+
+def _refuse_untyped_codes(port: PortFormat, rows: Array, what: str) -> None:
+    """Refuse what seem to be a port's codes in another type, as they come from a CSV file."""
+    (least, most), (low, high) = port.limits, port.decode(port.limits)
+    if rows.min() < least or rows.max() > most:
+        return
+    beyond = rows[(rows < low) | (rows > high)]
+    if beyond.size < _CODES_BEYOND * rows.size or np.any(rows % 1):
+        return
+    if len(np.unique(beyond)) >= _FEWEST_CODES:
+        raise Error(
+            f"{what} looks like stored {port.dtype} values: it holds whole numbers, and "
+            f"{beyond.size / rows.size:.0%} lie outside the real range, {low:.4g} to {high:.4g}",
+            help=f"give stored values as an array or .npy file of type {port.dtype}; any other "
+            f"type, and any table, holds real values: {port.scale:.9g} * "
+            f"(stored {'+' if port.zero_point < 0 else '-'} {abs(port.zero_point)})",
+        )
 
 
 def affordable_rows(program: Program, most: int, elements: int) -> int:

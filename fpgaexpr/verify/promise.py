@@ -37,8 +37,12 @@ class Saturation:
         lowered, rows = compiled.lowered, len(inputs[0])
         clamped, saturated = np.zeros(rows, bool), np.zeros(rows, bool)
         is_faint = False
+        # A file's own integer port cannot hold more either, so what lies beyond it is a mistake.
+        typed = {source.name for source in compiled.model.inputs if source.format}
         for source, encoding, x in zip(lowered.program.inputs, lowered.inputs, inputs, strict=True):
-            if encoding.is_integer and not clamps_itself(compiled.model, source.name):
+            if encoding.is_integer and (
+                source.name in typed or not clamps_itself(compiled.model, source.name)
+            ):
                 stored = encoding.nearest(x)
                 clamped |= _any_in_row((stored < source.low) | (stored > source.high))
                 assert source.low is not None and source.high is not None

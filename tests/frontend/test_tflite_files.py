@@ -53,6 +53,19 @@ def test_a_quantised_file_takes_and_gives_the_bytes_of_litert_in_c(tmp_path):
     np.testing.assert_array_equal(fx.Design.read(tmp_path / "out")(x), design(real))  # as codes
 
 
+def test_bytes_in_another_type_are_refused_and_values_beyond_the_port_are_counted(tmp_path):
+    design, x = fx.compile(fx.load(dense().save(tmp_path / "a.tflite")), "c"), random_codes((2, 3))
+    for dtype in (np.int64, np.float64):
+        with pytest.raises(fx.Error, match="looks like stored int8 values"):
+            design(x.astype(dtype))
+    np.testing.assert_array_equal(
+        design(np.full((1, 2, 3), 100.0)), design(np.full_like(x[:1], 127))
+    )
+    real = 0.02 * x
+    real[:3, 0, 0] = 3.0
+    assert design.verify(real).clamped_inputs == 3
+
+
 @pytest.mark.parametrize("target", ["hls", "formula"])
 def test_the_other_targets_keep_the_ports_too(target, tmp_path):
     graph, x = dense(), random_codes((1, 2, 3))
