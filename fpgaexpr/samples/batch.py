@@ -18,6 +18,10 @@ from .features import match_features
 # Whole numbers seem to be a port's codes if this share of them lies beyond its real range, with
 # this many different values. Fewer may be real values that are meant to saturate.
 _CODES_BEYOND, _FEWEST_CODES = 0.25, 8
+NUMBER_CLASSES = (
+    "give each class its number, counted from 0 in the model's order; "
+    "for scikit-learn, that is np.searchsorted(model.classes_, labels)"
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,7 +158,7 @@ def as_steps(
     return tuple(map(steps, inputs, given)) if len(given) == len(inputs) else tuple(given)
 
 
-def as_array(value: Any, what: str) -> Array:
+def as_array(value: Any, what: str, help: str | None = None) -> Array:
     """Convert an array, a torch tensor or nested lists to an array of real numbers."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
@@ -165,7 +169,7 @@ def as_array(value: Any, what: str) -> Array:
     except (ValueError, TypeError, RuntimeError) as error:
         raise Error(f"{what} is no array of numbers: {error}") from None
     if array.dtype.kind not in "biuf":
-        raise Error(f"{what} is no array of real numbers: it holds {array.dtype.name}")
+        raise Error(f"{what} is no array of real numbers: it holds {array.dtype.name}", help)
     return array
 
 

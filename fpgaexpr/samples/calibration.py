@@ -16,6 +16,7 @@ from ..errors import Error
 from ..ir import Array, Input, Program, Type
 from ..request import Requirements
 from .batch import (
+    NUMBER_CLASSES,
     Batch,
     affordable_rows,
     as_array,
@@ -91,7 +92,7 @@ def validate_samples(program: Program, samples: Any) -> tuple[Array, ...]:
 
 def validate_labels(given: object, rows: int) -> Array:
     """Return `(rows, labels)`. A sample has several if its model makes several decisions."""
-    labels = as_array(given, "labels")
+    labels = as_array(given, "labels", NUMBER_CLASSES)
     if labels.size != rows and labels.shape[:1] != (rows,):
         raise Error(
             f"labels has shape {labels.shape}, and there are {rows:,} samples",

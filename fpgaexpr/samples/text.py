@@ -14,6 +14,7 @@ import numpy as np
 
 from ..errors import Error
 from ..ir import Array
+from .batch import NUMBER_CLASSES
 from .columns import (
     PICK_COLUMNS,
     TYPED_BY_HAND,
@@ -83,7 +84,7 @@ def read_label_columns(file: SampleFile, reading: ReadOptions) -> Array:
     path, (header, rows) = file.path, _parse(file, len(reading.columns or ()) or 1, reading)
     count = max(len(header), len(rows[0].cells))
     columns = find_columns(path, reading.label_columns, header, count, reading)
-    return _to_array(path, header, rows, columns, "give each class its number, counted from 0")
+    return _to_array(path, header, rows, columns, NUMBER_CLASSES)
 
 
 def _parse(file: SampleFile, width: int, reading: ReadOptions) -> tuple[list[str], list[Row]]:

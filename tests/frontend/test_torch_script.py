@@ -104,5 +104,6 @@ def test_a_file_without_a_model_is_refused(tmp_path):
     with pytest.raises(fx.Error, match="holds weights"):
         fx.load(tmp_path / "weights.pth", trust=True)
     (tmp_path / "damaged.pt").write_bytes((tmp_path / "weights.pth").read_bytes()[:200])
-    with pytest.raises(fx.Error, match="torch cannot read"):
+    with pytest.raises(fx.Error, match="torch cannot read") as refusal:
         fx.load(tmp_path / "damaged.pt", trust=True)
+    assert "the whole file was copied" in refusal.value.help

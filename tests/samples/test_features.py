@@ -44,3 +44,12 @@ def test_other_titles_are_taken_in_order_unless_they_show_that_it_is_wrong(progr
         program(renamed[["c", "B", "a"]])
     with pytest.raises(fx.Error, match="several columns called 'a'"):
         program(TABLE[["a", "a", "b", "c"]])
+
+
+def test_labels_that_are_text_are_refused_with_the_way_to_number_them(program, tmp_path):
+    SHUFFLED.to_csv(tmp_path / "x.csv")
+    in_memory = {"samples": TABLE, "labels": SHUFFLED["site"]}
+    for data in (in_memory, {"samples": tmp_path / "x.csv", "label_column": "site"}):
+        with pytest.raises(fx.Error) as refusal:
+            fx.compile(program, "c", max_drop=1, **data)
+        assert "model.classes_" in refusal.value.help

@@ -47,6 +47,7 @@ def _open(path: Path, load: Callable[[str], Any], help: str) -> Any:
         with quietly():
             return load(str(path))
     except Exception as error:  # unpickling can raise anything
+        help = f"check that the whole file was copied; or {help}"
         raise Error(f"torch cannot read {path}: {cause_of(error)}", help) from None
 
 
