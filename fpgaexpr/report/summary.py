@@ -46,7 +46,7 @@ class Summary:
         return Summary(
             f"{manifest.name} ({manifest.target}, {manifest.number}): {_verdict(lowered)}",
             (*rows, *_ceilings(lowered)),
-            (*emitted.cost, *_arithmetic(lowered)),
+            (*emitted.cost, *_arithmetic(lowered), *_stepping(lowered)),
             (*warnings, *emitted.warnings),
         )
 
@@ -70,6 +70,14 @@ def _verdict(lowered: Lowered) -> str:
     goal = accuracy.goal
     outcome = "the goal is met" if goal.decides or goal.holds_values else "the accuracy floor holds"
     return f"{outcome} on {accuracy.samples:,} {'sample' if accuracy.samples == 1 else 'samples'}."
+
+
+def _stepping(lowered: Lowered) -> Iterator[tuple[str, str]]:
+    """Yield what the caller of a streamed design must know, unless each step simply takes one."""
+    if lowered.hop > 1:
+        yield "Hop", f"each step takes {lowered.hop:,} new samples"
+    if lowered.warm_up > 1:
+        yield "Warm-up", f"results are the model's from step {lowered.warm_up:,} after a reset"
 
 
 def _ceilings(lowered: Lowered) -> Iterator[Row]:

@@ -47,7 +47,7 @@ def test_a_step_computes_only_what_is_new():
 
 def test_padding_after_a_valid_layer_starts_where_its_results_do():
     design = stream(lambda x: causal(valid(x), 2))
-    assert design.manifest["warm_up"] == 3
+    assert design.manifest["warm_up"] == 3 and "from step 3 after a reset" in repr(design)
     np.testing.assert_allclose(design(SIGNAL)[2:], causal(valid(SIGNAL), 2), atol=1e-5)
 
 
