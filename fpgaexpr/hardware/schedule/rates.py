@@ -95,8 +95,8 @@ def _run_until_steady(
 
 
 def _free_running(actors: Sequence[Actor]) -> set[int]:
-    """Return the positions of the actors that read nothing but states that no input reaches."""
-    fed = set(actors[0].writes)
+    """Return the positions of the actors that read nothing but states that nothing else feeds."""
+    fed = {stream for actor in actors if not actor.reads for stream in actor.writes}
     for _ in range(1 + sum(edge.prefilled for actor in actors for edge in actor.reads)):
         for actor in actors:
             fed.update(actor.writes if any(edge.stream in fed for edge in actor.reads) else ())
