@@ -10,12 +10,13 @@ import numpy as np
 from ...errors import Error
 from ...ir import Affine, Array, Axis, Expr, Input, Layer, Op, Output, Program, Scan, Shape, Stage
 from ...ir.evaluate import all_values, node_values
-from ...ir.expr import load, rewrite
+from ...ir.expr import apply, load, rewrite
 from ...ir.match import is_position_test, is_static
 from ...ir.names import Namer
 from ..simplify import remove_dead_states, simplify
 from .history import History, TappedNode
 from .recurrence import Recurrences
+from .start import has_start_test, replace_start_tests, slide_first_samples
 from .timeline import SlidingLoad, Timeline
 from .window import Windows
 
@@ -59,7 +60,7 @@ def extract_step(program: Program, time: Sequence[int | None], typical: Sequence
     `time` has the dimension of time in each input, and `typical` a few rows of each. The program
     may be real or already in its final arithmetic. No value changes by a bit.
     """
-    program = program.map_outer_stages(_concatenations_as_padding)
+    program = slide_first_samples(program.map_outer_stages(_concatenations_as_padding), time)
     timeline, namer = Timeline(program, time), Namer(program.names())
     values = all_values(program, typical)
     history = History(timeline, values, namer)
@@ -109,6 +110,10 @@ def _newest_positions(stage: Stage, timeline: Timeline, history: History) -> Tap
         slide, end = SlidingLoad.of(timed, time), timeline.leads[timed.source] * timed.factor
         back = position * slide.stride + slide.offsets - end
         taps[node] = history.tap(timed, back, pads and slide.offsets.low < 0)
+    if has_start_test(stage, time):
+        is_later = history.has_started(row, min(timeline.leads[stage.name] - 1, 0), stage.layer)
+        is_first = apply(Op.LT, is_later, 1)
+        stage = replace(stage, value=replace_start_tests(stage.value, time, is_first))
     return TappedNode(replace(stage, axes=tuple(row if a == time else a for a in stage.axes)), taps)
 
 

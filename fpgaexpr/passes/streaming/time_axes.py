@@ -145,6 +145,15 @@ class _Reach:
                 self.times |= {n: TimeAxis.of(program.values[n].shape, 0) for n in scan.results}
 
 
+def time_axes_of_values(program: Program, dimensions: Sequence[int | None]) -> dict[str, TimeAxis]:
+    """Return where time lies in each value that has it, given its dimension in the inputs."""
+    times: dict[str, TimeAxis] = {}
+    for source, dimension in zip(program.inputs, dimensions, strict=True):
+        if dimension is not None:
+            times |= _Reach.of(program, source, dimension).times
+    return times
+
+
 def steps_along(sequence: Load, time: TimeAxis) -> bool:
     """Return whether a scan takes one position of time in each step, given its `scan_load`."""
     return TimeAxis.of(sequence.view, 0) == time
@@ -172,7 +181,8 @@ def find_time_dimensions(program: Program, given: int | None) -> tuple[int | Non
         raise Error(
             "stateful needs a recurrent layer, or a convolution or pooling along time, and the "
             "model has none",
-            help="leave it out, or give time_axis if the model reads a window of a signal",
+            help="if the model passes its state in and out, tie the two with `states` or --state; "
+            "if it reads a window of a signal, give time_axis; or else leave stateful out",
         )
     timed = {
         item

@@ -13,9 +13,17 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 from ...errors import Error
-from ...ir import Affine, Axis, Expr, Layer, Load, Program, Scan, Stage
-from ...ir.expr import walk
+from ...ir import Affine, Axis, Expr, Layer, Load, Program, Scan, Stage, Type
+from ...ir.expr import const, walk
+from .start import has_start_test, is_cumulative, replace_start_tests
 from .time_axes import TimeAxis, TimedLoad, axis_of_time, scan_load, steps_along, timed_loads
+
+_NEEDS_THE_END = "needs the end of the sequence at every step"
+_READS_ELSEWHERE = "reads other steps than those just before each position"
+_WAYS_OUT = {
+    _READS_ELSEWHERE: "if it pads, as torch.stft does unless center=False, pad only before the "
+    "start and with a constant"
+}
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,8 @@ class Timeline:
         self.axes: dict[str, Axis] = {}  # of time, in each stage that is a signal
         self.summaries: set[str] = set()
         self.reads_window = False  # whether a summary reads more than the latest position
+        # Summaries that keep the axis of time, as `x - x.mean()` does, and the layer to blame.
+        self._centred: dict[str, tuple[TimeAxis, Layer]] = {}
         for source, dimension in zip(program.inputs, dimensions, strict=True):
             if dimension is not None:
                 time = TimeAxis.of(source.shape, dimension)
@@ -91,6 +101,10 @@ class Timeline:
         for output in program.outputs:
             if signal := self.signals.get(output.source):
                 self._require_settled(output.source, signal.time.length)
+            elif output.source in self._centred:
+                raise refusal(self._centred[output.source][1], _NEEDS_THE_END)
+        if not (self.reads_window and self.has_only_summaries):
+            self._refuse_running_totals()
         self.hop = math.lcm(*(signal.rate.denominator for signal in self.signals.values()))
         self.leads = self._find_leads()
 
@@ -134,7 +148,28 @@ class Timeline:
             leads[name] = min(covered, default=-late) - signal.cropped
         return leads
 
+    def _refuse_running_totals(self) -> None:
+        """Refuse a total since the start, which as a signal would cover only the traced length."""
+        for stage in self.program.nodes:
+            axis = self.axes.get(stage.name)
+            if axis and isinstance(stage, Stage) and is_cumulative(stage, axis, self.loads(stage)):
+                way_out = (
+                    "sum a sliding window, or pass the total in and out and tie it with `states`"
+                )
+                raise refusal(stage.layer, "accumulates from the start of the signal", way_out)
+
+    def _follow_centred(self, stage: Stage) -> None:
+        """Let a stage map or reduce a summary that keeps time, and refuse it if it slides."""
+        loads = timed_loads(stage, {name: time for name, (time, _) in self._centred.items()})
+        if axis := axis_of_time(stage, loads):
+            moving = [load for load in loads.values() if load and load.position.step(axis)]
+            layer = self._centred[moving[0].source][1]
+            if any(load.position != Affine.of(axis) for load in moving):
+                raise refusal(layer, _NEEDS_THE_END)
+            self._centred[stage.name] = TimeAxis.of(stage.shape, stage.axes.index(axis)), layer
+
     def _add_stage(self, stage: Stage) -> None:
+        self._follow_centred(stage)
         loads = self.loads(stage)
         axis = axis_of_time(stage, loads)
         fault = axis and self._fault(stage, axis, loads)
@@ -142,27 +177,38 @@ class Timeline:
         if axis and not fault:
             slides = [SlidingLoad.of(load, axis) for load in loads.values() if load]
             time = TimeAxis.of(stage.shape, stage.axes.index(axis))
-            self.signals[stage.name] = self._follow(stage.layer, time, slides)
+            signal = self._follow(stage.layer, time, slides)
+            edge = max(signal.edge, int(has_start_test(stage, axis)))
+            self.signals[stage.name] = replace(signal, edge=edge)
             self.axes[stage.name] = axis
-        elif fault and not is_flattened:
-            raise refusal(stage.layer, fault)
+        elif fault and not is_flattened and not self._can_centre(fault, loads):
+            raise refusal(stage.layer, fault, _WAYS_OUT.get(fault, ""))
         elif loads or self.summaries.intersection(stage.reads):
+            if axis and not is_flattened:
+                time = TimeAxis.of(stage.shape, stage.axes.index(axis))
+                self._centred.setdefault(stage.name, (time, stage.layer))
             self.summaries.add(stage.name)
             for node, load in loads.items():
                 self._add_summary_load(stage, node.load, load)
 
+    def _can_centre(self, fault: str, loads: Mapping[Expr, TimedLoad | None]) -> bool:
+        """Return whether a stage that is no signal may be a summary, on its way to a statistic."""
+        sources = (self.signals[str(node.load.source)] for node in loads)
+        return fault == _NEEDS_THE_END and not any(source.is_recurrent for source in sources)
+
     def _fault(self, stage: Stage, axis: Axis, loads: Mapping[Expr, TimedLoad | None]) -> str:
         """Return what keeps a stage with an axis of time from being a signal, if anything does."""
         if self.summaries.intersection(stage.reads):
-            return "needs the end of the sequence at every step"
+            return _NEEDS_THE_END
         timed = [load for load in loads.values() if load and load.position.step(axis) > 0]
         if len(timed) < len(loads):
-            return "reads other steps than those just before each position"
+            return _READS_ELSEWHERE
         rates = {self.signals[x.source].rate * x.factor / x.position.step(axis) for x in timed}
         if len(rates) > 1:
             return "joins signals of different rates"
         elsewhere = [load.moved(1, Affine()).load.axes for load in timed]
-        elsewhere += [n.axes for n in walk(stage.value) if not n.args and n not in loads]
+        value = replace_start_tests(stage.value, axis, const(0, Type.INT))
+        elsewhere += [n.axes for n in walk(value) if not n.args and n not in loads]
         return (
             "depends on the position in the sequence" if any(axis in x for x in elsewhere) else ""
         )
@@ -195,7 +241,12 @@ class Timeline:
             raise refusal(stage.layer, "picks its positions in time from a table")
         if load is None or load.position.low < (self.signals[name].settled - 1) * load.factor:
             if self.signals[name].is_recurrent:
-                raise refusal(stage.layer, "reads other steps than the latest")
+                why = "reads other steps than the latest of a recurrent layer or an IIR filter"
+                way_out = (
+                    "each window would restart that recurrence, so read only its last step, use "
+                    "an FIR filter, return the sequence"
+                )
+                raise refusal(stage.layer, why, way_out)
             self.reads_window = True
         self._require_settled(name, needed_positions(load, length))
 
@@ -212,7 +263,7 @@ class Timeline:
             self._mark_repeats(scan)
         if not is_traced_step and not self.signals.keys() & set(scan.reads):
             if self.summaries.intersection(scan.reads):
-                raise refusal(scan.layer, "needs the end of the sequence at every step")
+                raise refusal(scan.layer, _NEEDS_THE_END)
             return
         if scan.reverse:
             raise refusal(scan.layer, "runs backwards")
@@ -238,7 +289,7 @@ class Timeline:
         """Return the load by which a scan along time reads one of its sequences."""
         name, read = scan.sequences[position], scan_load(scan, position)
         if name in self.summaries:
-            raise refusal(scan.layer, "needs the end of the sequence at every step")
+            raise refusal(scan.layer, _NEEDS_THE_END)
         if name not in self.signals:
             raise refusal(scan.layer, "depends on the position in the sequence")
         if not steps_along(read, self.signals[name].time):
