@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import torch
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy.signal import lfilter
 
@@ -93,6 +94,16 @@ def test_a_refusal_names_the_way_out(function, message, way_out):
     with pytest.raises(fx.Error, match=message) as caught:
         stream(function)
     assert way_out in caught.value.help
+
+
+def test_pre_emphasis_in_torch_streams_each_channel():
+    class Emphasis(torch.nn.Module):
+        def forward(self, x):
+            return torch.cat([x[..., :1], x[..., 1:] - 0.97 * x[..., :-1]], -1)
+
+    model, x = Emphasis().eval(), torch.tensor(SIGNAL).float().reshape(1, 2, -1)
+    design = fx.compile(fx.trace(model, x[..., :LENGTH]), "c", stateful=True)
+    np.testing.assert_allclose(design.simulate(x[0].T), model(x)[0].T, atol=1e-5)
 
 
 def test_a_moving_average_is_no_running_total():

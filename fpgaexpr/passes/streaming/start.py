@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from ...ir import Affine, Axis, Expr, Op, Program, Stage
-from ...ir.expr import load, replace_nodes, rewrite, select, walk
+from ...ir import Affine, Axis, Expr, Load, Op, Program, Stage
+from ...ir.expr import load, rewrite, select, walk
 from ...ir.match import is_position_test
+from ..simplify import remove_dead_code
 from .time_axes import TimeAxis, TimedLoad, axis_of_time, time_axes_of_values, timed_loads
 
 
@@ -34,27 +35,48 @@ def slide_first_samples(program: Program, dimensions: Sequence[int | None]) -> P
     Pre-emphasis is usually written so: `np.append(x[0], x[1:] - 0.97 * x[:-1])`.
     """
     times = time_axes_of_values(program, dimensions)
-    return program.map_outer_stages(lambda stage: _slide_first_sample(stage, times))
+    stages = {node.name: node for node in program.nodes if isinstance(node, Stage)}
+    copies = {name: x for name, x in stages.items() if x.value.reads_value and name not in times}
+    slid = program.map_outer_stages(lambda stage: _slide_first_sample(stage, times, copies))
+    return remove_dead_code(slid)
 
 
-def _slide_first_sample(stage: Stage, times: Mapping[str, TimeAxis]) -> Stage:
-    loads = timed_loads(stage, times)
-    time = axis_of_time(stage, loads)
+def _slide_first_sample(
+    stage: Stage, times: Mapping[str, TimeAxis], copies: Mapping[str, Stage]
+) -> Stage:
+    time = axis_of_time(stage, timed_loads(stage, times))
     if time is None:
         return stage
-    sliding = {
-        node: load(_spread_over(read, time).load, node.type)
-        for node, read in loads.items()
-        if read and read.position == Affine()
-    }
+
+    def slide(node: Expr) -> Expr:
+        if not node.reads_value:
+            return node
+        read = _read_through(node.load.substitute({time: 0}), copies)
+        source = times.get(str(read.source))
+        timed = source and TimedLoad.of(read, source)
+        if not timed or timed.position != Affine():
+            return node
+        return load(_spread_over(timed, time).load, node.type)
 
     def rule(node: Expr) -> Expr:
         if node.op is not Op.SELECT or not is_start_test(node.args[0], time):
             return node
         test, first, rest = node.args
-        return select(test, replace_nodes(first, sliding), rest)
+        return select(test, rewrite(first, slide), rest)
 
     return replace(stage, value=rewrite(stage.value, rule))
+
+
+def _read_through(read: Load, copies: Mapping[str, Stage]) -> Load:
+    """Return a load of a stage that only copies, as `x[:, :1]` does, as a load of its source."""
+    copy = copies.get(str(read.source))
+    if copy is None or read.padded_dimensions or not read.is_affine:
+        return read
+    squeezed = read.keep_dimensions([d for d, size in enumerate(read.view) if size > 1])
+    if squeezed.view != copy.shape:
+        return read
+    indices = (index for index in squeezed.index if isinstance(index, Affine))
+    return copy.value.load.substitute(dict(zip(copy.axes, indices, strict=True)))
 
 
 def _spread_over(read: TimedLoad, time: Axis) -> TimedLoad:
