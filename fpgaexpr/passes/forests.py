@@ -59,18 +59,18 @@ def expand_forests(program: Program, by_lookup: bool = False) -> Program:
     return _replace_forests(program, partial(_expand, by_lookup=by_lookup))
 
 
-def compare_as_integers(program: Program) -> Program:
+def compare_as_integers(program: Program, exempt: Sequence[Type] = ()) -> Program:
     """Make each forest on float32 or float64 features compare integers that are ordered alike.
 
     That is quicker on every processor, and far smaller in hardware. A forest on wider floats is
-    expanded instead.
+    expanded instead, and one on features of an `exempt` type is left as it is.
     """
 
     def change(node: Expr, add: _AddStage) -> Expr:
         type = node.forest.thresholds.type
-        if type in _KEYED_TYPES:
-            return _on_keys(node, add)
-        return node if type is Type.INT else _expand(node, add)
+        if type is Type.INT or type in exempt:
+            return node
+        return _on_keys(node, add) if type in _KEYED_TYPES else _expand(node, add)
 
     return _replace_forests(program, change)
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from ....ir import Expr
 from ....ir.affine import Binding
-from ..plan.types import Scalar, narrowest_type, table_type
+from ..plan.types import UINT32, Scalar, narrowest_type, table_type
 from ..plan.walks import Walk
 from .expressions import Code
 from .stages import StageWriter
@@ -14,7 +14,7 @@ from .text import Text, call
 from .tree_branches import TreeAssembler
 from .unit import TranslationUnit
 
-_STATEMENT_LINES = 24  # of assembly, since C99 promises strings of only 4,095 characters
+_LONGEST_STRING = 4095  # characters, which is all that C99 promises
 
 
 class ForestWriter(StageWriter):
@@ -27,6 +27,7 @@ class ForestWriter(StageWriter):
                     value = self.printer.cast(super().print(feature, {}), walk.feature)
                     self.text.line(f"features{i}[{place}] = {value.text};")
             arrays = [walk.source or f"features{i}", f"totals{i}"]
+            arrays += [f"copies{i}"] if walk.copied_words else []
             self.text.invoke(_define_walk(self.unit, walk, f"{self.stage.name}_trees{i}"), arrays)
         super().body()
 
@@ -45,27 +46,40 @@ def _define_walk(unit: TranslationUnit, walk: Walk, name: str) -> str:
     symbol, body = f"{unit.name}_{name}", unit.body
     x, total = map(unit.type_name, (walk.feature, walk.sum))
     parameters = [f"const {x} *restrict x", f"{total} *restrict totals"]
+    if walk.copied_words:
+        parameters.append(f"{unit.type_name(UINT32)} *restrict copies")
     unit.defined.append(symbol)
     body.line(f"/* Sums the leaves of {walk.node.forest}. */")
-    if walk.fields is not None:
+    if walk.has_branches:
         assembler = TreeAssembler(walk, symbol)
-        body.line(f"#if {unit.helper('thumb2')}")
+        body.line(f"#if {unit.helper('thumb2')}" + ("" if walk.fields else " && defined(__ARM_FP)"))
         ignored = [f"__attribute__((unused)) {parameter}" for parameter in parameters]
         body.lines(call(f"{unit.helper('assembly')} void {symbol}", ignored))
-        code = [f'    "{line}\\n"' for line in assembler.function()]
         with body.block(""):
-            for first in range(0, len(code), _STATEMENT_LINES):
-                body.lines(["__asm__(", *code[first : first + _STATEMENT_LINES], ");"])
+            for lines in _group_lines(assembler.function()):
+                body.lines(["__asm__(", *(f'    "{line}\\n"' for line in lines), ");"])
         body.line("#else")
     table_bytes = unit.table_bytes
     loops = _table_walk(unit, walk)  # which prints its tables first
     body.lines([*call(f"{unit.linkage} void {symbol}", parameters), *str(loops).splitlines()])
-    if walk.fields is not None:
+    if walk.has_branches:
         body.line("#endif")
         unit.table_bytes = table_bytes  # the processor that the code is tuned for needs none
         unit.code_bytes += assembler.size
     body.line("")
     return symbol
+
+
+def _group_lines(lines: Iterable[str]) -> Iterator[list[str]]:
+    """Yield runs of lines that each fit in one string."""
+    group, length = list[str](), 0
+    for line in lines:
+        length += len(line) + 1
+        if length > _LONGEST_STRING:
+            yield group
+            group, length = [], len(line) + 1
+        group.append(line)
+    yield group
 
 
 def _table_walk(unit: TranslationUnit, walk: Walk) -> Text:
@@ -74,9 +88,9 @@ def _table_walk(unit: TranslationUnit, walk: Walk) -> Text:
     columns = forest.leaves.shape[1]
     longest = max(table.data.size for table in tables.values())
     position = narrowest_type((-longest, longest), least=unit.cpu.word_bytes)
-    thresholds = table_type(tables["thresholds"])
-    assert thresholds.limits and walk.feature.limits
-    compared = narrowest_type(thresholds.limits, walk.feature.limits)
+    compared, limits = walk.feature, table_type(tables["thresholds"]).limits
+    if limits and compared.limits:
+        compared = narrowest_type(limits, compared.limits)
     symbols = {role: unit.define(t.name, t.data, table_type(t)) for role, t in tables.items()}
     index, total = unit.type_name(position), unit.type_name(walk.sum)
 
@@ -90,17 +104,23 @@ def _table_walk(unit: TranslationUnit, walk: Walk) -> Text:
         text.line(f"totals[{column}] = ({total})(totals[{column}] + {term});")
 
     with text.block(""):
+        text.lines(["(void)copies;"] if walk.copied_words else [])
         text.line(f"for (int column = 0; column < {columns}; column++) totals[column] = 0;")
         with text.block(f"for ({index} tree = 0; tree < {forest.tree_count}; tree++)"):
             text.lines(
                 [f"const {index} root = {read('roots', 'tree', position)};", f"{index} next = 0;"]
             )
             feature = f"({unit.type_name(compared)})x[{read('features', 'split', position)}]"
+            threshold = read("thresholds", "split", compared)
+            right = f"{feature} > {threshold}"
+            if walk.compares_floats:  # every comparison with a NaN is false
+                nan_goes_left = read("missing_left", "split", position)
+                right = f"{nan_goes_left}\n        ? {right}\n        : !({feature} <= {threshold})"
             text.lines(
                 [
                     "do {",
                     f"    const {index} split = ({index})(root + next);",
-                    f"    const int right = {feature} > {read('thresholds', 'split', compared)};",
+                    *f"    const int right = {right};".splitlines(),
                     f"    next = {read('children', '2 * split + right', position)};",
                     "} while (next > 0);",
                 ]

@@ -14,7 +14,7 @@ from ....ir.domain import gather
 from ....ir.match import sum_of_products
 from .branches import Branches
 from .kernels import Kernel
-from .types import FLOATS, Range, Scalar, narrowest_type
+from .types import FLOATS, UINT32, Range, Scalar, narrowest_type
 from .walks import Walk
 
 Steps = tuple[tuple[int, int], ...]  # nested loops, outermost first: each a count and a stride
@@ -140,6 +140,8 @@ class Nest:
                 arrays[f"patch{i}"] = dot.operand, dot.pixels * dot.terms
         for i, walk in enumerate(self.walks):
             arrays[f"totals{i}"] = walk.sum, walk.node.forest.leaves.shape[1]
+            if walk.copied_words:
+                arrays[f"copies{i}"] = UINT32, walk.copied_words
             if walk.source is None:
                 arrays[f"features{i}"] = walk.feature, len(walk.places)
         if self.row in self.stage.reduce_axes:

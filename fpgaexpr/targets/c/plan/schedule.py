@@ -54,9 +54,10 @@ def schedule_for_cpu(lowered: Lowered, cpu: Cpu, ram: int | None) -> CpuPlan | I
 def _rewrite(lowered: Lowered, cpu: Cpu) -> Layout:
     """Run the passes that prepare a program for a processor. None changes an output's bits."""
     limits = [BY_DTYPE[encoding.dtype].limits for encoding in lowered.inputs]
+    as_they_are = [Type.FLOAT32] if cpu.has_thumb2 else []  # its branches need no keys
     passes: list[Pass] = [
         ("clamp_inputs", lambda program: clamp_inputs(program, limits)),
-        ("compare_as_integers", compare_as_integers),
+        ("compare_as_integers", lambda program: compare_as_integers(program, as_they_are)),
         ("separate_states", lambda program: separate_states(program, Namer(program.names()))),
     ]
     layout = channels_last_inside(run_passes(lowered.program, passes, check_lowered))

@@ -11,10 +11,11 @@ from ....device.cpu import Cpu
 from ....ir import Array, Expr, Load, Table, Type
 from ....ir.forest import Forest
 from .buffers import Buffer
-from .types import FLOATS, INT32, UINT32, Range, Scalar, narrowest_type
+from .types import FLOAT32, FLOATS, INT32, UINT32, Range, Scalar, narrowest_type
 
 _WORD_BITS = 32
-_MOST_SUM_REGISTERS = 10  # of the 14 that Thumb-2 has; a split needs three more
+_MOST_SUM_REGISTERS = 10  # of the 14 that Thumb-2 has; a split needs up to four more
+_MOST_FLOAT_SUMS = 28  # of the 32 float registers; a leaf needs four more
 _LARGEST_OFFSET = 4095  # in bytes, of a Thumb-2 load
 _LARGEST_TREE = 30_000  # splits, so that a conditional branch, which reaches 1 MB, spans a tree
 
@@ -30,7 +31,7 @@ class SumField:
 
 @dataclass(frozen=True, eq=False)
 class Walk:
-    """The plan for one forest node, whose features are integers."""
+    """The plan for one forest node, whose features are integers, or float32 for Thumb-2."""
 
     node: Expr
     source: str | None  # the buffer that holds all features, or None if they are first gathered
@@ -38,7 +39,17 @@ class Walk:
     feature: Scalar
     sum: Scalar
     tables: Mapping[str, Table]  # by role; see `_walk_tables`
-    fields: tuple[SumField, ...] | None  # for each column, if the trees also become branches
+    has_branches: bool  # whether the trees also become Thumb-2 code
+    fields: tuple[SumField, ...]  # for each column, if that code sums integers
+
+    @property
+    def compares_floats(self) -> bool:
+        return self.feature == FLOAT32
+
+    @property
+    def copied_words(self) -> int:
+        """Return the room that the branches need for two copies of features with a NaN."""
+        return 2 * (int(self.places.max()) + 1) if self.has_branches and self.compares_floats else 0
 
 
 def plan_walk(
@@ -57,26 +68,33 @@ def plan_walk(
         feature = buffers[source].scalar
     else:
         source, places = None, np.arange(len(features))
-        feature = narrowest_type(*(ranges[x] for x in features))
+        feature = FLOATS.get(features[0].type) or narrowest_type(*(ranges[x] for x in features))
 
-    fields = None
+    fields: tuple[SumField, ...] = ()
     if node.type is Type.INT:
         lows, highs = forest.leaf_limits
         partials = int(np.minimum(lows, 0).sum(0).min()), int(np.maximum(highs, 0).sum(0).max())
         total = narrowest_type(partials, least=cpu.word_bytes)
-        in_reach = feature.size <= INT32.size and places.max() * feature.size <= _LARGEST_OFFSET
-        if cpu.has_thumb2 and in_reach and total in (INT32, UINT32):
+        if total in (INT32, UINT32):
             fields = _pack_sums(forest)
+        sums_fit = bool(fields)
     else:
         total = FLOATS[node.type]
-    return Walk(node, source, places, feature, total, _walk_tables(forest, places), fields)
-
-
-def _pack_sums(forest: Forest) -> tuple[SumField, ...] | None:
-    """Pack the columns' sums into registers, or return None if the trees do not suit branches."""
+        sums_fit = total == FLOAT32 and forest.leaves.shape[1] <= _MOST_FLOAT_SUMS
     starts = forest.roots.data[forest.roots.data >= 0]
-    if np.diff(starts, append=forest.split_count).max() > _LARGEST_TREE:
-        return None
+    float_terms = 1 if fields else np.count_nonzero(forest.leaves.data, axis=1).max()  # of a leaf
+    in_reach = (
+        feature.size <= INT32.size
+        and places.max() * feature.size <= _LARGEST_OFFSET
+        and np.diff(starts, append=forest.split_count).max() * float_terms <= _LARGEST_TREE
+    )
+    has_branches = bool(cpu.has_thumb2 and sums_fit and in_reach)
+    tables = _walk_tables(forest, places)
+    return Walk(node, source, places, feature, total, tables, has_branches, fields)
+
+
+def _pack_sums(forest: Forest) -> tuple[SumField, ...]:
+    """Pack the columns' sums into registers, or return nothing if they need too many."""
     lows, highs = forest.leaf_limits
     fields, register, shift = [], 0, 0
     for span in (highs - lows).sum(0).tolist():
@@ -85,7 +103,7 @@ def _pack_sums(forest: Forest) -> tuple[SumField, ...] | None:
             register, shift = register + 1, 0
         fields.append(SumField(register, shift, bits))
         shift += bits
-    return tuple(fields) if register < _MOST_SUM_REGISTERS else None
+    return tuple(fields) if register < _MOST_SUM_REGISTERS else ()
 
 
 def _walk_tables(forest: Forest, places: Array) -> dict[str, Table]:
@@ -104,10 +122,13 @@ def _walk_tables(forest: Forest, places: Array) -> dict[str, Table]:
     integers = {
         "roots": roots,
         "features": np.pad(places[forest.features.data], (0, len(bare)), "edge"),
-        "thresholds": np.pad(forest.thresholds.data, (0, len(bare)), "edge"),
         "children": np.where(children < 0, children + 1, children - own_root[:, None]),
     }
+    thresholds = np.pad(forest.thresholds.data, (0, len(bare)), "edge")
+    if forest.thresholds.type is not Type.INT:
+        integers["missing_left"] = np.pad(forest.missing_left.data, (0, len(bare)))
     if leaves.shape[1] > 1 and np.count_nonzero(leaves, axis=1).max() <= 1:
         integers["columns"], leaves = (leaves != 0).argmax(1), leaves.sum(1)
     tables = {role: Table(f"tree_{role}", data, Type.INT) for role, data in integers.items()}
+    tables["thresholds"] = Table("tree_thresholds", thresholds, forest.thresholds.type)
     return tables | {"leaves": Table("tree_leaves", leaves, forest.leaves.type)}
