@@ -1,5 +1,7 @@
 """Classical models keep scikit-learn's labels on every target, and thresholds keep their order."""
 
+from itertools import cycle
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_wine, make_classification
@@ -46,6 +48,25 @@ def run_files(design, rows):
     return outputs
 
 
+def check_emulated(design, rows, folder):
+    """Return a design's outputs, which its code must also give on its emulated processor."""
+    design.write(folder)
+    emulation = emulator.run(
+        folder, design.manifest_record, design.compiled.encode([rows[:, None]])
+    )
+    wanted = run_files(design, rows)
+    for encoding, got, real in zip(
+        design.compiled.lowered.outputs,
+        emulation.outputs,
+        wanted if len(emulation.outputs) > 1 else [wanted],
+        strict=True,
+    ):
+        np.testing.assert_array_equal(encoding.decode(got).ravel(), real.ravel())
+    if design.manifest_record.cpu == "cortex-m4":
+        assert sum(layer.cycles or 0 for layer in emulation.layers) > emulation.total.cycles / 2
+    return wanted
+
+
 @pytest.mark.parametrize("name", LAST_STEPS)
 def test_a_pipeline_keeps_its_labels_in_fixed_point(name):
     model = fitted(name, 30 if name == "svm" else 200)
@@ -78,6 +99,7 @@ def test_a_stored_forest_gives_the_same_bits_on_another_target(name, number, tar
     [
         (RandomForestClassifier(**FEW), "int8", "cortex-m4"),
         (RandomForestClassifier(**FEW), "float32", "cortex-m4"),
+        (GradientBoostingClassifier(**FEW), "float32", "cortex-m4"),
         (RandomForestClassifier(max_depth=3, **FEW), "int16", "cortex-m4"),
         (GradientBoostingClassifier(**FEW), "fixed", "cortex-m4"),
         (RandomForestRegressor(**FEW), "int16", "avr"),
@@ -87,17 +109,40 @@ def test_a_microcontroller_walks_the_trees_as_the_evaluator_does(model, number, 
     x = np.random.default_rng(0).normal(size=(500, 70))  # more than one short load reaches
     model.fit(x[:300], np.digitize(x[:300, ::9].sum(1), [-2, 0, 2]))
     design = fx.compile(fx.trace(model, x[:1]), "c", number=number, samples=x, cpu=cpu)
-    design.write(tmp_path)
-    stored = design.compiled.encode([x[400:414, None]])
-    outputs = emulator.run(tmp_path, design.manifest_record, stored).outputs
-    wanted = design.simulate(x[400:414])
-    for encoding, got, real in zip(
-        design.compiled.lowered.outputs,
-        outputs,
-        wanted if len(outputs) > 1 else [wanted],
-        strict=True,
-    ):
-        np.testing.assert_array_equal(encoding.decode(got).ravel(), real.ravel())
+    check_emulated(design, x[400:414], tmp_path)
+
+
+@pytest.mark.parametrize(("classes", "depth"), [(2, 4), (5, None), (14, 3), (30, 3)])
+def test_float32_branches_decide_at_thresholds_zeros_and_nans(classes, depth, tmp_path):
+    random = np.random.default_rng(classes)
+    x = random.integers(-4, 5, (400, 40)) * np.where(np.arange(40) % 2, 2, 0.37)
+    x[:, 0] = random.choice([-1, 1], len(x))  # which is split at zero
+    y = (x[:, 0] + x[:, 39] + 9).astype(int) * 3 % classes + (classes > 9) * (x[:, 1] > 0)
+    x[random.random(x.shape) < 0.05] = np.nan
+    model = RandomForestClassifier(12, max_depth=depth, random_state=0)
+    model.fit(x, y if classes < 30 else np.arange(len(x)) % classes)
+
+    rows = np.nan_to_num(x[:60]).astype(np.float32)
+    for row, tree in zip(rows, cycle(each.tree_ for each in model.estimators_)):
+        splits = np.flatnonzero((tree.feature >= 0) & np.isfinite(tree.threshold))[::-1]
+        near = np.float32(tree.threshold[splits])
+        beside = np.nextafter(near, random.choice(np.float32([-np.inf, np.inf]), len(near)))
+        row[tree.feature[splits]] = np.where(random.random(len(near)) < 0.5, near, beside)
+    rows[:10, 0] = -0.0
+    rows[20:][np.arange(40), np.arange(40)] = [np.nan, -np.nan] * 20  # one in each place
+    design = fx.compile(fx.trace(model, rows[:1]), "c", cpu="cortex-m4")
+    _, probabilities = check_emulated(design, rows, tmp_path)
+    np.testing.assert_allclose(probabilities, model.predict_proba(rows), atol=1e-6)
+
+
+@pytest.mark.parametrize(("classes", "number"), [(3, "int8"), (6, "int8"), (6, "float32")])
+def test_a_tied_vote_goes_to_the_first_class(classes, number):
+    x = np.random.default_rng(0).integers(0, 50, (300, 3))
+    model = RandomForestClassifier(4, random_state=0).fit(x[:60], np.arange(60) % classes * 7)
+    design = fx.compile(fx.trace(model, x[:1]), "c", number=number, samples=x, cpu="cortex-m4")
+    labels, votes = run_files(design, x)
+    assert np.sum(np.sum(votes == votes.max(1, keepdims=True), 1) > 1) > 20
+    np.testing.assert_array_equal(labels, model.predict(x))
 
 
 def test_float32_decides_as_scikit_learn_on_both_sides_of_every_threshold():

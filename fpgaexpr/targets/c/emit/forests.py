@@ -28,7 +28,9 @@ class ForestWriter(StageWriter):
                     self.text.line(f"features{i}[{place}] = {value.text};")
             arrays = [walk.source or f"features{i}", f"totals{i}"]
             arrays += [f"copies{i}"] if walk.copied_words else []
-            self.text.invoke(_define_walk(self.unit, walk, f"{self.stage.name}_trees{i}"), arrays)
+            symbol = walk_symbol(self.unit.name, self.stage.name, i)
+            _define_walk(self.unit, walk, symbol)
+            self.text.invoke(symbol, arrays)
         super().body()
 
     def print(self, root: Expr, binding: Binding, known: Mapping[Expr, Code] | None = None) -> Code:
@@ -41,9 +43,14 @@ class ForestWriter(StageWriter):
         return super().print(root, binding, {**totals, **(known or {})})
 
 
-def _define_walk(unit: TranslationUnit, walk: Walk, name: str) -> str:
+def walk_symbol(design: str, stage: str, number: int) -> str:
+    """Return the name of the function that walks one of a stage's forests."""
+    return f"{design}_{stage}_trees{number}"
+
+
+def _define_walk(unit: TranslationUnit, walk: Walk, symbol: str) -> None:
     """Print a walk as branches under a guard macro, if it has them, and through tables."""
-    symbol, body = f"{unit.name}_{name}", unit.body
+    body = unit.body
     x, total = map(unit.type_name, (walk.feature, walk.sum))
     parameters = [f"const {x} *restrict x", f"{total} *restrict totals"]
     if walk.copied_words:
@@ -67,7 +74,6 @@ def _define_walk(unit: TranslationUnit, walk: Walk, name: str) -> str:
         unit.table_bytes = table_bytes  # the processor that the code is tuned for needs none
         unit.code_bytes += assembler.size
     body.line("")
-    return symbol
 
 
 def _group_lines(lines: Iterable[str]) -> Iterator[list[str]]:

@@ -18,7 +18,7 @@ from ..plan.plans import CpuPlan, LoopPlan
 from ..plan.types import BY_DTYPE, UINT32
 from .branches import BranchWriter
 from .entry import EntryWriter
-from .forests import ForestWriter
+from .forests import ForestWriter, walk_symbol
 from .port_macros import varying_run
 from .ports import Port, ports, vector_files
 from .rendering import render
@@ -84,7 +84,7 @@ def emit(plan: CpuPlan, lowered: Lowered, request: Request, vectors: Vectors) ->
         arena_bytes=plan.arena.size,
         bench=BENCH,
         operations=loops.operations,
-        stages=tuple(_stage_entry(loops, *each) for each in functions.items()),
+        stages=tuple(_stage_entry(name, loops, *each) for each in functions.items()),
         probes=tuple(entry.probes),
     )
     cost = (
@@ -102,15 +102,18 @@ def emit(plan: CpuPlan, lowered: Lowered, request: Request, vectors: Vectors) ->
     return Emitted(every_file, manifest, usage, cost, warnings)
 
 
-def _stage_entry(loops: LoopPlan, name: str, function: StageFunction) -> CStageEntry:
+def _stage_entry(design: str, loops: LoopPlan, name: str, function: StageFunction) -> CStageEntry:
     """Return a stage's entry in the manifest, by which an emulator costs each layer."""
     nest = loops.nests[name]
     ram = sum(loops.buffers[array].size for array in function.arrays if array in loops.buffers)
+    # An inlined stage leaves no function to enter, so the emulator looks for that of its trees.
+    is_inlined = loops.inlines_stages and nest.walks
+    entered = walk_symbol(design, name, 0) if is_inlined else function.symbol
     return CStageEntry(
         name=name,
         layer=sanitise_comment(nest.stage.layer.name),
-        function=function.symbol,
-        owns=tuple(function.owns),
+        function=entered,
+        owns=tuple(symbol for symbol in function.owns if symbol != entered),
         ram_bytes=ram + nest.scratch_bytes,
     )
 

@@ -298,7 +298,8 @@ class StageWriter:
         symbol = f"{unit.name}_{stage.name}_stage"
         unit.code_bytes += _BYTES_A_WORD * len(re.findall(r"\w+", body))
         unit.body.lines(heading(stage, unit.table_names))
-        unit.body.lines(call(f"{unit.linkage} void {symbol}", [*arrays.values(), *row]))
+        linkage = "static inline" if self.plan.inlines_stages else unit.linkage
+        unit.body.lines(call(f"{linkage} void {symbol}", [*arrays.values(), *row]))
         unit.body.lines([*body.splitlines(), ""])
         return symbol, tuple(arrays)
 

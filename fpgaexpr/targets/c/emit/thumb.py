@@ -37,7 +37,9 @@ def add(register: str, value: int) -> list[str]:
         while rest:
             # An instruction takes the lowest twelve bits, or eight from the lowest that is set.
             part = max(rest & 0xFFF, rest & 0xFF * (rest & -rest))
-            code.append(f"{name}{'' if is_immediate(part) else 'w'} {register}, {register}, #{part}")
+            code.append(
+                f"{name}{'' if is_immediate(part) else 'w'} {register}, {register}, #{part}"
+            )
             rest -= part
         ways.append(code)
     return min(ways, key=len)

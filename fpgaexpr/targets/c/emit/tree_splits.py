@@ -9,7 +9,7 @@ features, unless a scan finds a NaN. They then point at two copies, whose NaNs h
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +22,7 @@ _MOST_EXTRA_POINTERS = 2
 _WORTH_A_POINTER = 64  # splits, whose loads then each take two bytes fewer
 # Tests of one feature in an inference. A float's load overlaps its threshold's, and so costs less.
 _WORTH_A_REGISTER, _WORTH_A_REGISTER_FOR_FLOAT = 1.5, 3.0
+_LOADED_TOGETHER, _LOADED_TOGETHER_FOR_FLOAT = 3, 4  # words; each after the first saves a cycle
 _SIGN = 1 << 31
 _SCANNED = ("r1", "r3", "r4", "r12")  # as many as one IT block can test
 _SET_LIMIT = "mov lr, #0xff000000"  # shifted left by one bit, only a NaN is above this
@@ -40,7 +41,6 @@ class Test(NamedTuple):
     code: list[str]
     left: str
     right: str
-    held: Operand | None  # what is in r1 afterwards
 
 
 class Splits:
@@ -53,11 +53,14 @@ class Splits:
         self._operands = list(map(Operand, sides.tolist(), places.tolist()))
         self._thresholds = forest.thresholds.data.tolist()
         self._pointers = {Operand(0, 0): "r0"}  # by the first element that each reaches
+        self._loaded, self._constant = ["r1"], ""  # the registers for loads, and for a threshold
         if walk.compares_floats:
-            self._constant, self._pointers[Operand(1, 0)] = free.pop(0), free.pop(0)
-        else:
-            is_short = all(abs(threshold) < 256 for threshold in self._thresholds)
-            self._constant = "" if is_short else free.pop()
+            self._loaded.append(free.pop(0))
+            self._pointers[Operand(1, 0)] = free.pop(0)
+        elif not all(is_immediate(abs(threshold)) for threshold in self._thresholds):
+            self._constant = free.pop()
+        together = _LOADED_TOGETHER_FOR_FLOAT if walk.compares_floats else _LOADED_TOGETHER
+        self._loaded += [free.pop(0) for _ in range(together - len(self._loaded)) if free]
         self._extra: list[Operand] = []
         if not walk.feature.signed or walk.feature.size == 4:  # other loads have no short form
             uses = Counter(map(_block, self._operands)).most_common()
@@ -69,7 +72,7 @@ class Splits:
         busiest = [Operand(n % 2, n // 2) for n in np.argsort(-tests).tolist() if tests[n] >= worth]
         self._kept = dict(zip(busiest, free, strict=False))
         self.registers = {self._constant, *self._pointers.values(), *self._kept.values()}
-        self.registers.update(_SCANNED if walk.compares_floats else ())
+        self.registers.update(self._loaded, _SCANNED if walk.compares_floats else ())
 
     def begin(self, copying: str, ready: str) -> Iterator[str]:
         """Yield the code that sets the pointers and loads the features that stay in registers.
@@ -88,39 +91,58 @@ class Splits:
         """Yield the code that writes both copies of float features to the array at r2."""
         if not self._walk.compares_floats:
             return
+        left = self._pointers[Operand(1, 0)]
         size = 2 * self._walk.copied_words  # of one copy, in bytes
-        yield from [f"{copying}:", *move("r4", size), "add r3, r2, r4", "3:"]
+        yield from [f"{copying}:", *move("r4", size), f"add {left}, r2, r4", "3:"]
         yield "subs r4, #4; ldr r1, [r0, r4]; cmp lr, r1, lsl #1"
         yield f"it lo; biclo r1, r1, #{_SIGN}; str r1, [r2, r4]"
-        yield f"it lo; orrlo r1, r1, #{_SIGN}; str r1, [r3, r4]"
+        yield f"it lo; orrlo r1, r1, #{_SIGN}; str r1, [{left}, r4]"
         yield f"cmp r4, #0; bne 3b; mov r0, r2; b {ready}"
 
-    def test(self, split: int, held: Operand | None) -> Test:
-        """Return the code that sets the flags for a split, given what is in r1."""
-        operand, threshold = self._operands[split], self._thresholds[split]
-        register, code = self._kept.get(operand, "r1"), []
-        if register == "r1" and held != operand:
-            code, held = [self._load("r1", operand)], operand
-        if self._walk.compares_floats:
-            code += self._compare_bits(register, float_bits(threshold), after_load=bool(code))
-            left, right = ("hs", "lo") if threshold < 0 else ("le", "gt")
-        else:
-            compare, size = "cmn" if threshold < 0 else "cmp", abs(threshold)
-            if is_immediate(size):
-                code.append(f"{compare} {register}, #{size}")
-            else:
-                code += [*move(self._constant, size), f"{compare} {register}, {self._constant}"]
-            left, right = ("le", "gt") if self._walk.feature.signed else ("ls", "hi")
-        return Test(code, left, right, held)
+    def tests(self, splits: Sequence[int], onward: Sequence[float]) -> Iterator[Test]:
+        """Yield the tests of consecutive splits, given the chance of falling through each.
 
-    def _compare_bits(self, register: str, bits: int, after_load: bool) -> list[str]:
-        """Return the quickest comparison with a word. A literal takes one cycle after a load."""
-        constant = self._constant
-        if is_immediate(bits):
-            return [f"cmp {register}, #{bits}"]
-        if not after_load and not bits % (1 << 16):
-            return [*move(constant, bits >> 16), f"cmp {register}, {constant}, lsl #16"]
-        return [f"ldr {constant}, ={bits}", f"cmp {register}, {constant}"]
+        Loads that follow one another overlap, so a test also loads for the next ones, if they are
+        likely enough to be reached.
+        """
+        needs, held = list(map(self._needs, splits)), dict[Operand | int, str]()
+        for first, split in enumerate(splits):
+            loads = []
+            if not held.keys() >= set(needs[first]):
+                batch, chance = list(needs[first]), 1.0
+                for later, falls_through in zip(needs[first + 1 :], onward[first:], strict=False):
+                    more, chance = [x for x in later if x not in batch], chance * falls_through
+                    # Now they take a cycle each. Later they would take one more, if reached.
+                    pays = chance * (len(more) + 1) > len(more)
+                    if not pays or len(batch) + len(more) > len(self._loaded):
+                        break
+                    batch += more
+                held = dict(zip(batch, self._loaded, strict=False))
+                loads = [self._load(register, word) for word, register in held.items()]
+            code, left, right = self._compare(split, held)
+            yield Test(loads + code, left, right)
+
+    def _needs(self, split: int) -> list[Operand | int]:
+        """Return what a split has to load: its feature, and the bits of a float threshold."""
+        operand = self._operands[split]
+        bits = float_bits(self._thresholds[split]) if self._walk.compares_floats else 0
+        needs: list[Operand | int] = [] if operand in self._kept else [operand]
+        return needs if is_immediate(bits) else [*needs, bits]
+
+    def _compare(self, split: int, held: dict[Operand | int, str]) -> Test:
+        """Return the test of a split, given the registers of what it needs."""
+        operand, threshold = self._operands[split], self._thresholds[split]
+        register = self._kept.get(operand) or held[operand]
+        if self._walk.compares_floats:
+            bits = float_bits(threshold)
+            code = [f"cmp {register}, {held.get(bits, f'#{bits}')}"]
+            return Test(code, "hs", "lo") if threshold < 0 else Test(code, "le", "gt")
+        compare, size = "cmn" if threshold < 0 else "cmp", abs(threshold)
+        if is_immediate(size):
+            code = [f"{compare} {register}, #{size}"]
+        else:
+            code = [*move(self._constant, size), f"{compare} {register}, {self._constant}"]
+        return Test(code, "le", "gt") if self._walk.feature.signed else Test(code, "ls", "hi")
 
     def _scan(self) -> Iterator[str]:
         """Yield the code that leaves the condition `lo` if any feature is a NaN."""
@@ -134,7 +156,9 @@ class Splits:
             code += [f"i{'t' * len(batch)} hs"] if batch else []
             yield "; ".join(code + [f"cmphs lr, {register}, lsl #1" for register, _ in batch])
 
-    def _load(self, register: str, operand: Operand) -> str:
+    def _load(self, register: str, operand: Operand | int) -> str:
+        if isinstance(operand, int):
+            return f"ldr {register}, ={operand}"
         scalar = self._walk.feature
         block = _block(operand) if _block(operand) in self._pointers else operand._replace(place=0)
         width = {1: "b", 2: "h", 4: ""}[scalar.size]

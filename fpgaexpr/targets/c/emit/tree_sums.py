@@ -19,7 +19,7 @@ LeafCode = dict[int, list[str]]  # the instructions of each leaf of a tree, by i
 
 
 class PackedSums:
-    """Integer sums, as bit fields of a few core registers, which it takes from the end of `free`."""
+    """Integer sums, as bit fields of core registers, which it takes from the end of `free`."""
 
     pushed_bytes = 0
 
@@ -55,7 +55,9 @@ class PackedSums:
 
         likeliest = forest.fold_tree(tree, leaf, lambda n, a, b: a if shares[n] >= 0.5 else b)
         code: LeafCode = {branch: [] for branch in words}
-        for number, (register, own) in enumerate(zip(self.registers, words[likeliest], strict=True)):
+        for number, (register, own) in enumerate(
+            zip(self.registers, words[likeliest], strict=True)
+        ):
             lengths = [sum(len(add("", w[number] - b)) for w in words.values()) for b in (0, own)]
             bias = own if lengths[1] < lengths[0] else 0
             self._start[number] += bias

@@ -45,6 +45,17 @@ class LoopPlan:
         outputs = reversed(list(enumerate(self.program.outputs)))
         return {output.source: i for i, output in outputs if output.source in stages}
 
+    @cached_property
+    def inlines_stages(self) -> bool:
+        """Return whether the stages may be inlined, which matters beside a small forest.
+
+        That is safe if only one forest's working arrays lie in the arena, since none of its bytes
+        then change their type.
+        """
+        working = [nest for nest in self.nests.values() if nest.scratch]
+        are_ports = self.in_place.keys() == self.nests.keys() and not self.program.states
+        return are_ports and len(working) == 1 and len(working[0].walks) == 1
+
     @property
     def operations(self) -> int:
         """Estimate the scalar operations of one inference."""

@@ -18,6 +18,7 @@ from ....passes.forests import compare_as_integers
 from ....passes.layout import Layout
 from ....passes.pipeline import Pass, record, run_passes
 from ....passes.ports import clamp_inputs
+from ....passes.votes import sweep_votes
 from .buffers import Buffer, add_margins
 from .kernels import KERNELS
 from .limits import require_supported
@@ -58,6 +59,7 @@ def _rewrite(lowered: Lowered, cpu: Cpu) -> Layout:
     passes: list[Pass] = [
         ("clamp_inputs", lambda program: clamp_inputs(program, limits)),
         ("compare_as_integers", lambda program: compare_as_integers(program, as_they_are)),
+        ("sweep_votes", sweep_votes),
         ("separate_states", lambda program: separate_states(program, Namer(program.names()))),
     ]
     layout = channels_last_inside(run_passes(lowered.program, passes, check_lowered))

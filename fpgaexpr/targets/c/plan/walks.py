@@ -17,7 +17,7 @@ _WORD_BITS = 32
 _MOST_SUM_REGISTERS = 10  # of the 14 that Thumb-2 has; a split needs up to four more
 _MOST_FLOAT_SUMS = 28  # of the 32 float registers; a leaf needs four more
 _LARGEST_OFFSET = 4095  # in bytes, of a Thumb-2 load
-_LARGEST_TREE = 30_000  # splits, so that a conditional branch, which reaches 1 MB, spans a tree
+_LARGEST_TREE = 20_000  # splits, so that a conditional branch, which reaches 1 MB, spans a tree
 
 
 @dataclass(frozen=True)
