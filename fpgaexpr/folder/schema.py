@@ -45,7 +45,7 @@ _RECORDS = {
     "Forest": _stored(Forest, "roots features thresholds children missing_left left_shares leaves"),
     "Layer": _stored(ir.Layer, "name kind line"),
     "Input": _stored(ir.Input, "name shape type low high label format features"),
-    "Output": _stored(ir.Output, "source shape label format"),
+    "Output": _stored(ir.Output, "source shape label format classes"),
     "PortFormat": _stored(ir.PortFormat, "dtype scale zero_point"),
     "State": _stored(ir.State, "input next initial"),
     "Stage": _stored(ir.Stage, "name axes reduce_axes value layer"),

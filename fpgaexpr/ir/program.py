@@ -84,6 +84,7 @@ class Output:
     shape: Shape
     label: str = ""  # the user's own name for it
     format: PortFormat | None = None
+    classes: tuple[str, ...] = ()  # the name of each class, if the value is a position among them
 
 
 @dataclass(frozen=True, eq=False)

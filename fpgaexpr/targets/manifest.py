@@ -41,6 +41,8 @@ class PortEntry(Entry, kw_only=True):
     min: Numbers | None = None  # an integer input is clamped to these, and an output saturates
     max: Numbers | None = None
     divide_in: str | None = None  # the float format in which an input is divided by its scale
+    features: tuple[str, ...] = ()  # the name of each element of an input, if it has names
+    classes: tuple[str, ...] = ()  # the name of the class that each value of a label stands for
 
     @property
     def elements(self) -> int:
@@ -267,6 +269,8 @@ def _port_entry(port: Input | Output, encoding: Encoding, limits: Any) -> PortEn
         min=low,
         max=high,
         divide_in="float32" if isinstance(port, Input) and encoding.divides_in_float32 else None,
+        features=port.features if isinstance(port, Input) else (),
+        classes=port.classes if isinstance(port, Output) else (),
     )
 
 

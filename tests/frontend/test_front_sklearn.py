@@ -221,3 +221,17 @@ def test_a_wrong_example_or_an_unfitted_estimator_is_refused():
             fx.trace(model, example)
     with pytest.raises(fx.Error, match="Ridge is not fitted"):
         fx.trace(linear_model.Ridge(), X[:1])
+
+
+@pytest.mark.parametrize("number", ["float32", "int8"])
+def test_the_folder_names_the_features_and_the_classes(number, tmp_path):
+    rows = np.random.default_rng(0).normal(size=(400, 2))
+    table = pd.DataFrame(rows, columns=["ash", "hue `x`"])
+    model = linear_model.LogisticRegression().fit(table, np.where(rows[:, 0] > 0, "red", "white"))
+    fx.compile(fx.trace(model, table[:1]), "c", number=number, samples=table).write(tmp_path / "c")
+    manifest = fx.Design.read(tmp_path / "c").retarget("formula").manifest
+    assert manifest["inputs"][0]["features"] == ["ash", "hue `x`"]
+    assert manifest["outputs"][0]["classes"] == ["red", "white"]
+    readme = (tmp_path / "c/README.md").read_text()
+    assert "0 `ash`, 1 `hue _x_`." in readme
+    assert "0 `red`, 1 `white`." in readme

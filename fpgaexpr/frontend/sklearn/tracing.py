@@ -68,6 +68,9 @@ def trace(model: Any, examples: Sequence[Any]) -> TracedModel:
     program, epsilon = build_program([x], shaped, list(outputs)), np.finfo(example.dtype).eps
     features = tuple(map(str, getattr(model, "feature_names_in_", ())))
     program = replace(program, inputs=(replace(program.inputs[0], features=features),))
+    if isinstance(result, Classified) and not _are_integers(model.classes_):
+        named = replace(program.outputs[0], classes=tuple(map(str, model.classes_)))
+        program = replace(program, outputs=(named, *program.outputs[1:]))
     return TracedModel(program, reference, (example,), float(epsilon), tolerance=tolerance)
 
 
@@ -107,12 +110,13 @@ def _as_given(model: Any, row: Array) -> Any:
 
 def _labels(classes: Array) -> Array:
     """Return the number for each class: itself if all are whole numbers, or else its position."""
+    return classes.astype(np.int64) if _are_integers(classes) else np.arange(len(classes))
+
+
+def _are_integers(classes: Array) -> bool:
     values = np.array(classes.tolist())
-    if values.dtype.kind in "biuf" and all(
-        x % 1 == 0 and abs(x) <= _LARGEST_LABEL for x in values.tolist()
-    ):
-        return values.astype(np.int64)
-    return np.arange(len(values))
+    is_numeric = values.dtype.kind in "biuf"
+    return is_numeric and all(x % 1 == 0 and abs(x) <= _LARGEST_LABEL for x in values.tolist())
 
 
 class _Walker:

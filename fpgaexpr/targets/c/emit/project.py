@@ -66,6 +66,7 @@ def emit(plan: CpuPlan, lowered: Lowered, request: Request, vectors: Vectors) ->
         "plan": plan,
         "entry": entry,
         "states": entry.state_declarations(),
+        "lowered": lowered,
         "resets": list(entry.reset_lines()),
         "members": dict.fromkeys([*entry.members, UINT32]),  # which aligns the arena
         "by_element": _by_element,
