@@ -63,8 +63,10 @@ def stored(tmp_path_factory):
     return opened
 
 
-@pytest.mark.parametrize("name", DESIGNS)
-@pytest.mark.parametrize("version", FORMATS)
+@pytest.mark.parametrize(
+    ("version", "name"),
+    [(version, name) for version in FORMATS for name in DESIGNS] + [(3, "streamed"), (3, "forest")],
+)
 def test_a_stored_design_gives_the_bits_that_it_gave(stored, version, name, tmp_path):
     design, inputs, outputs = stored(version, name)
     np.testing.assert_array_equal(design(inputs), outputs)

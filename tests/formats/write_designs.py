@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from sklearn.ensemble import RandomForestRegressor
 from torch import nn
 
 import fpgaexpr as fx
@@ -37,6 +38,12 @@ def recurrent():
     return Recurrent(), (5, 2)
 
 
+def forest():
+    rows = torch.randn(400, 4).numpy()
+    model = RandomForestRegressor(3, max_depth=3, random_state=0)
+    return model.fit(rows, rows[:, 0] * rows[:, 1]), (4,)
+
+
 DESIGNS = {
     "retuned": (dense, "verilog", {"interval": 1}),
     "folded": (convolution, "verilog", {"number": "int8", "interval": 20}),
@@ -46,6 +53,8 @@ DESIGNS = {
     "hls": (convolution, "hls", {"number": "int16", "interval": 40}),
     "float": (convolution, "c", {"number": "float32"}),
     "formula": (dense, "formula", {}),
+    "streamed": (convolution, "c", {"number": "int8", "stateful": True}),
+    "forest": (forest, "c", {"number": "fixed"}),
 }
 
 
@@ -55,10 +64,10 @@ def write(name, folder):
     build, target, options = DESIGNS[name]
     model, shape = build()
     samples = torch.randn(400, *shape)
-    program = fx.trace(model.eval(), samples[:1])
+    program = fx.trace(model.eval() if isinstance(model, nn.Module) else model, samples[:1])
     design = fx.compile(program, target, samples=samples.numpy(), **options)
     design.write(folder / name)
-    inputs = torch.randn(40, *shape[options.get("stateful", 0) :]).numpy()
+    inputs = torch.randn(40, *(2,) if options.get("stateful") else shape).numpy()
     np.savez(folder / f"{name}.npz", inputs=inputs, outputs=design(inputs))
 
 
