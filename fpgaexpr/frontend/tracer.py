@@ -159,7 +159,8 @@ class Tracer:
         if not self.is_constant:
             raise Unsupported(
                 "turns a traced value into a plain array",
-                "join traced values with np.stack or np.concatenate; see docs/operators.md",
+                "call only functions that docs/operators.md lists, and join traced values with "
+                "np.stack or np.concatenate",
             )
         return np.array(self.value, dtype)
 

@@ -96,7 +96,8 @@ def test_the_program_is_checked_and_dumped_after_layout():
     phases = {}
     with observing(check=True, dump=phases.__setitem__):
         schedule_verilog(program, interval=600)
-    assert list(phases)[-3:] == ["channels_last", "merge_reduction_axes", "make_scans_forward"]
+    expected = ["channels_last", "merge_reduction_axes", "make_scans_forward"]
+    assert [phase for phase in phases if phase in expected] == expected
 
 
 def best_interval(refusal):

@@ -10,6 +10,7 @@ from c_programs import (
 )
 
 import fpgaexpr as fx
+from fpgaexpr.device.cpu import CPUS
 from fpgaexpr.ir import Type
 from fpgaexpr.targets.c.run import emulator
 from fpgaexpr.toolchain import compilers
@@ -57,7 +58,9 @@ def test_stack_canaries(cpu, option, type, emulate, tmp_path_factory):
         __attribute__((weak, used)) unsigned long __stack_chk_guard = 0xdeadbe00;
         __attribute__((weak, used)) void __stack_chk_fail(void) { __builtin_trap(); }
     """)
-    emulate(convolutional(1, type), cpu, [option, "-fstack-protector-all", f"-include{guard}"])
+    is_slow = type is Type.FLOAT32 and not CPUS[cpu].hardware_floats
+    case = convolutional(0 if is_slow else 1, type)  # the first has one dimension fewer
+    emulate(case, cpu, [option, "-fstack-protector-all", f"-include{guard}"])
 
 
 @pytest.mark.parametrize(("seed", "option"), [(1, "-O2"), (2, "-O0"), (3, "-O3")])

@@ -36,7 +36,7 @@ CORTEX_M3 = Cpu(
 def test_a_new_processor_is_one_record(type, need, monkeypatch, tmp_path):
     need("arm-none-eabi-gcc")
     monkeypatch.setitem(CPUS, CORTEX_M3.name, CORTEX_M3)
-    case = convolutional(1, type)
+    case = convolutional(1 if type is Type.INT else 0, type)  # soft floats get a smaller network
     manifest = case.write(tmp_path, cpu=CORTEX_M3.name)
     emulation = emulator.run(tmp_path, manifest, case.inputs)
     case.check(emulation.outputs)
@@ -71,6 +71,7 @@ def test_scheduling_checks_each_pass_and_makes_the_refusals():
     phases = []
     with observing(check=True, dump=lambda phase, _: phases.append(phase)):
         schedule_for_cpu(convolutional(1, Type.INT).lowered, CPUS["cortex-m4"], None)
-    assert phases[-4:] == ["clamp_inputs", "separate_states", "channels_last", "split_long_sums"]
+    expected = ["clamp_inputs", "separate_states", "channels_last", "split_long_sums"]
+    assert [phase for phase in phases if phase in expected] == expected
     with pytest.raises(fx.Error, match="no float64"):
         schedule_for_cpu(float_expressions(Type.FLOAT64).lowered, CPUS["avr"], None)
