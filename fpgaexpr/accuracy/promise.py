@@ -41,7 +41,7 @@ def describe_outputs(
     columns, are_sigmoids = [], []
     for output, batch, marks in zip(program.outputs, outputs, sigmoids, strict=True):
         layout = ColumnLayout(
-            output.label or output.source,
+            output.title,
             output.shape,
             column_axes(program, output),
             program.values[output.source].type is Type.INT,

@@ -221,7 +221,7 @@ def load(
 
 def _finish(traced: TracedModel, options: LoadOptions) -> Program:
     """Apply the options that the front end left. `outputs` may also name the program's stages."""
-    labels = [output.label or output.source for output in traced.program.outputs]
+    labels = [output.title for output in traced.program.outputs]
     if inner := [name for name in options.outputs if name not in labels]:
         program = simplify(traced.program, exact=True)  # whose stages `inspect` lists
         stages = {node.name: node for node in program.nodes if isinstance(node, ir.Stage)}

@@ -40,7 +40,7 @@ def main(args: Namespace) -> None:
     else:
         outputs, _ = run_steps(model, batch.arrays)
     namer = Namer(["file", "allow_pickle"])  # numpy.savez takes these for itself
-    names = [namer.fresh(output.label or output.source) for output in model.outputs]
+    names = [namer.fresh(output.title) for output in model.outputs]
     results = dict(zip(names, batch.shape_outputs(outputs), strict=True))
     write_results(args.output, results, len(batch.arrays[0]))
 

@@ -41,7 +41,7 @@ def bound_outputs(
     """
     ranges: dict[str, Array] = {}  # the two ends, as a batch of two rows
     for source, *ends in zip(program.sources, lows, highs, strict=True):
-        name = source.label or source.name
+        name = source.title
         try:
             low, high = (np.broadcast_to(np.asarray(end, float), source.shape) for end in ends)
         except ValueError as error:

@@ -16,7 +16,7 @@ from ..ir import Array, Program, Type
 from ..lowered import Encoding, Lowered
 from ..passes.stateful import run_steps
 from ..request import Request
-from ..samples.batch import input_label, refuse_elements
+from ..samples.batch import refuse_elements
 
 STORED = "design.npz"
 
@@ -56,7 +56,7 @@ class Compiled:
         ):
             if encoding.is_integer:
                 help = "integers have no NaN: leave the row out or fill it in"
-                refuse_elements(np.isnan(rows), f"input {input_label(source)!r}", "NaN", help)
+                refuse_elements(np.isnan(rows), f"input {source.title!r}", "NaN", help)
         return self.lowered.encode(real)
 
     def decode(self, stored: Sequence[Array]) -> tuple[Array, ...]:

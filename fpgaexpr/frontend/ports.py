@@ -8,7 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import Error
-from ..ir import Array, Axis, Input, Layer, Stage
+from ..ir import Array, Input, Layer, Stage
+from ..ir.affine import numbered_axes
 from ..ir.expr import broadcast_constant
 from .options import LoadOptions
 from .ties import tie_states
@@ -17,7 +18,7 @@ from .traced import TracedModel
 
 def apply_options(traced: TracedModel, options: LoadOptions) -> TracedModel:
     """Return a trace with the ports that the options ask for."""
-    inputs = {source.label or source.name: source for source in traced.program.inputs}
+    inputs = {source.title: source for source in traced.program.inputs}
     options.require_inputs(inputs)
     for name, shape in options.shapes.items():
         if shape != inputs[name].shape:
@@ -38,7 +39,7 @@ def _fix_inputs(traced: TracedModel, options: LoadOptions) -> TracedModel:
     fixed = {
         position: options.constant_for(name, source.shape, np.dtype(source.type.dtype))
         for position, source in enumerate(program.inputs)
-        if (name := source.label or source.name) in options.constants
+        if (name := source.title) in options.constants
     }
     free = [position for position in range(len(program.inputs)) if position not in fixed]
     if not free:
@@ -61,10 +62,10 @@ def _fix_inputs(traced: TracedModel, options: LoadOptions) -> TracedModel:
 
 def _constant_stage(source: Input, data: Array) -> Stage:
     """Return a stage that takes the place, and the name, of an input."""
-    label = source.label or source.name
+    label = source.title
     if source.low is not None and np.any((data < source.low) | (data > source.high)):
         raise Error(f"the constant {label!r} lies outside the range that its input declares")
-    axes = tuple(Axis(f"i{axis}", size) for axis, size in enumerate(source.shape))
+    axes = numbered_axes(source.shape)
     value = broadcast_constant(label, data, axes, source.type)
     return Stage(source.name, axes, (), value, Layer(label, "Constant"))
 
@@ -72,7 +73,7 @@ def _constant_stage(source: Input, data: Array) -> Stage:
 def _keep_outputs(traced: TracedModel, options: LoadOptions) -> TracedModel:
     """Keep the outputs that `outputs` names."""
     program, whole = traced.program, traced.reference
-    labels = [output.label or output.source for output in program.outputs]
+    labels = [output.title for output in program.outputs]
     options.require_outputs(labels)
     kept = [labels.index(name) for name in options.outputs]
 

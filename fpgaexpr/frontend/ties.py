@@ -22,8 +22,8 @@ def tie_states(traced: TracedModel, options: LoadOptions) -> TracedModel:
     A tied output is no longer a port, unless `outputs` names it.
     """
     program = traced.program
-    input_names = [source.label or source.name for source in program.inputs]
-    output_names = [output.label or output.source for output in program.outputs]
+    input_names = [source.title for source in program.inputs]
+    output_names = [output.title for output in program.outputs]
     ties = {
         _position(source, "input", input_names): _position(output, "output", output_names)
         for source, output in options.states.items()
@@ -77,12 +77,12 @@ def _position(port: Port, kind: str, names: Sequence[str]) -> int:
 
 def _next_state(program: Program, source: Input, output: Output, namer: Namer) -> Stage:
     """Return the stage that hands an output on to a state, in the state's shape and type."""
-    name, given = source.label or source.name, program.values[output.source].type
+    name, given = source.title, program.values[output.source].type
     is_alike = [n for n in source.shape if n > 1] == [n for n in output.shape if n > 1]
     if not is_alike or (source.type is not given and source.type is not Type.REAL):
         raise Error(
             f"states ties the input {name!r}, {source.type.value} {source.shape}, to the output "
-            f"{output.label or output.source!r}, {given.value} {output.shape}",
+            f"{output.title!r}, {given.value} {output.shape}",
             help="tie each input to the output that has its next value",
         )
     axes = numbered_axes(source.shape)

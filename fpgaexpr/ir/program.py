@@ -75,6 +75,11 @@ class Input:
     format: PortFormat | None = None
     features: tuple[str, ...] = ()  # a name for each element, if the model was fitted on a table
 
+    @property
+    def title(self) -> str:
+        """Return the name by which the user knows the input."""
+        return self.label or self.name
+
 
 @dataclass(frozen=True)
 class Output:
@@ -85,6 +90,11 @@ class Output:
     label: str = ""  # the user's own name for it
     format: PortFormat | None = None
     classes: tuple[str, ...] = ()  # the name of each class, if the value is a position among them
+
+    @property
+    def title(self) -> str:
+        """Return the name by which the user knows the output."""
+        return self.label or self.source
 
 
 @dataclass(frozen=True, eq=False)
@@ -279,6 +289,14 @@ class Program:
         yield from self.values
         for scan in self.scans:
             yield from scan.step.names()
+
+    def dependents(self, names: Iterable[str]) -> set[str]:
+        """Return these values, and all that are computed from any of them in the same run."""
+        found = set(names)
+        for node in self.nodes:
+            if found.intersection(node.reads):
+                found.update(node.writes)
+        return found
 
     def tables(self) -> tuple[Table, ...]:
         """Return every constant table once, in order of first use."""

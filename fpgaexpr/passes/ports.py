@@ -81,4 +81,4 @@ def _clamp_stage(source: Input, name: str) -> Stage:
     limits = declared_interval(source)
     value = load(Load.of(source.name, tuple(axis.size for axis in axes), axes), Type.INT)
     clamped = clamp(value, limit(limits.lows, "min"), limit(limits.highs, "max"))
-    return Stage(name, axes, (), clamped, Layer(source.label or source.name, "input clamp"))
+    return Stage(name, axes, (), clamped, Layer(source.title, "input clamp"))

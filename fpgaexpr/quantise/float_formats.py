@@ -97,7 +97,7 @@ def _least_accurate_layer(program: Program, lowered: Lowered, evaluator: Evaluat
     rows = [x[: max(_TRACED_ROWS, evaluator.steps)] for x in evaluator.inputs]
     exact = _run_all(program, rows, evaluator.steps)
     rounded = _run_all(lowered.program, lowered.encode(rows), evaluator.steps)
-    layers = {source.name: Layer(source.label or source.name) for source in program.inputs}
+    layers = {source.name: Layer(source.title) for source in program.inputs}
     layers |= {stage.name: stage.layer for stage in program.stages()}
     growths, before = {}, 0.0
     for name in (name for name in layers if name in rounded):

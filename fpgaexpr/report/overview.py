@@ -39,8 +39,8 @@ def overview(program: Program) -> str:
     constants = sum(constant.data.size for constant in program.tables())
     return "\n".join(
         [
-            *(f"input   {i.label or i.name}: {i.shape}" for i in program.inputs),
-            *(f"output  {o.label or o.source}: {o.shape}" for o in program.outputs),
+            *(f"input   {i.title}: {i.shape}" for i in program.inputs),
+            *(f"output  {o.title}: {o.shape}" for o in program.outputs),
             *(f"state   {s.input.label or s.input.name}: {s.input.shape}" for s in program.states),
             "",
             table(("level", "stage", "layer", "kind", "shape", "MACs", "reads"), rows),

@@ -65,7 +65,7 @@ def design_page(
         nodes=[(node, formula(node)) for node in model.nodes[:_MOST_STAGES]],
         graph=stage_graph(model) if len(model.nodes) <= _MOST_STAGES else None,
         outputs=[
-            (output.label or output.source, _pairs(exact, compiled))
+            (output.title, _pairs(exact, compiled))
             for output, exact, compiled in zip(
                 model.outputs[:8], measured.exact, measured.compiled, strict=False
             )

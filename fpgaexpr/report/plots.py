@@ -73,7 +73,7 @@ def stage_graph(program: Program) -> Drawing:
     """Lay out the stages with one row for each level, so those side by side can run in parallel."""
     level, rows = chain_depths(program), defaultdict(list)
     for source in program.sources:
-        rows[0].append((source.name, source.label or source.name, format_shape(source.shape)))
+        rows[0].append((source.name, source.title, format_shape(source.shape)))
     for node in program.nodes:
         shape = format_shape(program.values[node.writes[0]].shape)
         rows[level[node.name]].append((node.name, node.layer.name, f"{node.layer.kind} {shape}"))

@@ -39,7 +39,7 @@ class Summary:
         for output, encoding in zip(lowered.program.outputs, lowered.outputs, strict=True):
             if encoding.scale.size > 1 or encoding.zero_point.size > 1:
                 warnings.append(
-                    f"The columns of {output.label or output.source!r} differ so much in size that "
+                    f"The columns of {output.title!r} differ so much in size that "
                     "each has its own scale or zero point. Convert them before you compare them."
                 )
         manifest = emitted.manifest
@@ -86,7 +86,7 @@ def _ceilings(lowered: Lowered) -> Iterator[Row]:
         if lowered.ceilings[index] is not None and not lowered.number.startswith("float"):
             low, high = lowered.real_limits(index)
             figure = f"{low.min():.4g} to {high.max():.4g}"
-            yield f"Ceiling of {output.label or output.source}", figure, ""
+            yield f"Ceiling of {output.title}", figure, ""
 
 
 def _arithmetic(lowered: Lowered) -> Sequence[tuple[str, str]]:

@@ -40,12 +40,12 @@ class Batch:
         """
         inputs = program.inputs
         if len(given) != len(inputs):
-            labels = [repr(input_label(source)) for source in inputs]
+            labels = [repr(source.title) for source in inputs]
             raise Error(
                 f"the model has {len(inputs)} input(s), and {len(given)} were given",
                 help=f"give one array for each of {', '.join(labels)}",
             )
-        names = [f"{what} {input_label(source)!r}" for source in inputs]
+        names = [f"{what} {source.title!r}" for source in inputs]
         arrays = list(map(as_array, map(_select_features, inputs, given, names), names))
         batches = tuple(map(_as_rows, inputs, arrays, names))
         if len({len(batch) for batch in batches}) > 1:
@@ -113,14 +113,9 @@ def require_int32_range(program: Program, source: Input, values: Array, what: st
         refuse_elements(beyond, what, "beyond the 32 bits in which integers are computed", help)
 
 
-def input_label(source: Input) -> str:
-    """Return the user's name for an input."""
-    return source.label or source.name
-
-
 def input_shapes(program: Program) -> dict[str, Shape]:
     """Return the shape of each input, by the user's name for it."""
-    return {input_label(source): source.shape for source in program.inputs}
+    return {source.title: source.shape for source in program.inputs}
 
 
 def input_features(program: Program) -> tuple[str, ...]:
@@ -148,7 +143,7 @@ def as_steps(
     """
 
     def steps(source: Input, value: object) -> object:
-        array = as_array(value, f"input {input_label(source)!r}")
+        array = as_array(value, f"input {source.title!r}")
         sizes, step = array.squeeze().shape, tuple(n for n in source.shape if n > 1)
         leading = len(sizes) - len(step)
         if sizes[leading:] != step or not 0 <= leading <= (2 if several_sequences else 1):

@@ -20,7 +20,6 @@ from .batch import (
     Batch,
     affordable_rows,
     as_array,
-    input_label,
     integer_limits,
     refuse_elements,
     require_int32_range,
@@ -46,7 +45,7 @@ def make_calibration(
     ranges = None if input_range is None else _ranges(program.inputs, input_range)
     for source, ends in zip(program.inputs, ranges or (), strict=False):
         for end in ends:
-            require_int32_range(program, source, end, f"the range of {input_label(source)!r}")
+            require_int32_range(program, source, end, f"the range of {source.title!r}")
     if samples is None:
         return Calibration(input_range=ranges)
     rows = validate_samples(program, samples)
@@ -79,7 +78,7 @@ def validate_samples(program: Program, samples: Any) -> tuple[Array, ...]:
     arrays = Batch.validate(program, each_input(program, samples), "the sample array for").arrays
     for source, rows in zip(program.inputs, arrays, strict=True):
         what, at_once = (
-            f"the sample array for {input_label(source)!r}",
+            f"the sample array for {source.title!r}",
             _CHECKED_ELEMENTS // rows[0].size,
         )
         for start in range(0, len(rows), at_once + 1):
@@ -158,7 +157,7 @@ def _ranges(inputs: Sequence[Input], given: Any) -> tuple[tuple[Array, Array], .
 
 def _range(source: Input, *bounds: object) -> tuple[Array, Array]:
     """Validate the two ends of one input's range."""
-    what = f"the range of {input_label(source)!r}"
+    what = f"the range of {source.title!r}"
     low, high = (as_array(bound, what).astype(np.float64) for bound in bounds)
     try:
         np.broadcast_to(low, source.shape), np.broadcast_to(high, source.shape)

@@ -9,7 +9,7 @@ import numpy as np
 from ..errors import Error
 from ..ir import Array, Input, Program
 from ..passes.streaming import Step
-from .batch import as_array, as_steps, input_label
+from .batch import as_array, as_steps
 from .calibration import validate_samples
 
 _MOST_WINDOWS, _MOST_WINDOW_ELEMENTS = 20_000, 1 << 24  # that are cut from a stream
@@ -109,7 +109,5 @@ def widen_range(step: Step, position: int, bound: Array) -> Array:
     shape[dimension] = step.hop
     each = np.broadcast_to(bound, own.shape).reshape(shape)
     if np.ptp(each, axis=dimension).any():
-        raise Error(
-            f"the range of {input_label(own)!r} changes along time", help="give one for all"
-        )
+        raise Error(f"the range of {own.title!r} changes along time", help="give one for all")
     return np.asarray(each.take([0], dimension))

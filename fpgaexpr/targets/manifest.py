@@ -261,7 +261,7 @@ def port_entries(lowered: Lowered, side: Side) -> tuple[PortEntry, ...]:
 def _port_entry(port: Input | Output, encoding: Encoding, limits: Any) -> PortEntry:
     low, high = map(_numbers, limits) if limits else (None, None)
     return PortEntry(
-        name=port.label or (port.name if isinstance(port, Input) else port.source),
+        name=port.title,
         shape=port.shape,
         dtype=encoding.dtype,
         scale=_numbers(encoding.scale),

@@ -76,7 +76,7 @@ def check_trace(
     excused = (rows + 2) // 4 if ops & (_ROUNDINGS | COMPARISONS | {Op.FOREST}) else 0
     largest = 0.0
     for index, (output, ours) in enumerate(zip(program.outputs, traced, strict=True)):
-        name = output.label or output.source
+        name = output.title
         theirs = np.array([answer[index] for answer in answers], np.float64)
         if theirs.size != ours.size:
             raise _differs(f"output {name!r} has shape {output.shape}, not {theirs.shape[1:]}")

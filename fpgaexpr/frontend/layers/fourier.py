@@ -67,15 +67,19 @@ def fft(
     return Complex.from_pairs(moveaxis(spectrum, -2, axis))
 
 
+def bin_multiplicities(length: int) -> Array:
+    """Return, for each bin of a one-sided spectrum, 2 if it has a mirror image and otherwise 1."""
+    return np.where(2 * np.arange(length // 2 + 1) % max(length, 1), 2.0, 1.0)
+
+
 def irfft(x: Number, length: int, axis: int = -1, scale: float = 1) -> Tracer:
     """Return `scale` times the real signal of `length` points that has this one-sided spectrum.
 
     Each bin stands for itself and for its mirror image, whose imaginary parts cancel. So it is
     doubled, and the real part of the inverse transform is kept.
     """
-    bins = np.arange(length // 2 + 1)
-    copies = Tracer.constant(np.where(2 * bins % max(length, 1) == 0, scale, 2.0 * scale))
-    x = map_parts(lambda part: take_range(moveaxis(part, axis, -1), -1, range(len(bins))), x)
+    copies = Tracer.constant(scale * bin_multiplicities(length))
+    x = map_parts(lambda part: take_range(moveaxis(part, axis, -1), -1, range(copies.size)), x)
     return moveaxis(fft(multiply(x, copies), length, inverse=True).real, -1, axis)
 
 

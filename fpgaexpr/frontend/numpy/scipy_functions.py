@@ -128,7 +128,7 @@ def _spectrogram(
     signal = movement.moveaxis(x, axis, -1)
     frequencies, spectra = _spectra(signal, fs, window, hop, nfft, detrend, scaling)
     # The power of each bin counts twice if that bin has a mirror image.
-    copies = np.where(2 * np.arange(len(frequencies)) % (nfft or len(window)), 2.0, 1.0)
+    copies = fourier.bin_multiplicities(nfft or len(window))
     results: dict[str, Number] = {
         "complex": spectra,
         "magnitude": cx.magnitude(spectra),
@@ -200,7 +200,7 @@ def _stft(
 def _hilbert(x: Tracer, N: Any = None, axis: int = -1) -> Complex:
     """Trace the analytic signal, whose spectrum has no negative frequencies."""
     length = N or x.shape[axis]
-    gains = np.where(2 * np.arange(length // 2 + 1) % length, 2.0, 1.0) / length
+    gains = fourier.bin_multiplicities(length) / length
     spectrum = fourier.fft(x, length, axis, onesided=True)
     doubled = cx.multiply(spectrum, movement.align(Tracer.constant(gains), axis, x.ndim))
     return fourier.fft(doubled, length, axis, inverse=True)

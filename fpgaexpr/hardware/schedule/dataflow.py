@@ -145,7 +145,7 @@ class _TaskBuilder:
             f"{source.name}_initial", to_encodings(initial, source.type).ravel(), Type.INT
         )
         value = select(FRESH, element(table, i), _read(state.next, (i.size,), i))
-        stage = Stage(source.name, (i,), (), value, Layer(source.label or source.name, "state"))
+        stage = Stage(source.name, (i,), (), value, Layer(source.title, "state"))
         self.flow.tasks.append(Task(stage, feedback=state.next, carried=True))
 
     def _add_scan(self, scan: Scan, repeats: int) -> None:

@@ -87,9 +87,7 @@ class Recurrences:
 
 def _require_constant_start(program: Program, scan: Scan) -> None:
     """Refuse a scan whose first states depend on an input."""
-    varying = {source.name for source in program.inputs}
-    for node in program.nodes:
-        varying.update(node.writes if varying.intersection(node.reads) else ())
+    varying = program.dependents(source.name for source in program.inputs)
     if varying.intersection(scan.initial):
         raise Error(
             f"{scan.layer} takes its first state from an input, so it cannot reset itself",

@@ -69,9 +69,7 @@ def extract_step(program: Program, time: Sequence[int | None], typical: Sequence
 
     nodes: list[TappedNode] = []
     for source in program.inputs:
-        nodes += windows.build_prefix(
-            source.name, None, Layer(source.label or source.name, "input")
-        )
+        nodes += windows.build_prefix(source.name, None, Layer(source.title, "input"))
     for node in program.nodes:
         if isinstance(node, Scan):
             nodes += (
@@ -150,7 +148,7 @@ def _step_output(timeline: Timeline, output: Output) -> Output:
     dimension, new = time.dimension_in(output.shape), timeline.per_step(output.source)
     if dimension is None or output.shape[dimension] * new % time.length:
         raise Error(
-            f"stateful needs an axis for time, and the output {output.label or output.source!r} "
+            f"stateful needs an axis for time, and the output {output.title!r} "
             f"has the shape {output.shape}",
             help="do not flatten the sequence",
         )

@@ -196,7 +196,7 @@ def find_time_dimensions(program: Program, given: int | None) -> tuple[int | Non
         if len(dimensions) > 1:
             raise Error(
                 f"time could be axis {' or '.join(map(str, dimensions))} of the input "
-                f"{source.label or source.name!r}, whose shape is {source.shape}",
+                f"{source.title!r}, whose shape is {source.shape}",
                 help=f"say which, as in time_axis={dimensions[0]} or --time-axis {dimensions[0]}",
             )
     return tuple(dimensions[0] if dimensions else None for dimensions in found)

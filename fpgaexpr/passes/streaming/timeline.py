@@ -259,7 +259,7 @@ class Timeline:
 
     def _add_scan(self, scan: Scan) -> None:
         is_traced_step = self.length == scan.length == 1
-        if not is_traced_step and not self.signals.keys() & set(scan.reads):
+        if not is_traced_step:
             self._mark_repeats(scan)
         if not is_traced_step and not self.signals.keys() & set(scan.reads):
             if self.summaries.intersection(scan.reads):
@@ -270,7 +270,6 @@ class Timeline:
         if is_traced_step:
             self.signals[scan.name] = SignalTiming(TimeAxis(1, 1), 1, is_recurrent=True)
             return
-        self._mark_repeats(scan)
         slides = [self._scan_slide(scan, position) for position in range(len(scan.sequences))]
         signal = replace(
             self._follow(scan.layer, TimeAxis(scan.length, 1), slides), is_recurrent=True

@@ -55,7 +55,7 @@ class InputRanges:
 
     def _describe(self, index: int, source: Input, flags: Array) -> RowSource:
         """Return what is known of one input. Limits that are certain win over estimated ones."""
-        data, label = self._data, source.label or source.name
+        data, label = self._data, source.title
         limits, is_integer = self._certain_limits(index, source)
         if data.samples is not None:
             samples = data.samples[index].reshape(-1, *source.shape)

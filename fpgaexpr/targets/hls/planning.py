@@ -86,9 +86,7 @@ def wrap_states_in_scan(program: Program, delays: Mapping[str, PlainDelay]) -> l
     program = _without_plain_delays(program, delays)
     if not program.states:
         return list(program.nodes)
-    stateful = {state.input.name for state in program.states}
-    for node in program.nodes:
-        stateful.update(node.writes if stateful.intersection(node.reads) else ())
+    stateful = program.dependents(state.input.name for state in program.states)
     feeding = {state.next for state in program.states}
     for node in reversed(program.nodes):
         feeding.update(node.reads if feeding.intersection(node.writes) else ())

@@ -60,8 +60,8 @@ def describe_usage(core: Core, program: Program, has_memories: bool) -> str:
     ]
     is_folded = any(port.name == "frame_error" for port in core.top.ports)
     fields = [
-        *_field_rows("s_axis", core.inputs, [x.label or x.name for x in program.inputs]),
-        *_field_rows("m_axis", core.outputs, [y.label or y.source for y in program.outputs]),
+        *_field_rows("s_axis", core.inputs, [x.title for x in program.inputs]),
+        *_field_rows("m_axis", core.outputs, [y.title for y in program.outputs]),
     ]
     return _USAGE.format(
         top=core.top.name,

@@ -47,12 +47,10 @@ def ports(lowered: Lowered, planned: Program) -> tuple[list[Port], list[Port]]:
     for i, (source, encoding) in enumerate(zip(program.inputs, lowered.inputs, strict=True)):
         limits = None if source.low is None or source.high is None else (source.low, source.high)
         name = f"input{i}" if len(program.inputs) > 1 else "input"
-        inputs.append(
-            Port(name, source.name, source.label or source.name, source.shape, encoding, limits)
-        )
+        inputs.append(Port(name, source.name, source.title, source.shape, encoding, limits))
     for i, (output, encoding) in enumerate(zip(program.outputs, lowered.outputs, strict=True)):
         name = f"output{i}" if len(program.outputs) > 1 else "output"
-        value, label = planned.outputs[i].source, output.label or output.source
+        value, label = planned.outputs[i].source, output.title
         outputs.append(Port(name, value, label, output.shape, encoding))
     return inputs, outputs
 

@@ -35,7 +35,7 @@ def channels_last_inside(program: Program) -> Layout:
             nodes[nodes.index(readers[0])] = plain
             continue
         name = namer.derived(source.name, "arranged")
-        layer = Layer(source.label or source.name, "input")
+        layer = Layer(source.title, "input")
         nodes = [redirect_reads(node, {source.name: name}) for node in nodes]
         nodes.insert(0, _copy_stage(name, source.name, source.type, order, layer))
     given = {source.name for source in program.inputs}
@@ -45,7 +45,7 @@ def channels_last_inside(program: Program) -> Layout:
             name = namer.derived(output.source, "arranged")
             back = Order(order.permuted_shape, tuple(map(order.axes.index, range(len(order.axes)))))
             type = program.values[output.source].type
-            layer = Layer(output.label or output.source, "output")
+            layer = Layer(output.title, "output")
             nodes.append(_copy_stage(name, output.source, type, back, layer))
             output = replace(output, source=name)
         outputs.append(output)
