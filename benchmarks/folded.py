@@ -45,15 +45,12 @@ def main(models: Path | None) -> None:
             with tempfile.TemporaryDirectory() as scratch:
                 design.write(Path(scratch, name))
                 found = xilinx_cells(Path(scratch, name))
-            luts = (
-                f"{count:,}"
-                for count in (found["lut"] + found["lut_ram"], manifest["estimated_lut"])
-            )
+            sizes = found["lut"], found["lut"] + found["lut_ram"], manifest["estimated_lut"]
+            luts = (f"{count:,}" for count in sizes)
             cells.append(
                 [name, *luts, found["bram18"], found["dsp"], f"{per_clock / found['dsp']:.2f}"]
             )
     print(table(["", "interval", "latency", "multipliers", "busy", "buffer bits", "CPU s"], rows))
     if cells:
-        print(
-            table(["Yosys", "LUTs", "estimate", "BRAM18", "DSPs", "products a DSP a clock"], cells)
-        )
+        headings = ["LUTs", "with LUT RAM", "estimate", "BRAM18", "DSPs", "products a DSP a clock"]
+        print(table(["Yosys", *headings], cells))
