@@ -41,7 +41,7 @@ def overview(program: Program) -> str:
         [
             *(f"input   {i.title}: {i.shape}" for i in program.inputs),
             *(f"output  {o.title}: {o.shape}" for o in program.outputs),
-            *(f"state   {s.input.label or s.input.name}: {s.input.shape}" for s in program.states),
+            *(f"state   {s.input.title}: {s.input.shape}" for s in program.states),
             "",
             table(("level", "stage", "layer", "kind", "shape", "MACs", "reads"), rows),
             "",

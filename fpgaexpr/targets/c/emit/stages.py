@@ -285,11 +285,10 @@ class StageWriter:
         """Print the function around its body, and return its symbol and its array arguments."""
         stage, unit, words = self.stage, self.unit, set(re.findall(r"\w+", body))
         arrays = {stage.name: _parameter(unit, stage.name, self.buffer.scalar, True)}
-        heads = (ring.head for ring in self.plan.rings.values())
-        for name in filter(words.__contains__, [*stage.reads, *heads]):
-            arrays[name] = _parameter(
-                unit, name, self.plan.buffers[name].scalar, name == f"{stage.name}_head"
-            )
+        heads = {line: ring.head for line, ring in self.plan.rings.items()}
+        for name in filter(words.__contains__, [*stage.reads, *heads.values()]):
+            is_written = name == heads.get(stage.name)
+            arrays[name] = _parameter(unit, name, self.plan.buffers[name].scalar, is_written)
         for name, (scalar, _) in self.nest.scratch.items():
             arrays[scratch_name(stage, name)] = _parameter(unit, name, scalar, True)
         row = [f"int {self._variable(self.nest.row)}"] if self.nest.row else []
